@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import copyreg
+import functools
 import types
 import weakref
 from collections import OrderedDict
@@ -22,6 +23,7 @@ from lightning_particles.particles.ownership import ATOMS, WEAK, Ownership, refe
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_CACHED_FUNCTION = type(functools.lru_cache(len))
 
 
 def copy_module(module: ModuleT, replace: Mapping[int, Any] | None = None) -> ModuleT:
@@ -107,6 +109,8 @@ class _Copier:
             return types.MethodType(self.copy(item.__func__), self.copy(item.__self__, ".__self__"))
         if issubclass(kind, (type, types.FunctionType, types.BuiltinFunctionType, types.MethodWrapperType, *WEAK)):
             return self._rebind(item, kind) if id(item) in self.survey.rebound else item
+        if kind is _CACHED_FUNCTION:  # its __deepcopy__ returns itself, with the original's results in it
+            return functools.lru_cache(**item.cache_parameters())(self.copy(item.__wrapped__))
         if kind is types.CellType:
             cell = self._keep(item, types.CellType())
             cell.cell_contents = self.copy(item.cell_contents)
@@ -150,28 +154,27 @@ class _Copier:
                     getattr(result, method)(self.copy(hook, ".<gradient hook>"))
 
     def _module(self, module: nn.Module, kind: type) -> nn.Module:
-        parametrized = internals.is_parametrized_class(kind)
-        if not parametrized and not internals.is_compile_wrapper(kind):
-            result = self._object(module, kind)
-            if (compiled := vars(module).get(internals.COMPILED_CALL)) is not None:
-                vars(result)[internals.COMPILED_CALL] = self.copy(compiled)
+        if internals.is_compile_wrapper(kind):
+            result = self._keep(module, object.__new__(kind))
+            _renew_wrapper_id(module, result, self._fill(vars(result), vars(module)))
             return result
-        if parametrized:
-            # Its properties cache under the original's id, and removing a parametrization edits the class.
-            kind = type(kind)(kind.__name__, kind.__bases__, dict(vars(kind)))
-        result = self._keep(module, object.__new__(kind))
-        state = vars(module)
-        if parametrized:
-            for name, member in vars(type(module)).items():
-                if isinstance(member, property):
-                    setattr(kind, name, property(self.copy(member.fget), self.copy(member.fset)))
-            # The made class refuses __getstate__, but what the user's class leaves out should stay out.
-            state = kind.__bases__[0].__getstate__(module)  # type: ignore[call-arg]
-            result.__setstate__(self._fill({}, state))
-            if (compiled := vars(module).get(internals.COMPILED_CALL)) is not None:
-                vars(result)[internals.COMPILED_CALL] = self.copy(compiled)
-        else:
-            _renew_wrapper_id(module, result, self._fill(vars(result), state))
+        parametrized = internals.is_parametrized_class(kind)
+        result = self._parametrized(module, kind) if parametrized else self._object(module, kind)
+        if (compiled := vars(module).get(internals.COMPILED_CALL)) is not None:
+            vars(result)[internals.COMPILED_CALL] = self.copy(compiled)
+        return result
+
+    def _parametrized(self, module: nn.Module, kind: type) -> nn.Module:
+        # A class of its own: the properties cache under the original's id, and removing one edits the class.
+        own_kind = type(kind)(kind.__name__, kind.__bases__, dict(vars(kind)))
+        result = self._keep(module, object.__new__(own_kind))
+        for name, member in vars(kind).items():
+            if isinstance(member, property):
+                setattr(own_kind, name, property(self.copy(member.fget), self.copy(member.fset)))
+        # That class refuses __getstate__, so ask the user's; but an RNN's would run the parametrizations.
+        user_class: Any = kind.__bases__[0]
+        state = vars(module) if isinstance(module, nn.RNNBase) else user_class.__getstate__(module)
+        result.__setstate__(self._fill({}, state))
         return result
 
     def _rebind(self, item: Any, kind: type) -> Any:
@@ -203,10 +206,11 @@ class _Copier:
                     self.copy(tensor)
             return item.__deepcopy__(self.memo)
         reducer = copyreg.dispatch_table.get(kind)
-        recipe = reducer(item) if reducer else item.__reduce_ex__(4)
+        recipe: Any = reducer(item) if reducer else item.__reduce_ex__(4)
         if isinstance(recipe, str):  # the name of a global
             return item
-        make, args, state, values, pairs = (*recipe, None, None, None)[:5]
+        make, args, *rest = recipe
+        state, values, pairs = [*rest, None, None, None][:3]
         args = [self.copy(arg) for arg in args]
         if id(item) in self.memo:
             return self.memo[id(item)]

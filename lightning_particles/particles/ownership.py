@@ -135,10 +135,13 @@ def _is_constant(item: Any) -> bool:
     return type(item) in ATOMS or (type(item) in (tuple, frozenset) and all(map(_is_constant, item)))
 
 
+def _is_shared(kind: Any) -> bool:
+    # Module classes stay out of the cache: a parametrized one would keep its module alive.
+    return nn.Module not in kind.__mro__ and _is_shared_class(kind)
+
+
 @functools.lru_cache(maxsize=1024)
-def _is_shared(kind: type) -> bool:
-    if issubclass(kind, nn.Module):
-        return False
+def _is_shared_class(kind: type) -> bool:
     return (
         any(base in _SHARED for base in kind.__mro__)
         or internals.is_compiler_state(kind)

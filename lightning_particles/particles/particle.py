@@ -113,7 +113,7 @@ class Particle(TableHolder):
         return _offspring(self, values, _matching_buffers(self, module))
 
     def detach(self) -> Self:
-        """Return a particle with the same parameter objects, in a new species that starts with copies of the configs."""
+        """Return a particle with the same parameter objects, in a new species with copies of the configs."""
         settle(self)
         result = copy_module(self, {id(parameter): parameter for parameter in self.parameters()})
         vars(result)[ROOT_IDS] = range(len(vars(result)[TABLE].names))  # it is a root now, even if self is not
