@@ -1,0 +1,91 @@
+"""A vmap level in which a module's tensors stand for all particles at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_particles import internals
+from lightning_particles.population.storage import named_tensors
+
+Slot = tuple[dict[str, Any], str]
+_ABSENT = object()
+
+
+class NotVectorizable(Exception):
+    """Its text completes the sentence "Looping over the particles, because ..."."""
+
+
+def reason_for(error: Exception, step: str) -> str:
+    if isinstance(error, NotVectorizable):
+        return str(error)
+    text = " ".join(str(error).split())
+    if ".item()" in text or "data-dependent control flow" in text:
+        return f"{step} reads a tensor's value in Python (.item(), float() or `if tensor`)"
+    return f"{step} does not run under vmap ({type(error).__name__}: {text.split('. ')[0][:160]})"
+
+
+@dataclass(frozen=True)
+class Level:
+    """Converts between a tensor as the step sees it and the real one with a particle axis."""
+
+    number: int
+    size: int
+
+    def wrap(self, stacked: Tensor, dim: int = 0) -> Tensor:
+        return internals.add_batch_dim(stacked, dim, self.number)
+
+    def unwrap(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """A tensor that is the same for all particles is expanded."""
+        return internals.remove_batch_dim(tensor, self.number, self.size, dim)
+
+    def wrap_all(self, tree: Any) -> Any:
+        return internals.tree_map_only(Tensor, self.wrap, tree)
+
+    def unwrap_all(self, tree: Any) -> Any:
+        return self.unwrap(tree) if isinstance(tree, Tensor) else internals.tree_map_only(Tensor, self.unwrap, tree)
+
+
+@contextmanager
+def particle_axis(size: int) -> Iterator[Level]:
+    # Compiled code is built for one particle; its eager form is what gets batched.
+    with torch.compiler.set_stance("force_eager"), internals.vmap_level(size) as number:
+        yield Level(number, size)
+
+
+def tensor_slots(module: nn.Module) -> dict[str, list[Slot]]:
+    """Every place where the module holds each parameter and buffer. A tied one has several."""
+    names = {id(tensor): name for name, tensor in named_tensors(module)}
+    slots: dict[str, list[Slot]] = {name: [] for name in names.values()}
+    for layer in module.modules():
+        for table in internals.tensor_tables(layer):
+            for key, tensor in table.items():
+                if tensor is not None:
+                    slots[names[id(tensor)]].append((table, key))
+    return slots
+
+
+def placements(slots: Mapping[str, list[Slot]], values: Mapping[str, Any]) -> list[tuple[Slot, Any]]:
+    return [(slot, value) for name, value in values.items() for slot in slots.get(name, ())]
+
+
+@contextmanager
+def placed(assignments: Iterable[tuple[Slot, Any]]) -> Iterator[None]:
+    """Put values into dicts for the block."""
+    earlier = []
+    for (table, key), value in assignments:
+        earlier.append((table, key, table.get(key, _ABSENT)))
+        table[key] = value
+    try:
+        yield
+    finally:
+        for table, key, value in reversed(earlier):
+            if value is _ABSENT:
+                table.pop(key, None)
+            else:
+                table[key] = value

@@ -1,0 +1,225 @@
+"""Every private name of PyTorch, Lightning and torchmetrics that the package uses.
+
+`tests/test_internals.py` pins the behaviour of each, so an upgrade that changes one fails there first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch, sized_len
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import LightningOptimizer, _init_optimizers_and_lr_schedulers
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch._functorch import vmap as _vmap
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_sum
+
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
+
+# PyTorch
+
+add_batch_dim = _functorch._add_batch_dim
+remove_batch_dim = _functorch._remove_batch_dim
+is_batched = _functorch.is_batchedtensor
+
+
+@contextmanager
+def vmap_level(size: int) -> Iterator[int]:
+    """Open the level that `torch.vmap` would, which lets the caller wrap and unwrap tensors at any point."""
+    _vmap.lazy_load_decompositions()
+    with _vmap.vmap_increment_nesting(size, "different") as level:
+        yield level
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Keep schedulers from warning about an optimizer whose work another one does."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+# torchmetrics
+
+FORWARD_CACHE = "_forward_cache"
+
+
+def metric_defaults(metric: Metric) -> dict[str, Any]:
+    return metric._defaults
+
+
+def states_are_sums(metric: Metric) -> bool:
+    return all(reduction is dim_zero_sum for reduction in metric._reductions.values())
+
+
+def count_updates(metric: Metric, updates: int) -> None:
+    """Record updates that were added to the metric's states from outside."""
+    metric._update_count += updates
+    metric._computed = None
+
+
+# Lightning
+
+# What every LightningModule keeps in its __dict__, and what `save_hyperparameters` adds beside the values.
+FRAMEWORK_ATTRIBUTES = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name"}
+HPARAMS = "_hparams"
+
+
+def trainer_of(module: LightningModule) -> Any:
+    return module._trainer
+
+
+def set_trainer(module: LightningModule, trainer: Any) -> None:
+    """Unlike the public setter, this leaves child modules alone."""
+    module._trainer = trainer
+
+
+def configured_optimizers(module: LightningModule) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+    """Call `configure_optimizers`, and check and normalise its result as Lightning does."""
+    return _init_optimizers_and_lr_schedulers(module)
+
+
+class WrapsOptimizers:
+    """Base of a strategy's stand-in: `LightningModule.optimizers()` reads this attribute of the strategy."""
+
+    @property
+    def _lightning_optimizers(self) -> list[LightningOptimizer]:
+        return self.wrapped_optimizers()
+
+    def wrapped_optimizers(self) -> list[LightningOptimizer]:
+        raise NotImplementedError
+
+    def wrap(self, optimizer: Optimizer) -> LightningOptimizer:
+        return LightningOptimizer._to_lightning_optimizer(optimizer, self)  # type: ignore[arg-type]
+
+
+def train_source(trainer: Trainer) -> Any:
+    """Where the fit's loader comes from. It has `instance`, `is_defined()` and `dataloader()`."""
+    return trainer.fit_loop._data_source
+
+
+def validation_source(trainer: Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def is_sequential(loader: CombinedLoader) -> bool:
+    return loader._mode == "sequential"
+
+
+def combined_length(loader: CombinedLoader) -> int | None:
+    """Unlike `len`, this starts no workers."""
+    return sized_len(_SUPPORTED_MODES[loader._mode]["iterator"](loader.flattened, loader.limits))
+
+
+set_sampler_epoch = _set_sampler_epoch
+
+
+def seed_workers_as_rank_zero(loader: object) -> None:
+    """`seed_everything(workers=True)` would otherwise give each rank other augmentations."""
+    _auto_add_worker_init_fn(loader, 0)
+
+
+def transfer_batch(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
+    """Take a batch through the precision plugin and the three transfer hooks, as Lightning's loops do."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+def keep_samplers(trainer: Trainer) -> None:
+    trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def syncs_batchnorm(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector._layer_sync is not None
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the current batch ends without an optimizer step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def validation_is_due(trainer: Trainer) -> bool:
+    """Whether the schedule asks for validation after the current batch. A stop request also triggers one."""
+    stopping, trainer.should_stop = trainer.should_stop, False
+    try:
+        return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+    finally:
+        trainer.should_stop = stopping
+
+
+def count_manual_step(trainer: Trainer) -> None:
+    """Under manual optimization, `global_step` counts the steps of Lightning's own wrappers."""
+    trainer.strategy._lightning_optimizers[0].step()
+
+
+def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None:
+    """`save_hyperparameters` would inspect the caller's frames, and copy the model that it finds there."""
+    module._set_hparams(values)
+    module._hparams_initial = dict(values)  # type: ignore[assignment]
+    module._log_hyperparams = True
+
+
+def latest_metrics(trainer: Trainer) -> dict[str, Any]:
+    """`callback_metrics` as it stands. The property would compute metrics, which fails between epochs."""
+    return trainer._logger_connector._callback_metrics
+
+
+def step_plateau_schedulers(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def write_position(loops: dict[str, Any], epoch: int, batch: int, total: int, last: bool, validated: bool) -> None:
+    """Make a checkpoint's loop state say "after `batch` batches of `epoch`", whichever hook saved it."""
+
+    def counts(begun: int, done: int) -> dict[str, int]:
+        return {"ready": begun, "started": begun, "processed": done, "completed": done}
+
+    state, epochs = loops["fit_loop"], counts(epoch + (batch > 0), epoch)
+    state["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
+    state["epoch_loop.batch_progress"] = {
+        "total": counts(total, total),
+        "current": counts(batch, batch),
+        "is_last_batch": last,
+    }
+    # A validation that looks begun is run on resume, if one is due.
+    state["epoch_loop.val_loop.batch_progress"] = {
+        "total": counts(int(not validated), 0),
+        "current": counts(0, 0),
+        "is_last_batch": False,
+    }
+
+
+def settle_resumed_loops(trainer: Trainer, mid_epoch: bool, stepped_batches: int) -> None:
+    """Finish what `write_position` began, once Lightning has loaded it."""
+    loop = trainer.fit_loop.epoch_loop
+    if not mid_epoch:
+        loop.restarting = False
+    # Lightning counts the last batch once more if it resumes at a validation.
+    counted_again = mid_epoch and validation_is_due(trainer) and not is_accumulating(trainer)
+    loop._batches_that_stepped = stepped_batches - counted_again

@@ -1,0 +1,74 @@
+"""Random numbers that depend on a key alone, never on what was drawn before."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Up to this many numbers, one draw for the whole population is quicker than a generator for each particle.
+_JOINT_DRAW = 1 << 14
+
+
+def derive(*parts: int | str) -> int:
+    """Mix a seed, a purpose and counters into a 63-bit key."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    """The generators behind the random calls of a model on this device."""
+    if device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+    return [torch.default_generator]
+
+
+def seed_torch(key: int, device: torch.device) -> None:
+    # torch.manual_seed visits every backend, which is too slow to do for each particle in each step.
+    for generator in default_generators(device):
+        generator.manual_seed(key)
+    if device.type == "mps":
+        torch.mps.manual_seed(key)
+
+
+def seed_all(key: int, device: torch.device, torch_key: int | None = None) -> None:
+    """Seed Python, NumPy and PyTorch."""
+    random.seed(key)
+    np.random.seed(key & 0xFFFFFFFF)
+    seed_torch(key if torch_key is None else torch_key, device)
+
+
+@contextmanager
+def keyed(key: int, device: torch.device) -> Iterator[None]:
+    """Seed everything for the block, and put the earlier states back afterwards."""
+    generators = default_generators(device)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_states = [generator.get_state() for generator in generators]
+    seed_all(key, device)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        for generator, state in zip(generators, torch_states, strict=True):
+            generator.set_state(state)
+
+
+def uniform_rows(key: int, rows: range, total: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Rows of a `[total, *shape]` table of uniform numbers in [0, 1) that is the same however it is split."""
+    size = torch.Size(shape).numel()
+    if total * size <= _JOINT_DRAW:
+        table = torch.rand(total, size, generator=torch.Generator().manual_seed(key), dtype=torch.float32)
+        return table[rows.start : rows.stop].view(len(rows), *shape).to(device)
+    result = torch.empty(len(rows), size, device=device, dtype=torch.float32)
+    for row, index in zip(result, rows, strict=True):
+        if device.type == "cpu":
+            # NumPy's SFC64 is several times quicker than PyTorch's Mersenne Twister.
+            np.random.Generator(np.random.SFC64(derive(key, index))).random(dtype=np.float32, out=row.numpy())
+        else:
+            row.uniform_(generator=torch.Generator(device).manual_seed(derive(key, index)))
+    return result.view(len(rows), *shape)

@@ -1,0 +1,49 @@
+"""How a parameter is stored, given its config and `requires_grad`."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from torch import nn
+
+from lightning_particles.particles import ParamConfig, Species
+
+
+class Role(Enum):
+    OWN = "one copy for each particle"
+    SHARED = "one trained tensor for the species"
+    FROZEN = "one frozen tensor for the species"
+
+
+def role_of(config: ParamConfig, trainable: bool) -> Role:
+    if config.operational or config.clone:
+        return Role.OWN
+    return Role.SHARED if trainable else Role.FROZEN
+
+
+def assign_roles(table: Species, module: nn.Module) -> dict[str, Role]:
+    """Give each parameter its role. Frozen ones that nobody configured get `operational=False, clone=False`."""
+    roles = {}
+    for (name, parameter), config in zip(module.named_parameters(), table.configs, strict=True):
+        if not parameter.requires_grad:
+            if "operational" not in config.explicit and config.bounds is None:
+                config.operational = False
+            if "clone" not in config.explicit and not config.operational:
+                config.clone = False
+        if config.operational and not (parameter.is_floating_point() or parameter.is_complex()):
+            raise TypeError(
+                f"The parameter {name!r} is {parameter.dtype}, which the swarm cannot move; "
+                "make it a float and round it in the model, or set operational=False."
+            )
+        roles[name] = role_of(config, parameter.requires_grad)
+    return roles
+
+
+def check_roles(table: Species, roles: dict[str, Role]) -> None:
+    """Refuse configs that no longer fit the storage of a running fit."""
+    for name, config in zip(table.names, table.configs, strict=True):
+        if (role_of(config, trainable=True) is Role.OWN) != (roles[name] is Role.OWN):
+            raise RuntimeError(
+                f"{config} would change how {name!r} is stored ({roles[name].value}), which a running fit cannot do; "
+                "set it before fit, or start with clone=True, which lets operational change at any time."
+            )

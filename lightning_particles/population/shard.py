@@ -1,0 +1,52 @@
+"""Which rank holds which particles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of one species. A row counts within the species; an index counts over the whole swarm."""
+
+    first_index: int
+    rows_by_rank: tuple[range, ...]
+    rank: int
+
+    @property
+    def total(self) -> int:
+        return self.rows_by_rank[-1].stop
+
+    @property
+    def rows(self) -> range:
+        return self.rows_by_rank[self.rank]
+
+    @property
+    def span(self) -> slice:
+        return slice(self.rows.start, self.rows.stop)
+
+    @property
+    def indices(self) -> range:
+        return range(self.first_index + self.rows.start, self.first_index + self.rows.stop)
+
+    def owner(self, row: int) -> int:
+        return next(rank for rank, rows in enumerate(self.rows_by_rank) if row in rows)
+
+
+def split(counts: Mapping[str, int], rank: int, world_size: int) -> dict[str, Shard]:
+    """Spread every species evenly, since species differ in cost. Leftovers go to the ranks in turn."""
+    total = sum(counts.values())
+    if total < world_size:
+        raise ValueError(
+            f"particles={total} cannot be split over {world_size} ranks; use particles>={world_size} or fewer devices."
+        )
+    shards, first_index = {}, 0
+    for name, count in counts.items():
+        each, leftover = divmod(count, world_size)
+        sizes = [each + ((other - first_index) % world_size < leftover) for other in range(world_size)]
+        rows = tuple(range(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True))
+        shards[name] = Shard(first_index, rows, rank)
+        first_index += count
+    return shards

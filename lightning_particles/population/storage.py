@@ -1,0 +1,135 @@
+"""A shard's weights, stacked along a leading particle axis, and modules that are views of the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from lightning_particles.particles import copy_module
+from lightning_particles.population.roles import Role
+from lightning_particles.population.world import as_real, as_rows
+
+_ALIGNMENT = 64
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return chain(module.named_parameters(), module.named_buffers())
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def stand_ins(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    """The `replace` argument of `copy_module` for a copy that views these tensors and shares all others."""
+    replacements = {}
+    for name, original in named_tensors(module):
+        # `.data` gives a view with a version counter of its own, so one particle's update never voids another's graph.
+        tensor = tensors[name].data if name in tensors else original
+        if tensor is not original and isinstance(original, nn.Parameter):
+            tensor = nn.Parameter(tensor, original.requires_grad)
+        replacements[id(original)] = tensor
+    return replacements
+
+
+class Storage:
+    """The tensors of one species on one rank.
+
+    Attributes:
+        stacked: `[particles, ...]` for each buffer and each parameter that particles own.
+        shared: The single value of each parameter that the species trains together.
+        modules: One module for each particle. Their tensors are views of the above; frozen ones are the prototype's.
+    """
+
+    def __init__(self, prototype: nn.Module, roles: Mapping[str, Role], count: int) -> None:
+        self.count = count
+        self.roles = dict(roles)
+        self.stacked: dict[str, Tensor] = {}
+        self.shared: dict[str, Tensor] = {}
+        # Masks and range trackers start with infinities, which are no sign of a dead particle.
+        self.finite_names: list[str] = []
+        for name, tensor in named_tensors(prototype):
+            role, tensor = roles.get(name, Role.OWN), tensor.detach()
+            if role is Role.SHARED:
+                self.shared[name] = tensor.clone(memory_format=torch.contiguous_format)
+            elif role is Role.OWN:
+                self.stacked[name] = tensor.new_empty(count, *tensor.shape).copy_(tensor)
+                if is_inexact(tensor) and (name in roles or bool(tensor.isfinite().all())):
+                    self.finite_names.append(name)
+        self.modules = [copy_module(prototype, stand_ins(prototype, self.row(row))) for row in range(count)]
+        self._shapes = {name: tensor.shape for name, tensor in named_tensors(prototype)}
+
+    def row(self, row: int) -> dict[str, Tensor]:
+        """Views of one particle's tensors."""
+        return {name: stack[row] for name, stack in self.stacked.items()} | self.shared
+
+    def healthy(self) -> Tensor:
+        """Which particles hold finite numbers only."""
+        verdict = torch.ones(self.count, dtype=torch.bool)
+        sums = [_wide_sum(as_rows(self.stacked[name])) for name in self.finite_names]
+        return torch.stack(sums).isfinite().all(0).cpu() if sums else verdict
+
+    def collect(self) -> None:
+        """Take in the values of tensors that the model rebound, and make them views again."""
+        for row, module in enumerate(self.modules):
+            for name, tensor, view in self._pairs(row):
+                if tensor.data_ptr() != view.data_ptr():
+                    view.copy_(tensor.detach())
+                    _point_at(module, name, tensor, view)
+
+    def align_rows(self) -> None:
+        """Start every row on a cache line, since BLAS results depend on alignment, and so would on the shard."""
+        self.collect()
+        for name, stack in self.stacked.items():
+            size, line = stack.shape[1:].numel(), max(1, _ALIGNMENT // stack.element_size())
+            if size % line and name in self._shapes:
+                padded = stack.new_zeros(self.count, size + -size % line)
+                self.stacked[name] = padded[:, :size].view(stack.shape).copy_(stack)
+        for row, module in enumerate(self.modules):
+            for name, tensor, view in self._pairs(row):
+                _point_at(module, name, tensor, view)
+
+    def _pairs(self, row: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+        tensors, views = dict(named_tensors(self.modules[row])), self.row(row)
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        if shapes != self._shapes:
+            name = min(name for name in shapes | self._shapes if shapes.get(name) != self._shapes.get(name))
+            raise RuntimeError(
+                f"The model added, removed or reshaped {name!r} during the fit, but the swarm's storage is fixed; "
+                "give it its final shape in __init__ or setup, or keep a changing tensor in a plain attribute."
+            )
+        for name, tensor in tensors.items():
+            if name in views:
+                yield name, tensor, views[name]
+            elif tensor.requires_grad:
+                raise RuntimeError(
+                    f"The model unfroze {name!r}, which all particles share because it was frozen when the fit began; "
+                    f"give each its own with param_config={{{name!r}: {{'clone': True}}}}."
+                )
+
+
+def checksums(module: nn.Module, names: list[str]) -> Tensor:
+    """A number for each named tensor that changes when the tensor does. It sums bits, so it is exact."""
+    tensors = dict(named_tensors(module))
+    sums = [_bit_sum(as_real(tensors[name].detach()).reshape(-1)) for name in names]
+    return torch.stack(sums).cpu() if sums else torch.zeros(0, dtype=torch.int64)
+
+
+def _bit_sum(flat: Tensor) -> Tensor:
+    bits = flat.contiguous().view(torch.int32 if flat.element_size() >= 4 else torch.uint8)
+    return bits.sum(dtype=torch.int32).long()
+
+
+def _wide_sum(table: Tensor) -> Tensor:
+    return table.sum(1, dtype=torch.promote_types(table.dtype, torch.float32))
+
+
+def _point_at(module: nn.Module, name: str, tensor: Tensor, view: Tensor) -> None:
+    if isinstance(tensor, nn.Parameter):
+        tensor.data = view
+    else:
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, view.data)

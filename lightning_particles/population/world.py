@@ -1,0 +1,132 @@
+"""Every collective. Each gives the same bits however the particles are split, and one process is a world of one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_particles.population.shard import Shard
+
+# Elements converted to integers at a time, which bounds the temporaries of a mean.
+_CHUNK = 1 << 18
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def as_rows(stacked: Tensor) -> Tensor:
+    """A `[particles, numbers]` view of a stacked tensor."""
+    stacked = as_real(stacked)
+    return stacked.view(len(stacked), stacked.shape[1:].numel())
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    def all_reduce(self, tensor: Tensor, op: Any = None) -> Tensor:
+        """Reduce over the ranks, by sum unless told otherwise. The argument may be overwritten."""
+        if self.size == 1:
+            return tensor
+        staged = tensor.to(self.device)
+        dist.all_reduce(staged, dist.ReduceOp.SUM if op is None else op)
+        return staged.to(tensor.device)
+
+    def maximum(self, value: int) -> int:
+        return value if self.size == 1 else int(self.all_reduce(torch.tensor([int(value)]), dist.ReduceOp.MAX))
+
+    def gather_rows(self, local: Tensor, shard: Shard) -> Tensor:
+        """Join each rank's rows into a float64 table of the whole species, on the CPU."""
+        table = torch.zeros(shard.total, *local.shape[1:], dtype=torch.float64)
+        table[shard.span] = local.cpu()
+        # Summing the bits with zeros keeps NaN and signed zeros as they are.
+        return self.all_reduce(table.view(torch.int64)).view(torch.float64)
+
+    def share(self, tensors: Sequence[Tensor], owner: int) -> None:
+        """Overwrite these contiguous tensors on every rank with the owner's, in one all-reduce."""
+        if self.size == 1 or not tensors:
+            return
+        parts = [as_real(tensor).view(-1).view(torch.uint8) for tensor in tensors]
+        sizes = [len(part) for part in parts]
+        packed = torch.zeros(-(-sum(sizes) // 8) * 8, dtype=torch.uint8, device=self.device)
+        pieces = packed[: sum(sizes)].split(sizes)
+        if self.rank == owner:
+            for piece, part in zip(pieces, parts, strict=True):
+                piece.copy_(part)
+        self.all_reduce(packed.view(torch.int64))
+        for piece, part in zip(pieces, parts, strict=True):
+            part.copy_(piece)
+
+    def share_object(self, value: Any, owner: int) -> Any:
+        if self.size == 1:
+            return value
+        box = [value if self.rank == owner else None]
+        dist.broadcast_object_list(box, owner, device=self.device)
+        return box[0]
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order. For small things only."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def mean(self, stacks: Sequence[Tensor], chosen: Tensor, total: int) -> list[Tensor]:
+        """The mean over all ranks of the chosen rows of each stack; zeros if none is chosen.
+
+        A float sum depends on its order, so this sums 64-bit fixed-point numbers. Their step is at most
+        `2 * total * 2**-61` of each tensor's largest entry.
+
+        Args:
+            stacks: This rank's rows, `[local particles, ...]`.
+            chosen: Which of those rows count. They must be finite; the others need not be.
+            total: The number of rows on all ranks together.
+        """
+        if not stacks:
+            return []
+        chosen = chosen.to(self.device)
+        tables = [as_rows(stack) for stack in stacks]
+        wide = widest_float(self.device)
+        peaks = torch.stack([_peak(table, chosen).to(wide) for table in tables])
+        exponents = self.all_reduce(peaks, dist.ReduceOp.MAX).clamp(min=2.0**-60).log2().ceil()
+        scales = torch.exp2(61 - math.ceil(math.log2(total)) - exponents)
+        sizes = [table.shape[1] for table in tables]
+        packed = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=self.device)
+        sums = packed[:-1].split(sizes)
+        for table, scale, target in zip(tables, scales, sums, strict=True):
+            _add_fixed_point(target, table, chosen, scale)
+        packed[-1] = chosen.sum()
+        count = self.all_reduce(packed)[-1].clamp(min=1)
+        means = [stack.new_empty(stack.shape[1:]) for stack in stacks]
+        for mean, summed, scale in zip(means, sums, scales, strict=True):
+            as_real(mean).view(-1).copy_(summed.to(wide).div_(scale * count))
+        return means
+
+
+def _peak(table: Tensor, chosen: Tensor) -> Tensor:
+    if not table.numel():
+        return table.new_zeros(())
+    return torch.where(chosen, torch.maximum(table.amax(1), -table.amin(1)), 0).amax()
+
+
+def _add_fixed_point(target: Tensor, table: Tensor, chosen: Tensor, scale: Tensor) -> None:
+    dtype = torch.promote_types(table.dtype, torch.float32)
+    factors = (chosen * scale.to(dtype))[:, None]
+    width = max(1, (_CHUNK if table.is_cpu else _CHUNK << 6) // max(1, len(table)))
+    for part, columns in zip(target.split(width), table.split(width, dim=1), strict=True):
+        # A row that is left out has the factor 0, which gives NaN where it is not finite.
+        torch.sum((columns * factors).nan_to_num_(0.0).long(), dim=0, out=part)

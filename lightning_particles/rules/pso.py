@@ -1,0 +1,185 @@
+"""Particle swarm optimization (Kennedy and Eberhart, 1995), with changes that suit weights under gradient descent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.world import as_rows
+from lightning_particles.rules.base import SwarmRule
+from lightning_particles.rules.schedule import Schedule, check_coefficient
+from lightning_particles.rules.view import Block, SwarmView
+
+# How far ahead of the mean the proposals lie, in units of its momentum.
+_REACHES = (0.0, 0.5, 1.0)
+# The numbers moved at a time: on a CPU, few enough to stay in the cache.
+_TILE_ON_CPU, _TILE_ELSEWHERE = 1 << 15, 1 << 24
+
+
+@dataclass(frozen=True)
+class PSO(SwarmRule):
+    """Each particle has a velocity, and is drawn to its own best position and to the global best:
+
+        velocity = inertia * velocity + cognitive * r1 * (own best - x) + social * r2 * (global best - x)
+
+    Textbook PSO harms a network, so for trained weights three things differ. The global best is the population's mean,
+    pushed ahead along its own momentum as far as it stays at least as fit as the median particle. The whole swarm
+    follows that push. Personal bests travel with the mean, so that they do not drag particles back behind the
+    gradient's progress.
+
+    Args:
+        inertia: The share of the velocity that remains.
+        cognitive: The pull to the particle's own best.
+        social: The pull to the global best.
+        momentum: The share of the mean's earlier movement that remains.
+        explore: Inertia, cognitive and social for parameters that only the swarm moves.
+        textbook: Use the plain algorithm, with the first three coefficients, for everything. See `classic`.
+    """
+
+    inertia: float | Schedule = 0.3
+    cognitive: float | Schedule = 0.3
+    social: float | Schedule = 0.3
+    momentum: float | Schedule = 0.5
+    explore: tuple[float | Schedule, float | Schedule, float | Schedule] = (0.6, 1.49, 1.49)
+    textbook: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.explore, tuple | list) or len(self.explore) != 3:
+            raise TypeError(f"explore must be (inertia, cognitive, social), got {self.explore!r}.")
+        object.__setattr__(self, "explore", tuple(self.explore))
+        for name, high in (("inertia", 1), ("cognitive", torch.inf), ("social", torch.inf), ("momentum", 1)):
+            check_coefficient(name, getattr(self, name), high)
+        for value in self.explore:
+            check_coefficient("explore", value)
+
+    @classmethod
+    def classic(
+        cls, inertia: float | Schedule = 0.729, cognitive: float | Schedule = 1.49, social: float | Schedule = 1.49
+    ) -> PSO:
+        """Textbook global-best PSO, with a draw for each coordinate. It is for rugged losses, not for networks."""
+        return cls(inertia, cognitive, social, textbook=True)
+
+    def begin(self, swarm: SwarmView) -> None:
+        if blocks := self._weights(swarm):
+            centre = swarm.mean()
+            swarm.memory.update({f"anchor/{block.name}": block.of(centre) for block in blocks})
+
+    def propose(self, swarm: SwarmView) -> list[Candidate]:
+        blocks = self._weights(swarm)
+        if not blocks or len(swarm.cost) == 1:
+            return []
+        centre = swarm.mean(_fitter_half(swarm) if swarm.searched else None)
+        momenta = {block.name: self._travel(swarm, block, centre)[1] for block in blocks}
+        return [centre] + [
+            swarm.moved(
+                centre, {each.name: each.of(centre) + reach * momenta[each.name] for each in blocks}, "mean ahead"
+            )
+            for reach in _REACHES[1:]
+        ]
+
+    def move(self, swarm: SwarmView) -> None:
+        cost = swarm.cost[swarm.rows]
+        own_cost = swarm.state("best cost", cost, torch.inf)
+        improved = cost < own_cost
+        torch.minimum(own_cost, cost, out=own_cost)
+        mild = (self.inertia, self.cognitive, self.social)
+        leader, reach = _boldest(swarm)
+        for block in swarm.blocks:
+            if self.textbook:
+                _fly(swarm, block, improved, mild, block.of(swarm.best))
+            elif block.searched:
+                _fly(swarm, block, improved, mild, _search_target(swarm).to(block.position))
+            elif not block.trained:
+                # While weights train, what was best for older weights is stale.
+                guide = swarm.best_particle if self._weights(swarm) else swarm.best
+                _fly(swarm, block, improved, self.explore, block.of(guide))
+            elif swarm.proposals:
+                centre = swarm.proposals[0]
+                travel, momentum = self._travel(swarm, block, centre)
+                push = reach * momentum
+                _fly(swarm, block, improved, mild, block.of(leader), (travel + push, push))
+                swarm.memory.update(
+                    {f"anchor/{block.name}": block.of(centre) + push, f"momentum/{block.name}": momentum}
+                )
+
+    def _weights(self, swarm: SwarmView) -> list[Block]:
+        return [] if self.textbook else [block for block in swarm.blocks if block.trained]
+
+    def _travel(self, swarm: SwarmView, block: Block, centre: Candidate) -> tuple[Tensor, Tensor]:
+        """How far the mean went since the last move, and its momentum with that added."""
+        travel = block.of(centre) - swarm.memory.get(f"anchor/{block.name}", block.of(centre))
+        earlier = swarm.memory.get(f"momentum/{block.name}")
+        return travel, travel if earlier is None else swarm.coefficient(self.momentum) * earlier + travel
+
+
+def _fitter_half(swarm: SwarmView) -> Tensor:
+    return swarm.fittest(max(1, len(swarm.cost) // 2))
+
+
+def _boldest(swarm: SwarmView) -> tuple[Candidate, float]:
+    """The furthest proposal that is acceptable. Taking the fittest one is too timid to gain anything."""
+    if swarm.proposals:
+        healthy = swarm.cost[swarm.cost.isfinite()].sort().values
+        bar = max(float(healthy[len(healthy) // 2]), min(proposal.cost for proposal in swarm.proposals))
+        for proposal, reach in reversed(list(zip(swarm.proposals, _REACHES, strict=True))):
+            if reach and proposal.cost <= bar and proposal.cost < torch.inf:
+                return proposal, reach
+    return min([swarm.best_particle, *swarm.proposals[:1]], key=lambda candidate: candidate.cost), 0.0
+
+
+def _search_target(swarm: SwarmView) -> Tensor:
+    """Fitness flatters whichever rate is smallest just now, so follow the largest one that keeps up."""
+    rates = swarm.searched.get("lr")
+    row = swarm.cost.argmin() if rates is None else rates.masked_fill(~_fitter_half(swarm), -1).argmax()
+    return torch.stack([values[row] for values in swarm.searched.values()])
+
+
+def _fly(
+    swarm: SwarmView,
+    block: Block,
+    improved: Tensor,
+    coefficients: tuple[float | Schedule, ...],
+    target: Tensor,
+    drift: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    """Move one block. `drift` is added to personal bests and to positions; with it, a particle has one draw in all."""
+    inertia, cognitive, social = map(swarm.coefficient, coefficients)
+    positions, target = as_rows(block.position), target.reshape(-1)
+    velocities = as_rows(swarm.state(f"velocity/{block.name}", block.position, 0))
+    bests = as_rows(swarm.state(f"best/{block.name}", block.position))
+    flags, on_device = improved.tolist(), improved.to(positions.device)[:, None]
+    pulls = None if drift is None else swarm.uniform("pull", (2, 1)).to(positions.dtype)
+    for rows, columns in _tiles(positions):
+        x, velocity, best = positions[rows, columns], velocities[rows, columns], bests[rows, columns]
+        if drift is not None:
+            x.add_(drift[1].reshape(-1)[columns])
+        if all(flags[rows]):
+            best.copy_(x)
+        else:
+            if drift is not None:
+                best.add_(drift[0].reshape(-1)[columns])
+            if any(flags[rows]):
+                torch.where(on_device[rows], x, best, out=best)
+        draws = swarm.uniform(f"{block.name}/{columns.start}", (2, x.shape[1]), rows) if pulls is None else pulls[rows]
+        # Separate products and sums: a fused multiply-add rounds by an element's place in the shard.
+        velocity.mul_(inertia)
+        if not all(flags[rows]):
+            velocity.add_((best - x).mul_(draws[:, 0] * cognitive))
+        velocity.add_((target[columns] - x).mul_(draws[:, 1] * social))
+        x.add_(velocity)
+        if block.config.bounds:
+            # A particle that hits a wall stops there, or its velocity would keep it pressed against it.
+            velocity.masked_fill_((x < block.config.bounds[0]) | (x > block.config.bounds[1]), 0)
+
+
+def _tiles(table: Tensor) -> Iterator[tuple[slice, slice]]:
+    """The columns key the random draws, so their split must not depend on the number of rows."""
+    size = _TILE_ON_CPU if table.is_cpu else _TILE_ELSEWHERE
+    height = max(1, size // max(1, table.shape[1]))
+    for left in range(0, table.shape[1], size):
+        for top in range(0, len(table), height):
+            yield slice(top, top + height), slice(left, left + size)

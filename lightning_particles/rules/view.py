@@ -1,0 +1,123 @@
+"""What a rule sees of one species at a swarm step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from lightning_particles.particles import ParamConfig
+from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.keys import derive, uniform_rows
+from lightning_particles.population.shard import Shard
+from lightning_particles.population.world import as_real
+from lightning_particles.rules.schedule import Schedule
+
+# The name of the block, and of the stacked tensor, that holds the searched values.
+SEARCH = "(search)"
+
+
+@dataclass(frozen=True)
+class Block:
+    """One operational parameter, or the searched hyperparameters, of this rank's particles.
+
+    Attributes:
+        position: A `[local particles, ...]` view of the storage. Complex numbers appear as pairs.
+        trained: Whether gradient steps move it as well.
+    """
+
+    name: str
+    config: ParamConfig
+    position: Tensor
+    trained: bool
+
+    @property
+    def searched(self) -> bool:
+        """Whether this holds the searched hyperparameters, each mapped onto the range from 0 to 1."""
+        return self.name == SEARCH
+
+    def of(self, candidate: Candidate) -> Tensor:
+        """A candidate's value for this block. It is a view."""
+        return as_real(candidate.tensors[self.name])
+
+
+@dataclass
+class SwarmView:
+    """One species at one swarm step. Tensors over all particles are on the CPU, and equal on every rank.
+
+    Attributes:
+        step: How many moves came before this one.
+        cost: Every particle's fitness, signed so that lower is better. NaN has become infinity.
+        blocks: What the rule may move.
+        best_particle: The particle with the lowest cost now.
+        proposals: What `propose` returned, with costs. Empty while `propose` runs.
+        leader: The best of `best_particle` and the proposals.
+        best: The best candidate of the fit so far.
+        searched: For each searched name, every particle's value on the range from 0 to 1.
+        memory: Tensors that the rule keeps for the species. Every rank must store the same.
+    """
+
+    step: int
+    cost: Tensor
+    blocks: list[Block]
+    best_particle: Candidate
+    leader: Candidate
+    best: Candidate
+    searched: dict[str, Tensor]
+    memory: dict[str, Tensor]
+    _shard: Shard
+    _key: int
+    _state: dict[str, Tensor]
+    _mean: Callable[[Tensor], Candidate]
+    _replace: Callable[[Tensor], None]
+    proposals: list[Candidate] = field(default_factory=list)
+
+    @property
+    def rows(self) -> slice:
+        """Where this rank's particles are in `cost`."""
+        return self._shard.span
+
+    def coefficient(self, value: float | Schedule) -> float:
+        return value.at(self.step) if isinstance(value, Schedule) else value
+
+    def state(self, name: str, like: Tensor, fill: float | None = None) -> Tensor:
+        """A `[local particles, ...]` tensor that the rule keeps between steps and edits in place.
+
+        It has the shape and device of `like`, and begins as a copy of it unless `fill` is given.
+        """
+        if name not in self._state:
+            self._state[name] = (
+                like.new_empty(like.shape).copy_(like) if fill is None else like.new_full(like.shape, fill)
+            )
+        self._state[name] = self._state[name].to(like.device)  # a checkpoint restores it on the CPU
+        return self._state[name]
+
+    def uniform(self, purpose: str, shape: Sequence[int] = (), rows: slice = slice(None)) -> Tensor:
+        """`[local particles, *shape]` numbers in [0, 1). They depend on the seed, step, purpose and particle alone."""
+        device = self.blocks[0].position.device if self.blocks else torch.device("cpu")
+        key = derive(self._key, purpose, self.step)
+        return uniform_rows(key, self._shard.rows[rows], self._shard.total, shape, device)
+
+    def fittest(self, count: int) -> Tensor:
+        """A mask of that many of the best particles. Ties go to the lowest index."""
+        mask = torch.zeros(len(self.cost), dtype=torch.bool)
+        mask[self.cost.argsort(stable=True)[:count]] = True
+        return mask & self.cost.isfinite()
+
+    def mean(self, mask: Tensor | None = None) -> Candidate:
+        """The mean of the healthy particles in the mask, over all ranks. Integer tensors are the best particle's."""
+        healthy = self.cost.isfinite()
+        return self._mean(healthy if mask is None else mask & healthy)
+
+    def moved(self, candidate: Candidate, values: dict[str, Tensor], label: str) -> Candidate:
+        """A new candidate that has these values for the named blocks."""
+        tensors = dict(candidate.tensors)
+        for name, value in values.items():
+            tensors[name] = torch.view_as_complex(value) if tensors[name].is_complex() else value
+        return replace(candidate, tensors=tensors, label=label)
+
+    def replace(self, mask: Tensor) -> None:
+        """Make the particles in the mask copies of the leader, with the best particle's optimizer and rule state."""
+        self._replace(mask)
