@@ -1,5 +1,6 @@
 """Hybrid gradient and swarm training for PyTorch Lightning. Importing it registers the strategy "particle_ddp"."""
 
+from lightning_particles.callbacks import SpeciesConfigLogger, SwarmMonitor
 from lightning_particles.checkpoint import load_best
 from lightning_particles.module import SwarmModule
 from lightning_particles.particles import ParamConfig, Particle
@@ -17,7 +18,9 @@ __all__ = [
     "PullToBest",
     "PullToMean",
     "Schedule",
+    "SpeciesConfigLogger",
     "SwarmModule",
+    "SwarmMonitor",
     "SwarmRule",
     "Uniform",
     "load_best",

@@ -1,0 +1,37 @@
+"""What both callbacks need: a swarm to observe, and somewhere to write."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from typing_extensions import override
+
+from lightning_particles.module import SwarmModule
+from lightning_particles.observer import SwarmObserver
+
+
+class SwarmCallback(SwarmObserver):
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # The same Trainer may go on to test `best_module()`, which is a plain module.
+        if stage == "fit" and not isinstance(pl_module, SwarmModule):
+            raise TypeError(
+                f"{type(self).__name__} observes a SwarmModule, but the Trainer fits a {type(pl_module).__name__}; "
+                "wrap it as SwarmModule(model), or remove the callback."
+            )
+
+
+def boards(trainer: Trainer) -> list[TensorBoardLogger]:
+    """The loggers that take text, histograms and images. Only rank 0 has any."""
+    return [each for each in trainer.loggers if isinstance(each, TensorBoardLogger) and trainer.is_global_zero]
+
+
+def writers(trainer: Trainer) -> list[Any]:
+    return [board.experiment for board in boards(trainer)]
+
+
+def tag(species: str, name: str) -> str:
+    """TensorBoard groups by what stands before the first slash, so each species gets a section."""
+    return f"species_{species}/{name}"

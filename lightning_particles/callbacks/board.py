@@ -1,0 +1,49 @@
+"""Two entries that TensorBoard's writer does not get right unaided."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_particles.callbacks.base import boards
+
+_BINS = 30
+
+
+def declare_metric(trainer: Trainer, metric: str) -> None:
+    """List the run in the HParams tab, under a metric that is logged later. Call this in `on_fit_start`.
+
+    TensorBoard keeps a run's first declaration, and Lightning makes its own, for `hp_metric`, right after that hook.
+    The logger's `log_hyperparams` will not do, since it would put a made-up first point on the metric's curve.
+    """
+    for board in boards(trainer):
+        from torch.utils.tensorboard.summary import hparams  # slow to import
+
+        values = dict(_flat(board.hparams))
+        for owner in (trainer.datamodule, trainer.lightning_module):  # type: ignore[attr-defined]
+            values.update(_flat(getattr(owner, "hparams_initial", {})))
+        for summary in hparams(values, {metric: 0}):
+            board.experiment.file_writer.add_summary(summary)
+
+
+def add_histogram(writer: Any, tag: str, values: Tensor, step: int) -> None:
+    """The writer's own bins are too coarse for close values, and it raises an error for huge ones."""
+    low, high = float(values.min()), float(values.max())
+    limits = torch.linspace(low, high, _BINS + 1, dtype=torch.float64)[1:].unique()
+    counts = torch.bucketize(values, limits[:-1]).bincount(minlength=len(limits))
+    sums = float(values.sum()), float(values.square().sum())
+    writer.add_histogram_raw(tag, low, high, len(values), *sums, limits.tolist(), counts.tolist(), step)
+
+
+def _flat(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in (values if isinstance(values, Mapping) else vars(values)).items():
+        if str(key).startswith("_"):
+            continue
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, int | float | str) else str(value)

@@ -1,0 +1,186 @@
+"""`SwarmMonitor`: how each species fares, and what its swarm steps do."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_particles.callbacks.base import SwarmCallback, tag, writers
+from lightning_particles.callbacks.board import add_histogram, declare_metric
+from lightning_particles.callbacks.health import Health
+from lightning_particles.callbacks.paths import Paths
+from lightning_particles.callbacks.sketch import Sketch, sketch
+from lightning_particles.evolution import Evolution
+
+
+@dataclass
+class _Watch:
+    """What the monitor keeps for one species during one fit."""
+
+    species: Evolution
+    paths: Paths = field(default_factory=Paths)
+    health: Health = field(default_factory=Health)
+    positions: Sketch | None = None
+
+
+class SwarmMonitor(SwarmCallback):
+    """Logs each species' fitness, leader, diversity and moves, and warns of a collapse or of moves that keep hurting.
+
+    Any logger gets the numbers. TensorBoard also gets histograms, a picture of the paths, and an HParams entry.
+
+    Args:
+        every_n_swarm_steps: Observe only one swarm step in this many. Each that is observed costs one more scoring.
+    """
+
+    def __init__(self, every_n_swarm_steps: int = 1) -> None:
+        if isinstance(every_n_swarm_steps, bool) or not isinstance(every_n_swarm_steps, numbers.Integral):
+            raise TypeError(f"every_n_swarm_steps must be a whole number, got {every_n_swarm_steps!r}.")
+        if every_n_swarm_steps < 1:
+            raise ValueError(f"every_n_swarm_steps={every_n_swarm_steps} is too few; use every_n_swarm_steps>=1.")
+        self.every_n_swarm_steps = every_n_swarm_steps
+        self._forget()
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        declare_metric(trainer, "swarm/best_fitness")
+
+    @override
+    def on_swarm_start(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+        self._forget()
+        self._watches = [_Watch(each) for each in species]
+        if any(each.view for each in species):
+            self._observe(trainer)
+
+    @override
+    def on_before_move(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+        self._observing = species[0].moves % self.every_n_swarm_steps == 0
+        if self._observing:
+            self._observe(trainer)
+            # Pictures are slow and large, so they come at doubling intervals.
+            if self._observations.bit_count() == 1:
+                self._draw(trainer)
+
+    @override
+    def on_after_move(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+        if self._observing:
+            _log(trainer, {watch.species.name: _effect_of_move(watch) for watch in self._watches})
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The last scoring comes after `on_train_end`."""
+        if not self._watches:
+            return
+        if trainer.global_step != self._observed_step:
+            self._observe(trainer)
+        elif (standings := self._standings()) != self._logged:
+            _log(trainer, standings)
+        self._draw(trainer)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._forget()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
+        """The Trainer keeps its callbacks, which must not keep the population alive."""
+        self._watches: list[_Watch] = []
+        self._logged: dict[str, dict[str, float]] = {}
+        self._observing, self._observations = False, 0
+        self._observed_step = self._drawn_step = -1
+
+    def _observe(self, trainer: Trainer) -> None:
+        """Log the latest scoring. This is collective."""
+        self._observed_step, self._logged = trainer.global_step, self._standings()
+        self._observations += 1
+        values = {name: dict(each) for name, each in self._logged.items()}
+        for watch in self._watches:
+            species = watch.species
+            watch.positions = sketch(species) if species.view else None
+            if watch.positions:
+                values[species.name]["diversity"] = watch.positions.diversity
+            for writer in writers(trainer) if species.view else ():
+                add_histogram(writer, tag(species.name, "fitness"), _alive(species.fitness), trainer.global_step)
+            if watch.positions and writers(trainer):
+                watch.paths.add(watch.positions)
+        _log(trainer, values)
+
+    def _standings(self) -> dict[str, dict[str, float]]:
+        values = {watch.species.name: _standing(watch.species) for watch in self._watches}
+        if len(values) > 1:
+            costs = {each.species.name: each.species.view.leader.cost for each in self._watches if each.species.view}
+            for name in values:
+                values[name]["leads"] = float(name == min(costs, key=costs.__getitem__, default=None))
+        return values
+
+    def _draw(self, trainer: Trainer) -> None:
+        # Older releases of TensorBoard come without Pillow.
+        if self._drawn_step == trainer.global_step or not find_spec("PIL"):
+            return
+        self._drawn_step = trainer.global_step
+        for watch in self._watches:
+            picture = watch.paths.picture()
+            for writer in writers(trainer) if picture is not None else ():
+                writer.add_image(tag(watch.species.name, "paths"), picture, trainer.global_step, dataformats="HWC")
+
+
+def _standing(species: Evolution) -> dict[str, float]:
+    view, alive = species.view, _alive(species.fitness)
+    values = {"restarts": float(species.restarts)}
+    if view is None:
+        return values
+    sign = float(species.judge.cost(alive.new_ones(())))
+    values |= {
+        "best_fitness": sign * view.best.cost,
+        "leader_fitness": sign * view.leader.cost,
+        "mean_fitness": float(alive.mean()),
+        "worst_fitness": sign * float((sign * alive).max()),
+        "best_particle": float(species.shard.first_index + int(view.cost.argmin())),
+        "mean_leads": float(view.leader is not view.best_particle),
+    }
+    for name, positions in view.searched.items():
+        at = species.space.search[name].at
+        values[f"search/{name}/leader"] = view.leader.hyperparameters[name]
+        for label, position in (("min", positions.min()), ("median", positions.median()), ("max", positions.max())):
+            values[f"search/{name}/{label}"] = at(float(position))
+    return values
+
+
+def _effect_of_move(watch: _Watch) -> dict[str, float]:
+    """This is collective. It leaves out restarted particles, whose jump is not the rule's doing."""
+    species, before = watch.species, watch.positions
+    if species.rule is None or species.view is None:
+        return {}
+    fitness = species.world.gather_rows(species.measure(), species.shard)
+    values = {"fitness_change": float((fitness - species.fitness).nanmean())}
+    watch.health.check_move(species, species.fitness, fitness)
+    after = sketch(species)
+    if before and after and before.names == after.names:
+        values["speed"] = after.length(after.points - before.points)
+        watch.health.check_spread(species, before, after)
+    return values
+
+
+def _alive(fitness: Tensor) -> Tensor:
+    return fitness[fitness.isfinite()]
+
+
+def _log(trainer: Trainer, values: Mapping[str, Mapping[str, float]]) -> None:
+    """Straight to the loggers, since `log_every_n_steps` would drop most swarm steps."""
+    metrics = {
+        tag(species, name): value
+        for species, own in values.items()
+        for name, value in own.items()
+        if math.isfinite(value)
+    }
+    for logger in trainer.loggers if metrics and trainer.is_global_zero else ():
+        logger.log_metrics(metrics, step=trainer.global_step)

@@ -1,0 +1,143 @@
+"""`SpeciesConfigLogger`: what the swarm may do to each parameter."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Trainer
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_particles.callbacks import markdown
+from lightning_particles.callbacks.base import SwarmCallback, tag, writers
+from lightning_particles.evolution import Evolution
+
+_FILE_NAME = "species_config.json"
+# An array with more numbers than this, such as a mask, is shown by its shape.
+_LONGEST_ARRAY = 16
+
+Record = dict[str, Any]
+
+
+class SpeciesConfigLogger(SwarmCallback):
+    """Logs each species' parameter configs and rule when a fit starts, and at the first swarm step after a change.
+
+    The tables go to TensorBoard's Text tab and, whatever the logger, to `species_config.json` in `trainer.log_dir`.
+    """
+
+    def __init__(self) -> None:
+        self._logged: dict[str, Record] = {}
+        self._path = ""
+
+    @override
+    def on_swarm_start(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+        # `log_dir` is a collective, so every rank asks.
+        self._path = os.path.join(trainer.log_dir or trainer.default_root_dir, _FILE_NAME)
+        self._logged = {}
+        self.on_before_move(trainer, species)
+
+    @override
+    def on_before_move(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+        if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        step = trainer.global_step
+        changed = [record for record in map(_describe, species) if record != self._logged.get(record["species"])]
+        if not changed:
+            return
+        self._logged.update({record["species"]: record for record in changed})
+        _append(self._path, changed, step)
+        for writer in writers(trainer):
+            for record in changed:
+                writer.add_text(tag(record["species"], "config"), _as_markdown(record), step)
+
+
+def _describe(species: Evolution) -> Record:
+    table, rule = species.lineage.table, species.rule
+    columns = zip(table.names, table.shapes, table.configs, species.lineage.face.parameters(), strict=True)
+    parameters: list[Record] = [
+        {
+            "id": param_id,
+            "name": name,
+            "shape": list(shape),
+            "operational": config.operational,
+            "clone": config.clone,
+            "requires_grad": parameter.requires_grad,
+            "tags": _as_json(config.tags),
+        }
+        for param_id, (name, shape, config, parameter) in enumerate(columns)
+    ]
+    sizes = [(math.prod(row["shape"]), row) for row in parameters]
+    return {
+        "species": species.name,
+        "model": type(species.lineage.face).__name__,
+        "rule": None if rule is None else {"name": type(rule).__name__, "settings": _as_json(_fields(rule))},
+        "counts": {
+            "particles": species.shard.total,
+            "weights": sum(size for size, _ in sizes),
+            "operational": sum(size for size, row in sizes if row["operational"]),
+            "requires_grad": sum(size for size, row in sizes if row["requires_grad"]),
+            "shared": sum(size for size, row in sizes if not (row["operational"] or row["clone"])),
+        },
+        "parameters": parameters,
+    }
+
+
+def _fields(rule: Any) -> dict[str, Any]:
+    return {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
+
+
+def _as_json(value: Any) -> Any:
+    """A snapshot that strict JSON can hold. The rest becomes text."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        if math.prod(value.shape) > _LONGEST_ARRAY:
+            return f"{type(value).__name__} of shape {tuple(value.shape)}"
+        value = value.tolist()
+    if isinstance(value, int | str | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(_as_json, value), key=repr)
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def _as_markdown(record: Record) -> str:
+    rule, counts = record["rule"], record["counts"]
+    summary = markdown.table(
+        ("species", "model", "particles", "weights", "operational", "requires_grad", "shared"),
+        [(record["species"], record["model"], *(f"{count:,}" for count in counts.values()))],
+    )
+    rule_text = f"{rule['name']}({_assignments(rule['settings'])})" if rule else "None"
+    parameters = markdown.table(
+        ("id", "name", "shape", "operational", "clone", "requires_grad", "tags"),
+        [
+            list((row | {"shape": tuple(row["shape"]), "tags": _assignments(row["tags"])}).values())
+            for row in record["parameters"]
+        ],
+    )
+    return f"{summary}\n\nRule: {markdown.escape(rule_text)}\n\n{parameters}"
+
+
+def _assignments(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def _append(path: str, records: list[Record], step: int) -> None:
+    """A resumed run keeps what came before it, and a new one in the same folder replaces everything."""
+    files = get_filesystem(path)
+    try:
+        earlier = [record for record in json.loads(files.cat_file(path)) if record["step"] < step]
+    except (FileNotFoundError, ValueError):  # a killed run may leave half a file
+        earlier = []
+    text = json.dumps(earlier + [{"step": step} | record for record in records], indent=1)
+    files.makedirs(os.path.dirname(path), exist_ok=True)
+    files.pipe_file(path, f"{text}\n".encode())
