@@ -1,0 +1,96 @@
+"""The data sets, each cut into parts that share no sample."""
+
+from __future__ import annotations
+
+import gzip
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d
+
+from benchmarks.quality.task import Options
+
+FASHION_FILES = tuple(
+    f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
+)
+Pair = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Data:
+    """Every method selects on `fitness`. `held_out` is the validation or the test split, and is only reported."""
+
+    train: Pair
+    fitness: Pair
+    held_out: Pair
+
+
+@cache
+def mnist1d(options: Options) -> Data:
+    from mnist1d.data import get_dataset_args, make_dataset
+
+    sizes = (900, 100, 250, 250) if options.quick else (9000, 1000, 2500, 2500)
+    args = get_dataset_args()
+    args.num_samples = sum(sizes)
+    made = make_dataset(args)
+    x, y = (torch.from_numpy(np.concatenate([made[key], made[f"{key}_test"]])) for key in "xy")
+    return _cut(x.float(), y.long(), sizes, options)
+
+
+@cache
+def fashion(options: Options) -> Data:
+    """Pooled to 14 by 14. The test split is the official one."""
+    train_x, train_y, test_x, test_y = (_read_idx(options.fashion / name) for name in FASHION_FILES)
+    images = torch.cat([train_x, test_x])[:, None]
+    x = torch.cat([avg_pool2d(chunk.float(), 2).flatten(1) for chunk in images.split(5000)])
+    sizes = (55000, 2000, 3000, 10000)
+    return _cut(_standardised(x, sizes[0]), torch.cat([train_y, test_y]).long(), sizes, options)
+
+
+@cache
+def long_tailed_fashion(options: Options) -> Data:
+    """The first class has 50 times the training samples of the last. The other parts stay balanced."""
+    data = fashion(options)
+    x, y = data.train
+    most = int(y.bincount().min())
+    kept = torch.cat([(y == label).nonzero()[: int(most * 50 ** (-label / 9)), 0] for label in range(10)])
+    return replace(data, train=(x[kept], y[kept]))
+
+
+@cache
+def digits(options: Options) -> Data:
+    from sklearn.datasets import load_digits
+
+    x, y = map(torch.from_numpy, load_digits(return_X_y=True))
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
+    sizes = (704, 256, 337, 500)
+    return _cut(_standardised(x[order].float(), sizes[0]), y[order].long(), sizes, options)
+
+
+@cache
+def friedman(options: Options) -> Data:
+    from sklearn.datasets import make_friedman1
+
+    sizes = (4000, 1000, 5000, 5000)
+    x, y = (torch.from_numpy(each).float() for each in make_friedman1(sum(sizes), noise=1.0, random_state=0))
+    return _cut(_standardised(x, sizes[0]), _standardised(y[:, None], sizes[0]), sizes, options)
+
+
+def _cut(x: Tensor, y: Tensor, sizes: Sequence[int], options: Options) -> Data:
+    train, fitness, validation, test = zip(x.split(sizes), y.split(sizes), strict=True)
+    return Data(train, fitness, test if options.split == "test" else validation)
+
+
+def _standardised(values: Tensor, training_rows: int) -> Tensor:
+    return (values - values[:training_rows].mean()) / values[:training_rows].std()
+
+
+def _read_idx(path: Path) -> Tensor:
+    raw = gzip.decompress(path.read_bytes())
+    shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
+    return torch.tensor(np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape))
