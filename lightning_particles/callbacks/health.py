@@ -16,7 +16,8 @@ _COLLAPSED_FOR = 3
 # A mean that goes less than this share of its own size has come to rest.
 _AT_REST = 1e-5
 # A move hurts when it costs the median particle more than this share of the fitness, or of the fit's gain if larger.
-_HURT = 0.1
+# On the digits, the default PSO's push ahead costs up to 0.2, and textbook PSO 1 to 20.
+_HURT = 0.5
 _HURTS, _OUT_OF = 5, 8
 
 
