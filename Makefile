@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test bench bench-quality
+
+demo: $(VENV)/.installed
+	$(BIN)/lightning-particles demo --config configs/digits.yaml
+
+test: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --doctest-modules lightning_particles tests
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.speed
+
+bench-quality: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.quality
+
+$(VENV)/.installed: pyproject.toml requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e '.[test]'
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet -c requirements-dev.txt -e '.[bench]'
+	touch $@

@@ -1,0 +1,24 @@
+# The hybrid: gradient steps, with a PSO step after every 32 of them. 16 particles on two CPU ranks.
+seed_everything: 0
+model:
+  model:
+    class_path: lightning_particles.demos.Classifier
+    init_args:
+      width: 64
+      dropout: 0.2
+      lr: 1e-2
+  particles: 16
+  rule: PSO
+  every_n_steps: 32
+  fitness: val/loss
+data:
+  class_path: lightning_particles.demos.DigitsDataModule
+  init_args:
+    batch_size: 64
+trainer:
+  accelerator: cpu
+  strategy: particle_ddp
+  devices: 2
+  max_epochs: 20
+  log_every_n_steps: 8
+  default_root_dir: runs/digits

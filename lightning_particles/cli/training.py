@@ -1,0 +1,132 @@
+"""`fit`, `validate`, `test` and `predict`: LightningCLI, with a `SwarmModule` as its model."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import warnings
+from typing import Any
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.utilities import rank_zero_warn
+from typing_extensions import override
+
+import lightning_particles.demos  # noqa: F401 - a short class name is looked up among the imported subclasses
+from lightning_particles.cli.errors import PROGRAM, UsageError
+from lightning_particles.cli.messages import condense
+from lightning_particles.cli.parser import ConfigParser
+from lightning_particles.module import SwarmModule
+
+_EVALUATIONS = ("validate", "test", "predict")
+
+
+def run(command: str, args: list[str]) -> None:
+    SwarmCLI(command, args).launch()
+
+
+class SwarmCLI(LightningCLI):
+    """Parses the arguments and builds the objects; `launch` runs them.
+
+    All commands share one flat parser, so the config that a fit saves also serves `test`.
+    """
+
+    def __init__(self, command: str, args: list[str]) -> None:
+        self.command = command
+        self.stage = command if command in _EVALUATIONS else "fit"
+        # They concern Lightning's calls of jsonargparse and PyTorch, about which a user can do nothing.
+        warnings.filterwarnings("ignore", module="lightning.pytorch.cli", category=DeprecationWarning)
+        warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+        super().__init__(
+            SwarmModule,
+            args=args,
+            run=False,
+            parser_class=ConfigParser,
+            parser_kwargs={"prog": f"{PROGRAM} {command}"},
+            save_config_callback=_SaveConfig,
+            auto_configure_optimizers=False,
+            # It would replace the wrapped model's hyperparameters with the swarm's arguments.
+            load_from_checkpoint_support=False,
+        )
+
+    @override
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume from, or to evaluate.")
+        parser.add_argument(
+            "--weights_only", type=bool, default=True, help="False also loads pickled objects; for files you trust."
+        )
+
+    @override
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+
+    @override
+    def before_instantiate_classes(self) -> None:
+        path = self.config.ckpt_path
+        if path and path != "last" and "://" not in path and not get_filesystem(path).isfile(path):
+            raise UsageError(f"ckpt_path={path!r} is not a file; pass a .ckpt that a fit wrote.")
+        self.config.model.fitness = _function_or_name(self.config.model.fitness)
+
+    @override
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            if "Union subtypes" not in str(error):
+                raise
+            # A constructor refused its arguments, and the parser went on to the other members of a union.
+            raise UsageError(condense(str(error), [])) from error
+
+    def launch(self) -> None:
+        path = self.config.ckpt_path
+        if self.stage != "fit" and path is None:
+            rank_zero_warn(f"Without --ckpt_path, {self.stage} runs the untrained model.")
+        getattr(self.trainer, self.stage)(
+            self.model, datamodule=self.datamodule, ckpt_path=path, weights_only=self.config.weights_only
+        )
+        if self.stage == "fit" and self.trainer.is_global_zero:
+            print(_summary(self.model, self.trainer))
+
+
+class _SaveConfig(SaveConfigCallback):
+    """Saves a fit's config beside its logs, under a free name: a resumed fit may share their folder."""
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        folder = trainer.log_dir  # all ranks must ask
+        if trainer.is_global_zero and folder is not None:
+            system = get_filesystem(folder)
+            system.makedirs(folder, exist_ok=True)
+            paths = (f"{folder}/config{f'-v{count}' if count else ''}.yaml" for count in itertools.count())
+            text = self.parser.dump(self.config, skip_none=False)
+            system.write_text(next(path for path in paths if not system.exists(path)), text, encoding="utf-8")
+
+
+def _function_or_name(fitness: Any) -> Any:
+    """The parser takes every string for a logged name, but `my_module.my_fitness` means the function."""
+    module, _, name = fitness.rpartition(".") if isinstance(fitness, str) else ("", "", "")
+    if not all(part.isidentifier() for part in (*module.split("."), name)):
+        return fitness
+    try:
+        function = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        return fitness
+    return function if callable(function) else fitness
+
+
+def _summary(swarm: SwarmModule, trainer: Trainer) -> str:
+    if swarm.vectorized is None:
+        return "The fit took no step."
+    species = f", of the species {swarm.best_species!r}" if len(swarm.species) > 1 else ""
+    lines = [f"Best fitness: {swarm.best_fitness:.6g}{species} ({'vectorized' if swarm.vectorized else 'loop'} path)"]
+    if swarm.best_hyperparameters:
+        values = ", ".join(f"{name}={value:.3g}" for name, value in swarm.best_hyperparameters.items())
+        lines.append(f"Best hyperparameters: {values}")
+    if path := getattr(trainer.checkpoint_callback, "best_model_path", ""):
+        lines.append(f"Checkpoint: {path}")
+    return "\n".join(lines)
