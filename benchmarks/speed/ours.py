@@ -1,0 +1,54 @@
+"""Our contender: an ordinary module in a `SwarmModule`, through `Trainer.fit`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import lightning as L
+from torch import nn
+from torch.utils.data import DataLoader
+
+from benchmarks.speed.agreement import flat_weights
+from benchmarks.speed.timing import Clock, Timing, batches_for, make_trainer
+from benchmarks.speed.workloads import Classifier, Workload
+from lightning_particles import SwarmModule
+
+# The peers take gradient steps and nothing else, so no swarm step may fall inside the fit.
+_GRADIENT_STEPS_ONLY = {"rule": None, "every_n_steps": 10**9, "fitness_batches": 1, "batches": "shared"}
+
+
+def check_path(swarm: SwarmModule, vectorized: bool) -> None:
+    if swarm.vectorized is not vectorized:
+        raise AssertionError(f"execution='auto' gave vectorized={swarm.vectorized}, but {vectorized} was expected.")
+
+
+def swarm_fit(
+    workload: Workload,
+    steps: int,
+    device: str,
+    *,
+    module: Callable[[nn.Module], L.LightningModule] = Classifier,
+    loader: DataLoader | None = None,
+    callbacks: Iterable[L.Callback] = (),
+    trainer_options: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Timing:
+    """`settings` are `SwarmModule`'s. The weights returned are those of this process's particles."""
+
+    def init(particle: Any, index: int) -> None:
+        particle.net.load_state_dict(workload.start(index).state_dict())
+
+    loader = workload.ready_batches(batches_for(steps)) if loader is None else loader
+    clock = Clock(device, steps)
+    swarm = SwarmModule(
+        module(workload.start(0)),
+        workload.particles,
+        init=init,
+        execution="auto",
+        seed=0,
+        **(_GRADIENT_STEPS_ONLY | settings),
+    )
+    make_trainer(device, [clock, *callbacks], **(trainer_options or {})).fit(swarm, loader)
+    check_path(swarm, workload.vectorized)
+    return clock.timing(flat_weights(map(swarm.particle, swarm.local_particles)))
