@@ -20,7 +20,6 @@ from lightning_particles.facades import facades
 from lightning_particles.lineage import Lineage
 from lightning_particles.particles import ParamConfig
 from lightning_particles.population.keys import derive, seed_all
-from lightning_particles.relay import OPTIONAL_HOOKS
 from lightning_particles.report import report
 from lightning_particles.results import Results
 from lightning_particles.rules import PSO, SwarmRule
@@ -312,9 +311,7 @@ class SwarmModule(Results):
             self.add_module(name, face)
         self.automatic_optimization = faces[0].automatic_optimization or not self._settings.gradient
         self.prepare_data_per_node = faces[0].prepare_data_per_node
-        for hook in OPTIONAL_HOOKS:
-            if not any(overrides(face, hook) for face in (faces[:1] if hook.endswith("loader") else faces)):
-                vars(self)[hook] = None
+        self._mirror_hooks()
 
     def _configure(self, configs: Mapping[str, Mapping[str, Any]], final: bool) -> dict[str, Mapping[str, Any]]:
         """Apply `param_config`, and return what must wait for layers that `setup` builds."""

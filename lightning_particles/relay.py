@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -12,23 +13,11 @@ from lightning_particles.lineage import Lineage
 from lightning_particles.support import TRANSFER_HOOKS
 
 # Lightning does other things when a module lacks these, so the swarm has each only if the user's model does.
-OPTIONAL_HOOKS = (
-    *("val_dataloader", "test_dataloader", "predict_dataloader", "validation_step", "test_step"),
-    *("on_validation_model_train", "on_test_model_train", "prepare_data", "configure_model"),
+_DATA_HOOKS = ("val_dataloader", "test_dataloader", "predict_dataloader", *TRANSFER_HOOKS)
+_OPTIONAL_HOOKS = (
+    *("validation_step", "test_step", "on_validation_model_train", "on_test_model_train"),
+    *("prepare_data", "configure_model"),
 )
-
-
-def _to_first(hook: str) -> Callable[..., Any]:
-    """Data comes from the first species."""
-
-    def relayed(self: Relay, *args: Any, **kwargs: Any) -> Any:
-        face = next(iter(self._lineages.values())).face
-        if hook in TRANSFER_HOOKS and not overrides(face, hook):
-            return getattr(LightningModule, hook)(self, *args, **kwargs)
-        with alone(self.trainer):
-            return getattr(face, hook)(*args, **kwargs)
-
-    return relayed
 
 
 def _to_shown(hook: str) -> Callable[..., Any]:
@@ -51,6 +40,20 @@ class Relay(LightningModule):
 
     def _leave_evaluation(self, lineage: Lineage) -> None:
         raise NotImplementedError
+
+    def _mirror_hooks(self) -> None:
+        faces = [lineage.face for lineage in self._lineages.values()]
+        for hook in _DATA_HOOKS:
+            if overrides(faces[0], hook):
+                vars(self)[hook] = partial(Relay._on_first_face, self, hook)
+        for hook in _OPTIONAL_HOOKS:
+            if not any(overrides(face, hook) for face in faces):
+                vars(self)[hook] = None
+
+    def _on_first_face(self, hook: str, *args: Any) -> Any:
+        """Data comes from the first species."""
+        with alone(self.trainer):
+            return getattr(next(iter(self._lineages.values())).face, hook)(*args)
 
     def _seat_faces(self) -> None:
         for lineage in self._lineages.values():
@@ -135,8 +138,6 @@ class Relay(LightningModule):
         self._on_all_faces("on_test_model_train")
 
 
-for _hook in ("val_dataloader", "test_dataloader", "predict_dataloader", *TRANSFER_HOOKS):
-    setattr(Relay, _hook, _to_first(_hook))
 for _stage in ("validation", "test", "predict"):
     for _event in ("start", "epoch_start", "epoch_end", "batch_start", "batch_end"):
         setattr(Relay, f"on_{_stage}_{_event}", _to_shown(f"on_{_stage}_{_event}"))

@@ -109,7 +109,7 @@ class Results(Relay):
         self.apply_param_config(lambda _, config: vars(config).update(changes), name)
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
-        """Call `fn(param_id, config)` under `name`, in every species that has such parameters. An error undoes it all."""
+        """Call `fn(param_id, config)` under `name`, in each species that has such parameters. An error undoes it."""
         tables, errors = [], []
         for lineage in self._lineages.values():
             try:

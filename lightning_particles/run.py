@@ -100,7 +100,7 @@ class Run:
         transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
         own_batches = self.settings.batches == "own" and self.settings.gradient
         streams = [index for shard in self.shards.values() for index in shard.indices] if own_batches else None
-        self._feed = Feed(self.trainer, loader, self.seed, streams, self._data_position, transforms)
+        self._feed = Feed(self.trainer, loader, self.seed, streams, self._data_position, transforms, self.settings.fitness_batches)
         return self._feed
 
     def scatter(self) -> None:
@@ -266,4 +266,4 @@ class Run:
                     return batches, "validation"
         if not self.has_data or self._feed is None:
             return [FitnessBatch(None)], ""
-        return prepared(trainer, self._feed.sample(count)), "training"
+        return prepared(trainer, self._feed.sample()), "training"

@@ -48,7 +48,7 @@ class Settings:
         for count in self.particles.values():
             _check_count("particles", count)
         for rule in self.rule.values():
-            if not isinstance(rule, SwarmRule | Unsaved | None):
+            if not isinstance(rule, SwarmRule | Unsaved | None) or type(rule) is SwarmRule:
                 raise TypeError(f"rule must be an instance of a SwarmRule, such as PSO(), or None; got {rule!r}.")
         _check_count("every_n_steps", self.every_n_steps)
         if self.fitness_batches is not None:
@@ -69,7 +69,7 @@ class Settings:
         if not isinstance(self.search, Mapping):
             raise TypeError(f"search must be a dict such as {{'lr': LogUniform(1e-4, 1e-1)}}, got {self.search!r}.")
         for name, values in self.search.items():
-            if not isinstance(name, str) or not isinstance(values, Distribution | Unsaved):
+            if not isinstance(name, str) or not isinstance(values, Distribution | Unsaved) or type(values) is Distribution:
                 raise TypeError(
                     f"search[{name!r}] must be Uniform(low, high) or LogUniform(low, high), got {values!r}."
                 )

@@ -34,6 +34,7 @@ class Feed:
         streams: The global indices of this rank's particles, or None if they share their batches.
         position: Gives the epoch, and the batch at which to begin it.
         transforms: Whether a transfer hook is overridden, which must then see each particle's batch by itself.
+        sample_size: How many batches `sample` gives; None for all.
     """
 
     def __init__(
@@ -44,11 +45,17 @@ class Feed:
         streams: Sequence[int] | None,
         position: Callable[[], tuple[int, int]],
         transforms: bool,
+        sample_size: int | None,
     ) -> None:
         self.loader = loader
         self._trainer, self._seed, self._position, self._transforms = trainer, seed, position, transforms
         self._combined = loader if isinstance(loader, CombinedLoader) else CombinedLoader(loader, "max_size_cycle")
         _refuse_sharded(self._combined.flattened)
+        self._sample_size, leaves = sample_size, self._combined.flattened
+        self._heads = [list(islice(leaf, sample_size or 0)) if isinstance(leaf, Iterator) else leaf for leaf in leaves]
+        self._combined.flattened = [
+            leaf if head is leaf else chain(fresh(head), leaf) for head, leaf in zip(self._heads, leaves, strict=True)
+        ]
         self._obstacle = obstacle(loader)
         self._indexed = None if self._obstacle else IndexedBatches(loader, seed)
         self._streams = streams if self._indexed and streams and shuffles(loader) else None
@@ -94,20 +101,17 @@ class Feed:
             moved.append(internals.transfer_batch(trainer, batches.of(row)))
         return Batches(separate=moved)
 
-    def sample(self, size: int | None) -> list[Any]:
+    def sample(self) -> list[Any]:
         """Batches to score on, for a fit without validation data."""
         if self._indexed:
-            return [batches.shared for batches in islice(self._indexed.epoch(0, 0, None), size)]
+            return [batches.shared for batches in islice(self._indexed.epoch(0, 0, None), self._sample_size)]
         leaves = self._combined.flattened
-        if size is None and any(sized_len(leaf) is None for leaf in leaves):
+        if self._sample_size is None and any(sized_len(leaf) is None for leaf in leaves):
             raise ValueError("fitness_batches=None needs a loader with a length; give a number of batches.")
-        # What is read from an iterator is put back in front of it, and what is read from a stateful loader undone.
-        heads = [list(islice(leaf, size)) if isinstance(leaf, Iterator) else leaf for leaf in leaves]
-        state, self._combined.flattened = self.state_dict(), heads
-        batches = [batches.shared for batches in islice(self._passes(0), size)]
-        self._combined.flattened = [
-            leaf if head is leaf else chain(head, leaf) for head, leaf in zip(heads, leaves, strict=True)
-        ]
+        # Reading must cost training nothing: an iterator gives the head that was set aside, and a state is put back.
+        state, self._combined.flattened = self.state_dict(), self._heads
+        batches = [batches.shared for batches in islice(self._passes(0), self._sample_size)]
+        self._combined.flattened = leaves
         if state:
             self.loader.load_state_dict(state["loader"])
         return batches

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection
 
 from lightning_particles import internals
+from lightning_particles.particles.internals import is_compile_wrapper
 from lightning_particles.particles.species import ROOT_IDS, TABLE
 
 _SKIPPED = (internals.FRAMEWORK_ATTRIBUTES - {"training"}) | {"log", TABLE, ROOT_IDS}
@@ -207,7 +208,9 @@ class Snapshot:
 
 
 def _layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((name, part) for name, part in module.named_modules() if not isinstance(part, Metric | MetricCollection))
+    for name, part in module.named_modules():
+        if not isinstance(part, Metric | MetricCollection) and not is_compile_wrapper(type(part)):
+            yield name, part
 
 
 def _own_items(holder: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -46,6 +46,8 @@ def _automatic_step(cohort: Cohort, row: int, batch: Any, batch_idx: int, update
 
     @torch.enable_grad()
     def closure() -> Tensor | None:
+        if result:
+            seat.take_entries()  # LBFGS calls this again, and the last values count
         loss, extra = split_output(_training_step(cohort, row, batch, batch_idx))
         if batch_idx % accumulate == 0:
             module.on_before_zero_grad(optimizer)
