@@ -41,6 +41,7 @@ def curve(options: Options) -> Table:
 
 def _plot(sizes: Sequence[int], costs: Mapping[str, Sequence[float]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(6, 3.8), dpi=110, layout="constrained")
     axes = figure.subplots()
@@ -49,8 +50,10 @@ def _plot(sizes: Sequence[int], costs: Mapping[str, Sequence[float]], title: str
     axes.set(title=title, xlabel="particles", ylabel="ms for one step of the population")
     axes.set_xticks(sizes, map(str, sizes))
     axes.set_xticks([], minor=True)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.grid(alpha=0.3, which="both")
+    axes.yaxis.set_minor_formatter("")
+    axes.grid(alpha=0.3)
     axes.legend(frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
