@@ -110,12 +110,14 @@ def _evox(size: int, count: int, device: str, compiled: bool = False) -> Moves:
     workflow = StdWorkflow(algorithm, Noise(), device=device)
     workflow.init_step()
     step, times = torch.compile(workflow.step) if compiled else workflow.step, []
+    # The compiled step compiles again after its first call, which must not count against it.
+    warm_up = 4 if compiled else 1
     with torch.no_grad():
-        for _ in range(1 + count):
+        for _ in range(warm_up + count):
             start = now(device)
             step()
             times.append(now(device) - start)
-    return Moves(median(times[1:]), times[0])
+    return Moves(median(times[warm_up:]), sum(times[:warm_up]))
 
 
 def against_evox(size: int, count: int, options: Options) -> Table:
@@ -130,7 +132,7 @@ def against_evox(size: int, count: int, options: Options) -> Table:
     move = {name: median(run.move for run in each) for name, each in runs.items()}
     proposals = median(run.proposals for run in runs[default])
     rows = [
-        Row(f"{name} (first one {1e3 * median(run.warm_up for run in each):,.0f} ms)", 1e3 * move[name], "ms")
+        Row(f"{name} (warm-up {1e3 * median(run.warm_up for run in each):,.0f} ms)", 1e3 * move[name], "ms")
         for name, each in runs.items()
     ]
     rows += [
@@ -144,7 +146,7 @@ def against_evox(size: int, count: int, options: Options) -> Table:
             rows.append(Row(f"speed-up of {name} over compiled EvoX", move[compiled] / move[name]))
         rows.append(Row(f"particles that had improved before {name}", 100 * runs[name][-1].improved, "%"))
     note = (
-        f"Medians of {count} moves after the first. Ours is timed inside a fit, without scoring. EvoX runs eagerly "
+        f"Medians of {count} moves after warm-up. Ours is timed inside a fit, without scoring. EvoX runs eagerly "
         "unless marked, with the coefficients of `PSO.classic()` and a fitness that reads one number a particle; its "
         "step also finds the global best and clamps to its bounds. The draws differ, so results are not compared."
     )
