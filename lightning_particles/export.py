@@ -13,12 +13,13 @@ from lightning.pytorch import LightningModule
 
 from lightning_particles import checkpoint as files
 from lightning_particles.cli.errors import PROGRAM, UsageError
+from lightning_particles.execution.attributes import without_modes
 
 
 def run(command: str, args: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog=f"{PROGRAM} {command}",
-        description="Write the best model as a checkpoint that MyModel.load_from_checkpoint reads without this package.",
+        description="Write the best model for MyModel.load_from_checkpoint, which then needs no swarm.",
     )
     parser.add_argument("checkpoint", type=Path, help="a checkpoint of a swarm")
     parser.add_argument("output", type=Path, help="the file to write")
@@ -50,15 +51,12 @@ def plain_checkpoint(checkpoint: Mapping[str, Any], species: str | None) -> tupl
     plain = {key: checkpoint[key] for key in ("epoch", "global_step", "pytorch-lightning_version")}
     plain |= saved["faces"][name]["entries"] | {"state_dict": weights}
     arguments = saved["model_hyper_parameters"][name]
+    searched = {key: value for key, value in candidate["hyperparameters"].items() if key in (arguments or ())}
     if arguments is None:
         notes.append("The model's arguments are not plain data; pass them to load_from_checkpoint.")
     elif arguments:
-        searched = {key: value for key, value in candidate["hyperparameters"].items() if key in arguments}
         plain[LightningModule.CHECKPOINT_HYPER_PARAMS_KEY] = arguments | searched
-    carried = {
-        prefix + key for key in arguments or () for prefix in ("", "hparams.") if key in candidate["hyperparameters"]
-    }
-    lost = [path for path in candidate["attributes"] if path not in carried and path.rpartition(".")[2] != "training"]
+    lost = [path for path in without_modes(candidate["attributes"]) if path.removeprefix("hparams.") not in searched]
     if lost:
         notes.append(
             f"Training changed attributes that no state dict holds ({', '.join(lost[:5])}); "

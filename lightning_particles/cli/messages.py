@@ -23,11 +23,15 @@ class _Complaint:
 
     @property
     def weight(self) -> tuple[int, int]:
-        if self.owner.rpartition(".")[2] in _BASES or self.text.startswith(("Expected a path", "Not a valid subclass")):
+        if self.text.startswith(("Expected a path", "Not a valid subclass")):
+            return -1, 0
+        if self.owner.rpartition(".")[2] in _BASES:
             return 0, 0
         if self.text.startswith("Expected a <"):
-            return 1 + 2 * bool(self.owner), len(self.keys)
-        return (3 if self.owner or "import path string" not in self.text else 2), len(self.keys)
+            return (3 if self.owner else 1), len(self.keys)
+        if "import path string" in self.text:
+            return 2, len(self.keys)
+        return 4, len(self.keys)
 
 
 def condense(message: str, options: Sequence[str]) -> str:
@@ -53,6 +57,8 @@ def condense(message: str, options: Sequence[str]) -> str:
         given = re.search(r"(?:Got|Given) value: (.*)", message[message.index(best.text) :])
         wanted = " or ".join(dict.fromkeys(_TYPES.get(kind, kind) for kind in kinds))
         text = f"expected {wanted}{f', got {given[1]}' if given else ''}." if kinds else text
+    elif match := re.match(r"Expected a typing.Literal\[(.*)\]. Got value: (.*)", text):
+        text = f"expected one of {match[1]}, got {match[2]}."
     elif best.owner:
         text = f"{best.owner}: {text}"
     return f"{'.'.join(best.keys)}: {text}" if best.keys else text

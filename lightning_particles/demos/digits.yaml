@@ -22,3 +22,6 @@ trainer:
   max_epochs: 20
   log_every_n_steps: 8
   default_root_dir: runs/digits
+  callbacks:
+    - class_path: lightning_particles.SwarmMonitor
+    - class_path: lightning_particles.SpeciesConfigLogger
