@@ -12,6 +12,7 @@ from torch import Tensor
 from lightning_particles.callbacks.base import boards
 
 _BINS = 30
+_FIRST_COLUMNS = ("particles", "rule", "every_n_steps")
 
 
 def declare_metric(trainer: Trainer, metric: str) -> None:
@@ -26,7 +27,9 @@ def declare_metric(trainer: Trainer, metric: str) -> None:
         values = dict(_flat(board.hparams))
         for owner in (trainer.datamodule, trainer.lightning_module):  # type: ignore[attr-defined]
             values.update(_flat(getattr(owner, "hparams_initial", {})))
-        for summary in hparams(values, {metric: 0}):
+        experiment, *session = hparams(values, {metric: 0})
+        _put_first(experiment, _FIRST_COLUMNS)
+        for summary in (experiment, *session):
             board.experiment.file_writer.add_summary(summary)
 
 
@@ -37,6 +40,17 @@ def add_histogram(writer: Any, tag: str, values: Tensor, step: int) -> None:
     counts = torch.bucketize(values, limits[:-1]).bincount(minlength=len(limits))
     sums = float(values.sum()), float(values.square().sum())
     writer.add_histogram_raw(tag, low, high, len(values), *sums, limits.tolist(), counts.tolist(), step)
+
+
+def _put_first(experiment: Any, names: tuple[str, ...]) -> None:
+    """The tab opens with five columns: those marked as differing between runs, then the alphabet's first."""
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+
+    stored = experiment.value[0].metadata.plugin_data
+    data = HParamsPluginData.FromString(stored.content)
+    for column in data.experiment.hparam_infos:
+        column.differs = column.name.split("/")[0] in names
+    stored.content = data.SerializeToString()
 
 
 def _flat(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

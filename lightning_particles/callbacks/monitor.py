@@ -33,7 +33,7 @@ class _Watch:
 class SwarmMonitor(SwarmCallback):
     """Logs each species' fitness, leader, diversity and moves, and warns of a collapse or of moves that keep hurting.
 
-    Any logger gets the numbers. TensorBoard also gets histograms, a picture of the paths, and an HParams entry.
+    Any logger gets the numbers. TensorBoard also gets histograms, pictures of the paths, and an HParams entry.
 
     Args:
         every_n_swarm_steps: Observe only one swarm step in this many. Each that is observed costs one more scoring.
@@ -128,14 +128,15 @@ class SwarmMonitor(SwarmCallback):
             return
         self._drawn_step = trainer.global_step
         for watch in self._watches:
-            picture = watch.paths.picture()
-            for writer in writers(trainer) if picture is not None else ():
-                writer.add_image(tag(watch.species.name, "paths"), picture, trainer.global_step, dataformats="HWC")
+            for name, picture in watch.paths.pictures().items():
+                for writer in writers(trainer):
+                    writer.add_image(tag(watch.species.name, name), picture, trainer.global_step, dataformats="HWC")
 
 
 def _standing(species: Evolution) -> dict[str, float]:
     view, alive = species.view, _alive(species.fitness)
-    values = {"restarts": float(species.restarts)}
+    # As in `swarm/restarts`, a particle counts from the scoring that finds it dead.
+    values = {"restarts": float(species.restarts + len(species.fitness) - len(alive))}
     if view is None:
         return values
     sign = float(species.judge.cost(alive.new_ones(())))

@@ -1,4 +1,4 @@
-"""The particles' paths: a record of bounded size, and its picture."""
+"""The particles' paths: a record of bounded size, and its pictures."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch import Tensor
 from lightning_particles.callbacks.sketch import Sketch
 
 MOST_FRAMES, MOST_PARTICLES = 64, 32
-# In pixels. The picture is drawn larger and then reduced, because Pillow does not smooth lines.
-_PANEL, _MARGIN, _CAPTION, _ZOOM = 400, 20, 24, 2
+# In pixels. TensorBoard shows 350 and garbles larger ones. Drawing larger and reducing smooths the lines.
+_SIDE, _MARGIN, _CAPTION, _ZOOM = 350, 10, 20, 3
 
 
 class Paths:
@@ -40,23 +40,26 @@ class Paths:
         kept = (self._count - 1) % self._stride == 0
         return torch.stack(self._frames if kept else [*self._frames, _frame(self._latest)])
 
-    def picture(self) -> np.ndarray | None:
-        """A `[height, width, 3]` image, or None while there is no path."""
+    def pictures(self) -> dict[str, np.ndarray]:
+        """`[height, width, 3]` images by name; none while there is no path."""
         if self._latest is None or self._count < 2:
-            return None
-        from PIL import Image, ImageDraw, ImageFont
-
+            return {}
         frames, total = self.frames(), len(self._latest.points)
-        shown = f"{total} particles" if total <= MOST_PARTICLES else f"{MOST_PARTICLES} of {total} particles"
-        panels = {f"Paths of {shown} (black: their mean)": frames, "Seen from the mean": frames - frames[:, -1:]}
-        image = Image.new("RGB", (2 * _PANEL * _ZOOM, (_PANEL + _CAPTION) * _ZOOM), "white")
-        pen, font = ImageDraw.Draw(image), ImageFont.load_default(15 * _ZOOM)
-        for column, (caption, points) in enumerate(panels.items()):
-            corner = torch.tensor([column * _PANEL + _MARGIN, _CAPTION + _MARGIN])
-            pen.text((int(corner[0]) * _ZOOM, 8 * _ZOOM), caption, "black", font)
-            _draw(pen, (corner + _in_unit_square(_plane(points)) * (_PANEL - 2 * _MARGIN)) * _ZOOM)
-        pen.line([(_PANEL * _ZOOM, 0), (_PANEL * _ZOOM, image.height)], "lightgrey", _ZOOM)
-        return np.array(image.reduce(_ZOOM))
+        shown = f"Particles: {total}" if total <= MOST_PARTICLES else f"Particles: {MOST_PARTICLES} of {total}"
+        # Trained particles travel together, which hides how they move among themselves.
+        views = {"paths": frames, "paths_around_mean": frames - frames[:, -1:]}
+        return {name: _picture(points, f"{shown}. Black: their mean. Dots: now.") for name, points in views.items()}
+
+
+def _picture(points: Tensor, caption: str) -> np.ndarray:
+    from PIL import Image, ImageDraw, ImageFont
+
+    image = Image.new("RGB", (_SIDE * _ZOOM, _SIDE * _ZOOM), "white")
+    pen = ImageDraw.Draw(image)
+    pen.text((_MARGIN * _ZOOM, (_SIDE - _CAPTION) * _ZOOM), caption, "black", ImageFont.load_default(13 * _ZOOM))
+    extent = torch.tensor([_SIDE, _SIDE - _CAPTION]) - 2 * _MARGIN
+    _draw(pen, (_MARGIN + _in_unit_square(_plane(points)) * extent) * _ZOOM)
+    return np.array(image.reduce(_ZOOM))
 
 
 def _frame(sketch: Sketch) -> Tensor:
@@ -94,7 +97,7 @@ def _draw(pen: Any, pixels: Tensor) -> None:
         for row, path in enumerate(paths):
             if alive[row][frame - 1] and alive[row][frame]:
                 colour = _colour(row, len(paths), 0.3 + 0.7 * frame / (len(pixels) - 1))
-                pen.line(path[frame - 1] + path[frame], colour, (2 if row == len(paths) - 1 else 1) * _ZOOM)
+                pen.line(path[frame - 1] + path[frame], colour, 2 * _ZOOM if row == len(paths) - 1 else _ZOOM + 1)
     for row, path in enumerate(paths):
         if alive[row][-1]:
             (x, y), radius = path[-1], 4 * _ZOOM
