@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.quality.landscapes import Landscape, Point, ackley, rastrigin
 from benchmarks.quality.task import Options, Outcome, Results, Target, Task
@@ -24,7 +25,7 @@ def evaluations(moves: int) -> int:
 def hybrid(landscape: Landscape, options: Options, seed: int) -> Outcome:
     start, steps = time.perf_counter(), _moves(options) * STEPS_BETWEEN
     swarm = _swarm(landscape, seed, every_n_steps=STEPS_BETWEEN, fitness_batches=1)
-    quiet_trainer(steps).fit(swarm, [torch.zeros(1)] * steps)
+    quiet_trainer(steps).fit(swarm, DataLoader(TensorDataset(torch.zeros(steps))))  # the loss reads no data
     return Outcome(swarm.best_fitness, time.perf_counter() - start)
 
 
