@@ -27,7 +27,7 @@ class Health:
     def __init__(self) -> None:
         self._warned: set[str] = set()
         self._earlier: tuple[int, Sketch] | None = None
-        self._collapsed_for = 0
+        self._ways_as_one: deque[float] = deque(maxlen=_COLLAPSED_FOR)
         self._hurts: deque[bool] = deque(maxlen=_OUT_OF)
         self._first_cost: float | None = None
 
@@ -47,8 +47,10 @@ class Health:
         elif earlier is not None and earlier[1].names == before.names:
             way = before.length(before.centre - earlier[1].centre) / (species.moves - earlier[0])
             collapsed = way > _AT_REST * before.length(before.centre) and before.diversity < _COLLAPSED * way
-            self._collapsed_for = self._collapsed_for + 1 if collapsed else 0
-            if self._collapsed_for >= _COLLAPSED_FOR:
+            ways = self._ways_as_one
+            ways.append(way if collapsed else 0.0)
+            # Particles that settle into one minimum come together too, but they slow down as they do.
+            if len(ways) == _COLLAPSED_FOR and min(ways) > max(ways) / 2:
                 self._warn(
                     "collapsed",
                     f"The swarm of {species.name!r} has collapsed: its {species.shard.total} particles train as one "

@@ -44,8 +44,15 @@ class SwarmMonitor(SwarmCallback):
             raise TypeError(f"every_n_swarm_steps must be a whole number, got {every_n_swarm_steps!r}.")
         if every_n_swarm_steps < 1:
             raise ValueError(f"every_n_swarm_steps={every_n_swarm_steps} is too few; use every_n_swarm_steps>=1.")
-        self.every_n_swarm_steps = every_n_swarm_steps
+        self.every_n_swarm_steps: int = int(every_n_swarm_steps)
         self._forget()
+
+    def _forget(self) -> None:
+        """The Trainer keeps its callbacks, which must not keep the population alive."""
+        self._watches: list[_Watch] = []
+        self._logged: dict[str, dict[str, float]] = {}
+        self._observing, self._observations = False, 0
+        self._observed_step = self._drawn_step = -1
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -90,13 +97,6 @@ class SwarmMonitor(SwarmCallback):
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._forget()
-
-    def _forget(self) -> None:
-        """The Trainer keeps its callbacks, which must not keep the population alive."""
-        self._watches: list[_Watch] = []
-        self._logged: dict[str, dict[str, float]] = {}
-        self._observing, self._observations = False, 0
-        self._observed_step = self._drawn_step = -1
 
     def _observe(self, trainer: Trainer) -> None:
         """Log the latest scoring. This is collective."""
