@@ -4,7 +4,7 @@ model:
   model:
     class_path: lightning_particles.demos.Classifier
     init_args:
-      width: 64
+      width: 128
       dropout: 0.2
       lr: 1e-2
   particles: 16

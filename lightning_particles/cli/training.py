@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import itertools
 import warnings
@@ -66,6 +67,10 @@ class SwarmCLI(LightningCLI):
         path = self.config.ckpt_path
         if path and path != "last" and "://" not in path and not get_filesystem(path).isfile(path):
             raise UsageError(f"ckpt_path={path!r} is not a file; pass a .ckpt that a fit wrote.")
+        # The parser reads any dict without 'class_path' as species by name.
+        for name in self.config.model.model if isinstance(self.config.model.model, dict) else ():
+            if difflib.get_close_matches(str(name), ["class_path"], cutoff=0.8):
+                raise UsageError(f"model.model: {name!r} is not a known key; did you mean 'class_path'?")
         self.config.model.fitness = _function_or_name(self.config.model.fitness)
 
     @override

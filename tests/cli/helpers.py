@@ -1,0 +1,34 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_particles.cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+def fit(*args, config="line.yaml", folder="out"):
+    """Run `fit`, and return its checkpoint's path."""
+    main(["fit", "--config", str(config), f"--trainer.default_root_dir={folder}", *args])
+    return max(Path(folder).rglob("*.ckpt"), key=lambda path: path.stat().st_mtime_ns)
+
+
+def weights(path):
+    state = torch.load(path, weights_only=True)["state_dict"]
+    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def assert_same_weights(a, b):
+    torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
+
+
+def refusal(capsys, *args):
+    """The message of a command that must fail: one line, and no traceback."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        main(args)
+    assert stop.value.code == 2
+    message = capsys.readouterr().err.partition("lightning-particles: error: ")[2]
+    assert message.count("\n") == 1 and len(message) < 400, message
+    return message

@@ -1,0 +1,69 @@
+"""A user's own module. It must not import lightning_particles: one test loads it where that is impossible."""
+
+import os
+import time
+from pathlib import Path
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Line(L.LightningModule):
+    """Fits y = 2x. `offset` is added to the validation loss, so a test knows how its trials rank."""
+
+    def __init__(self, offset: float = 0.0, lr: float = 0.1, width: int = 4, trouble: str = "none"):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = torch.nn.Sequential(
+            torch.nn.Linear(1, width), torch.nn.BatchNorm1d(width), torch.nn.Linear(width, 1)
+        )
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        return (self(batch[0]) - batch[1]).square().mean()
+
+    def validation_step(self, batch, batch_idx):
+        loss = (self(batch[0]) - batch[1]).square().mean()
+        self.log("val_loss", loss + self.hparams.offset)
+        self.log("score", -loss - self.hparams.offset)
+
+    def test_step(self, batch, batch_idx):
+        self.log("test_loss", (self(batch[0]) - batch[1]).square().mean())
+
+    def predict_step(self, batch, batch_idx):
+        return self(batch[0])
+
+    def on_train_start(self):
+        if self.hparams.trouble == "raise":
+            raise RuntimeError("this model is broken")
+        if self.hparams.trouble == "hang" and os.environ.get("HANG_FILE"):
+            Path(os.environ["HANG_FILE"]).write_text(str(os.getpid()))
+            time.sleep(200)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.hparams.lr)
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(X, 2 * X), batch_size=8, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(X, 2 * X), batch_size=16)
+
+    test_dataloader = predict_dataloader = val_dataloader
+
+
+class Epochs(L.Callback):
+    """Leaves a file for each epoch that each rank starts."""
+
+    def on_train_epoch_start(self, trainer, pl_module):
+        Path(trainer.default_root_dir, f"rank{trainer.global_rank}-epoch{trainer.current_epoch}").touch()
+
+
+def largest_error(module, batch):
+    return (module(batch[0]) - batch[1]).abs().max()
+
+
+X = torch.linspace(-1, 1, 16)[:, None]

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+
+from lightning_particles import cli
+from tests.cli.helpers import refusal
+
+WRONG = {
+    "--model.partcles=3": "'model.partcles' is not a known key; did you mean 'model.particles'?",
+    "--model.model.widht=3": "model.model: Line has no argument 'widht'; did you mean 'width'?",
+    "--model.model.width=a": "model.model.width: expected a whole number, got a.",
+    "--model.particles=2.5": "model.particles: expected a whole number or a mapping, got 2.5.",
+    "--model.particles=0": "particles=0 is too few",
+    "--model.mode=mni": "model.mode: expected one of 'min', 'max', got mni.",
+    "--model.rule=PS0": "model.rule: 'PS0' is no known class",
+    "--model.rule.inertia=3": "inertia must be between 0 and 1",
+    "--model.rule.inertia=abc": "model.rule.inertia: expected a number, got abc.",
+    "--model.rule.inertia={start: 1, end: 0}": "required: steps",
+    "--model.model=nowhere.Model": "No module named 'nowhere'",
+    "--model.fitness=val_los": "use 'val_loss'",
+    "--trainer.max_epochs=x": "trainer.max_epochs: expected a whole number or null, got x.",
+    "--trainer.callbacks=[{class_path: EarlyStopping, init_args: {monitr: x}}]": "did you mean 'monitor'?",
+    "--ckpt_path=missing.ckpt": "'missing.ckpt' is not a file",
+    "--config=missing.yaml": "does not exist",
+}
+WRONG_FILES = {
+    b"trainer: {max_epoch: 1}": "did you mean 'trainer.max_epochs'?",
+    b"model: {model: {a: {class_path: Classifier, init_args: {widht: 1}}, b: Classifier}}": "did you mean 'width'?",
+    b"model: {model: {class_path: Classifier, width: 3}}": "init_args",
+    b"model: {model: {clas_path: Classifier}}": "class_path",
+    b"model: {particles: 3}": "required: model.model",
+    b"trainer: {devices: 1}\nmodel: {}\ntrainer: {max_epochs: 1}": "'trainer' on lines 1 and 3",
+    b"model:\n\tparticles: 3": "line 2 is not valid YAML",
+    b"# nothing\n": "holds no keys",
+    b"model: {}\n# caf\xe9": "line 2 is not UTF-8",
+}
+
+
+@pytest.mark.parametrize("argument", WRONG)
+def test_a_wrong_argument_gets_one_line(argument, capsys):
+    assert WRONG[argument] in refusal(capsys, "fit", "--config", "line.yaml", argument)
+
+
+@pytest.mark.parametrize("content", WRONG_FILES)
+def test_a_wrong_file_gets_one_line(content, capsys):
+    Path("wrong.yaml").write_bytes(content)
+    assert WRONG_FILES[content] in refusal(capsys, "fit", "--config", "wrong.yaml")
+
+
+def test_an_error_in_the_users_code_keeps_its_traceback():
+    with pytest.raises(RuntimeError, match="this model is broken"):
+        cli.main(["fit", "--config", "line.yaml", "--model.model.trouble=raise"])
+
+
+@pytest.mark.parametrize(
+    ("command", "package", "extra"),
+    [("fit", "jsonargparse", "cli"), ("sweep", "optuna", "sweep"), ("demo", "sklearn", "demo")],
+)
+def test_a_missing_extra_is_named(command, package, extra, capsys, monkeypatch):
+    monkeypatch.setattr(cli, "find_spec", lambda name: None if name == package else True)
+    assert f"lightning-particles[{extra}]" in refusal(capsys, command)

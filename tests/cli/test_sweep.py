@@ -1,0 +1,210 @@
+import os
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+import optuna
+import pytest
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+
+from lightning_particles import SwarmModule
+from lightning_particles.cli import main
+from lightning_particles.sweep import command, process, store
+from lightning_particles.sweep.keys import with_values
+from lightning_particles.sweep.plan import Plan
+from lightning_particles.sweep.trial import run_trial
+from tests.cli.helpers import ROOT, assert_same_weights, fit, refusal
+from tests.cli.my_model import Line
+
+FOLDER = Path("mes études") / "a"
+ARGS = ["--config", "line.yaml", f"--sweep.dir={FOLDER}"]
+
+
+@contextmanager
+def trial_thread(folder):
+    def target():
+        try:
+            run_trial(folder)
+        except Exception:
+            (folder / "output.log").write_text(traceback.format_exc())
+
+    thread = threading.Thread(target=target, daemon=True)
+    thread.start()
+    yield lambda: None if thread.is_alive() else 0
+
+
+@pytest.fixture(autouse=True)
+def _threads(monkeypatch):
+    """A process takes seconds to start, so only the tests that are about processes use them."""
+    monkeypatch.setattr(command, "trial_process", trial_thread)
+
+
+def grid(space):
+    return [*ARGS, "--sweep.sampler=grid", f"--sweep.space={space}"]
+
+
+def study():
+    return optuna.load_study(study_name="a", storage=f"sqlite:///{FOLDER}/study.db")
+
+
+def states():
+    return [trial.state.name for trial in study().trials]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_grid_ranks_its_trials_and_fit_reproduces_the_best(capsys):
+    main(["sweep", *grid("{model.model.offset: [10, 0], model.rule: [PBT, null]}")])
+    trials = study().trials
+    assert [tuple(each.params.values()) for each in trials] == [(10, "PBT"), (10, "null"), (0, "PBT"), (0, "null")]
+    assert trials[0].value == pytest.approx(trials[2].value + 10, abs=1e-4)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[:1].isdigit() and "complete" in line]
+    assert [int(row[1]) for row in rows] == [each.number for each in sorted(trials, key=lambda each: each.value)]
+    assert SwarmModule.load_from_checkpoint(FOLDER / "best.ckpt", model=Line()).best_fitness == study().best_value
+    assert_same_weights(fit(config=FOLDER / "best.yaml"), FOLDER / "best.ckpt")
+
+    events = EventAccumulator(str(FOLDER / "trial_000")).Reload()
+    entry = parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")["_hparams_/session_start_info"])
+    assert set(entry.hparams) == {"model.model.offset", "model.rule"}
+    assert entry.hparams["model.rule"].string_value == "PBT"
+    assert events.Scalars("sweep/metric")[-1].value == pytest.approx(trials[0].value)
+
+
+def test_a_failed_trial_is_recorded_and_not_repeated(capsys):
+    args = ["sweep", *grid("{model.model.trouble: [raise, none]}"), "--sweep.metric=score", "--sweep.mode=max"]
+    main(args)
+    main(args)
+    assert states() == ["FAIL", "COMPLETE"]
+    assert study().trials[0].user_attrs["error"] == "RuntimeError: this model is broken"
+    best = SwarmModule.load_from_checkpoint(FOLDER / "best.ckpt", model=Line())
+    assert study().best_value == pytest.approx(-best.best_fitness, rel=1e-4)
+    assert "model.particles=3, not 4" in refusal(capsys, *args, "--model.particles=4")
+    study().set_user_attr("lightning_particles", {"format": 2})
+    assert "upgrade" in refusal(capsys, *args)
+
+
+def test_a_sweep_with_no_complete_trial_fails(capsys):
+    assert "No trial was completed" in refusal(capsys, "sweep", *grid("{model.particles: [0]}"))
+
+
+@pytest.mark.skipif(not Path("/proc").exists(), reason="it watches a process through /proc")
+def test_a_killed_sweep_takes_its_trial_along_and_resumes():
+    args = ["sweep", *grid("{model.model.trouble: [none, hang, other]}")]
+    main([*args, "--sweep.trials=1"])
+    first, marker = study().trials[0], Path("pid")
+    environment = os.environ | {"HANG_FILE": str(marker)}
+    with subprocess.Popen([sys.executable, "-m", "lightning_particles", *args], env=environment) as worker:
+        try:
+            wait_for(lambda: worker.poll() is not None or (marker.exists() and marker.read_text()))
+        finally:
+            worker.kill()
+    status = Path("/proc", marker.read_text(), "status")
+
+    def gone():
+        try:
+            return "zombie" in status.read_text()
+        except OSError:
+            return True
+
+    wait_for(gone)
+    main(args)
+    assert states() == ["COMPLETE", "FAIL", "COMPLETE", "COMPLETE"]
+    assert [each.params["model.model.trouble"] for each in study().trials] == ["none", "hang", "hang", "other"]
+    assert study().trials[0] == first
+
+
+def test_a_pruned_trial_stops_on_all_ranks_and_the_next_one_runs(monkeypatch):
+    args = ["sweep", *grid("{model.model.offset: [1, 2, 3, 100, 0]}"), "--trainer.callbacks=my_model.Epochs"]
+    args += ["--trainer.max_epochs=4", "--trainer.min_epochs=4"]
+    main([*args, "--sweep.trials=3"])
+    monkeypatch.setattr(command, "trial_process", process.trial_process)
+    main([*args, "--trainer.strategy=particle_ddp", "--trainer.devices=2"])
+    assert states() == ["COMPLETE", "COMPLETE", "COMPLETE", "PRUNED", "COMPLETE"]
+    for trial, epochs in (("trial_003", 3), ("trial_004", 4)):
+        started = {path.name for path in (FOLDER / trial).glob("rank*")}
+        assert started == {f"rank{rank}-epoch{epoch}" for rank in (0, 1) for epoch in range(epochs)}
+    assert study().best_value == pytest.approx(study().trials[0].value - 1, abs=1e-4)
+
+
+@pytest.mark.parametrize("sampler", ["random", "tpe"])
+def test_a_resumed_sampler_draws_what_an_unbroken_one_does(sampler):
+    space = "--sweep.space={model.model.offset: {low: 0, high: 1}, model.particles: {low: 2, high: 64, log: true}}"
+
+    def draws(name, restart):
+        plan = Plan([*ARGS, space, f"--sweep.sampler={sampler}", "--sweep.trials=7", f"--sweep.dir={name}"])
+        plan.folder.mkdir()
+        shared = store.Store(plan)
+        while trial := (shared := store.Store(plan) if restart else shared).claim():
+            shared.study.tell(trial, trial.params["model.model.offset"])
+        return [each.params for each in shared.trials()]
+
+    points = draws("unbroken", False)
+    assert points == draws("resumed", True)
+    assert len({point["model.model.offset"] for point in points}) == 7
+    assert all(type(point["model.particles"]) is int for point in points)
+
+
+@pytest.mark.parametrize("sampler", ["grid", "random"])
+def test_workers_share_a_study_and_take_over_from_a_silent_one(sampler, monkeypatch):
+    options = [f"--sweep.sampler={sampler}", "--sweep.trials=2", "--sweep.storage=sqlite:///shared.db"]
+    plan = Plan([*grid("{model.particles: [2, 3, 4]}"), *options])
+    one, two = store.Store(plan), store.Store(plan)
+    first = one.claim()
+    first.set_user_attr("worker", ["another machine", 1])
+    second = two.claim()
+    two.study.tell(second, 1.0)
+    assert sampler == "random" or first.params != second.params
+    assert two.claim() is None
+    first.set_user_attr("heartbeat", time.time() - 600)
+    again = two.claim()
+    assert again.params == first.params
+    two.study.tell(again, 2.0)
+    assert one.claim() is None
+    assert [each.value for each in one.trials()] == [1.0, 2.0]
+
+
+def test_the_sample_sweep_runs():
+    shortened = ["--sweep.trials=1", "--trainer.max_steps=2", "--trainer.accelerator=cpu"]
+    main(["sweep", "--config", str(ROOT / "configs/sweep.yaml"), f"--sweep.dir={FOLDER}", *shortened])
+    model, chosen = yaml.safe_load((FOLDER / "best.yaml").read_text())["model"], study().best_params
+    assert model["rule"]["init_args"]["social"] == chosen["model.rule.social"]
+    assert model["param_config"] == {"head.*": {"operational": chosen["model.param_config.head.*.operational"]}}
+
+
+def test_keys_reach_into_lists_and_names_with_dots():
+    config = {"callbacks": [{"class_path": "A"}], "search": {"net.1.momentum": {"low": 0}}}
+    assert with_values(config, {"callbacks.0.patience": 2, "search.net.1.momentum.low": 1}) == {
+        "callbacks": [{"class_path": "A", "init_args": {"patience": 2}}],
+        "search": {"net.1.momentum": {"low": 1}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("space", "expected"),
+    [
+        ("{model.partcles: [2]}", "did you mean 'model.particles'?"),
+        ("{model.rule.socal: [1]}", "did you mean 'social'?"),
+        ("{model.particles: [2, many]}", "expected a whole number"),
+        ("{model.particles: [2, 2]}", "twice"),
+        ("{model.particles: 2}", "must be a list"),
+        ("{model.model.lr: {low: 0, high: 1, log: true}}", "low above 0"),
+        ("{model.model.lr: {low: 0, high: 1}}", "grid needs a list"),
+        ("{model.fitness: [a, b]}", "set sweep.metric"),
+        ("{particles: [2]}", "no key of a fit"),
+        ("{}", "empty"),
+    ],
+)
+def test_a_wrong_space_is_refused_before_any_trial(space, expected, capsys):
+    assert expected in refusal(capsys, "sweep", *grid(space))
+    assert not FOLDER.exists()
