@@ -64,15 +64,13 @@ class PSO(SwarmRule):
         return cls(inertia, cognitive, social, textbook=True)
 
     def begin(self, swarm: SwarmView) -> None:
-        if blocks := self._weights(swarm):
-            centre = swarm.mean()
-            swarm.memory.update({f"anchor/{block.name}": block.of(centre) for block in blocks})
+        self._anchor(swarm)
 
     def propose(self, swarm: SwarmView) -> list[Candidate]:
         blocks = self._weights(swarm)
         if not blocks or len(swarm.cost) == 1:
             return []
-        centre = swarm.mean(_fitter_half(swarm) if swarm.searched else None)
+        centre = _centre(swarm)
         momenta = {block.name: self._travel(swarm, block, centre)[1] for block in blocks}
         return [centre] + [
             swarm.moved(
@@ -102,9 +100,15 @@ class PSO(SwarmRule):
                 travel, momentum = self._travel(swarm, block, centre)
                 push = reach * momentum
                 _fly(swarm, block, improved, mild, block.of(leader), (travel + push, push))
-                swarm.memory.update(
-                    {f"anchor/{block.name}": block.of(centre) + push, f"momentum/{block.name}": momentum}
-                )
+                swarm.memory[f"momentum/{block.name}"] = momentum
+        if swarm.proposals:
+            self._anchor(swarm)
+
+    def _anchor(self, swarm: SwarmView) -> None:
+        """Note where the mean is. Guessing it would save a collective, but let the pulls leak into the momentum."""
+        if blocks := self._weights(swarm):
+            centre = _centre(swarm)
+            swarm.memory.update({f"anchor/{block.name}": block.of(centre) for block in blocks})
 
     def _weights(self, swarm: SwarmView) -> list[Block]:
         return [] if self.textbook else [block for block in swarm.blocks if block.trained]
@@ -114,6 +118,11 @@ class PSO(SwarmRule):
         travel = block.of(centre) - swarm.memory.get(f"anchor/{block.name}", block.of(centre))
         earlier = swarm.memory.get(f"momentum/{block.name}")
         return travel, travel if earlier is None else swarm.coefficient(self.momentum) * earlier + travel
+
+
+def _centre(swarm: SwarmView) -> Candidate:
+    """In a search, particles with hopeless settings would spoil the mean."""
+    return swarm.mean(_fitter_half(swarm) if swarm.searched else None)
 
 
 def _fitter_half(swarm: SwarmView) -> Tensor:
