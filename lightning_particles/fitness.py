@@ -45,9 +45,7 @@ def validation_batches(trainer: Trainer, loaders: Any, count: int | None) -> lis
     batches = []
     for position, loader in enumerate(flat):
         if isinstance(loader, Iterator):
-            raise TypeError(
-                "The validation loader is an iterator, which scoring would use up; pass a DataLoader."
-            )
+            raise TypeError("The validation loader is an iterator, which scoring would use up; pass a DataLoader.")
         length, limit = sized_len(loader), trainer.limit_val_batches
         if isinstance(limit, int):
             length = min(limit, length or limit)

@@ -88,15 +88,7 @@ def count_updates(metric: Metric, updates: int) -> None:
 # What every LightningModule keeps in its __dict__, and what `save_hyperparameters` adds beside the values.
 FRAMEWORK_ATTRIBUTES = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name"}
 HPARAMS = "_hparams"
-
-
-def trainer_of(module: LightningModule) -> Any:
-    return module._trainer
-
-
-def set_trainer(module: LightningModule, trainer: Any) -> None:
-    """Unlike the public setter, this leaves child modules alone."""
-    module._trainer = trainer
+TRAINER = "_trainer"
 
 
 def configured_optimizers(module: LightningModule) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:

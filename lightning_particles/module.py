@@ -117,7 +117,6 @@ class SwarmModule(Results):
         run = self._run
         if run and run.started:
             run.refresh(scheduled=internals.validation_is_due(self.trainer))
-            # Lightning saves checkpoints before the module hears that validation has ended.
             run.position.validated = True
             leading = [each for each in self._lineages.values() if each.leader]
             lineage = min(leading, key=lambda each: each.leader.cost if each.leader else 0)
@@ -137,7 +136,7 @@ class SwarmModule(Results):
 
     def configure_callbacks(self) -> list[Callback]:
         own = next(iter(self._lineages.values())).face.configure_callbacks()
-        return [*([own] if isinstance(own, Callback) else own), _BatchEnd()]
+        return [*([own] if isinstance(own, Callback) else own), _BeforeCheckpoints()]
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
@@ -198,7 +197,7 @@ class SwarmModule(Results):
         if run.resumed and earlier:
             resume.settle_trainer(self.trainer, earlier)
             run.note_resume()
-        if not (run.resumed and earlier and earlier["data_digest"] == run.data_digest):
+        if not (run.resumed and earlier and earlier["fitness_digest"] == run.fitness_digest):
             resume.rescore(run)
             run.assess(scheduled=True)
             report(self.trainer, run.species, self.best_fitness)
@@ -256,7 +255,7 @@ class SwarmModule(Results):
         self._park()
         self._show_best()
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        callbacks[:] = [each for each in callbacks if not isinstance(each, _BatchEnd)]
+        callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints)]
 
     # The particles run their own backward passes and clipping.
 
@@ -331,14 +330,18 @@ class SwarmModule(Results):
         }
 
 
-class _BatchEnd(Callback):
-    """Lightning runs this after the other callbacks and before `ModelCheckpoint`, which the module's hook is not."""
+class _BeforeCheckpoints(Callback):
+    """Lightning runs this after the other callbacks but before `ModelCheckpoint`, and the module's hooks after it."""
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if isinstance(pl_module, SwarmModule):
             pl_module._finish_batch(batch_idx)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, SwarmModule):
+            pl_module._end("on_validation_end")
 
 
 def _global_seed() -> int | None:

@@ -120,9 +120,6 @@ class Relay(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int | None = None) -> Any:
         return self._step("predict_step", batch, batch_idx, dataloader_idx)
 
-    def on_validation_end(self) -> None:
-        self._end("on_validation_end")
-
     def on_test_end(self) -> None:
         self._end("on_test_end")
 

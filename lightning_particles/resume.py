@@ -23,7 +23,8 @@ def export(run: Run) -> State:
     """This rank's particles, by global index, and all that the ranks have in common. Tensors may be views."""
     trainer, position = run.trainer, run.position
     accumulating = not position.last and position.batch % trainer.accumulate_grad_batches != 0
-    particles, species = {}, {}
+    particles: dict[int, State] = {}
+    species = {}
     for each in run.species:
         with each.colony.as_particles():
             particles |= {index: each.export(row, accumulating) for row, index in enumerate(each.shard.indices)}
@@ -46,7 +47,7 @@ def export(run: Run) -> State:
         "seed": run.seed,
         "position": asdict(position),
         "fresh": run.fresh,
-        "data_digest": run.data_digest,
+        "fitness_digest": run.fitness_digest,
         "metrics": on_cpu(
             {name: value for name, value in internals.latest_metrics(trainer).items() if isinstance(value, Tensor)}
         ),
@@ -144,7 +145,7 @@ def settle_trainer(trainer: Trainer, state: State) -> None:
 def rescore(run: Run) -> None:
     """An earlier best was measured on other batches or by another fitness, so its score no longer compares."""
     if run.resumed and run.world.rank == 0:
-        console.info("The fitness batches differ from the checkpoint's, so its best is scored again.")
+        console.info("The fitness or its batches differ from the checkpoint's, so its best is scored again.")
     for each in run.species:
         lineage = each.lineage
         if (earlier := lineage.result) is not None:

@@ -55,7 +55,7 @@ class Run:
 
     Attributes:
         fresh: Whether the species' leaders come from the particles as they are now.
-        data_digest: Tells whether two fits scored on the same batches.
+        fitness_digest: Tells whether two fits had the same fitness, on the same batches.
     """
 
     def __init__(self, swarm: LightningModule, lineages: Sequence[Lineage], settings: Settings, seed: int) -> None:
@@ -65,7 +65,7 @@ class Run:
         self.log = TrainingLog(self.trainer, self.world)
         self.species: list[Evolution] = []
         self.position = Position(self.trainer.current_epoch)
-        self.fresh, self.data_digest = False, ""
+        self.fresh, self.fitness_digest = False, ""
         self.started = self.resumed = False
         self.batches = Batches()
         self._feed: Feed | None = None
@@ -96,11 +96,13 @@ class Run:
             with alone(self.trainer):
                 own = self._source.instance is self.swarm
                 loader = self._lineages[0].face.train_dataloader() if own else self._source.dataloader()
-        owners = [self._lineages[0].face, self.trainer.datamodule]
+        owners = [self._lineages[0].face, self.trainer.datamodule]  # type: ignore[attr-defined]
         transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
         own_batches = self.settings.batches == "own" and self.settings.gradient
         streams = [index for shard in self.shards.values() for index in shard.indices] if own_batches else None
-        self._feed = Feed(self.trainer, loader, self.seed, streams, self._data_position, transforms, self.settings.fitness_batches)
+        self._feed = Feed(
+            self.trainer, loader, self.seed, streams, self._data_position, transforms, self.settings.fitness_batches
+        )
         return self._feed
 
     def scatter(self) -> None:
@@ -121,8 +123,8 @@ class Run:
         """Settle what the fitness is, and on which batches."""
         with keyed(derive(self.seed, "fitness batches"), self.world.device):
             batches, origin = self._fitness_batches()
-        self.data_digest = digest(batches)
-        if len(set(self.world.gather_objects(self.data_digest))) > 1:
+        self.fitness_digest = digest(batches)
+        if len(set(self.world.gather_objects(self.fitness_digest))) > 1:
             raise RuntimeError(
                 "The ranks have different fitness batches, so their scores cannot be ranked. Give every rank the same "
                 f"{origin} data: call seed_everything before splitting it, and use no DistributedSampler."
@@ -130,6 +132,7 @@ class Run:
         for each in self.species:
             each.judge = Judge(each.lineage, each.colony, self.settings, batches, origin == "validation")
             each.judge.check(each.space)
+            self.fitness_digest += f" {each.judge.fitness.describe()}"
             if self.world.rank == 0:
                 fitness, goal = each.judge.fitness, "lower" if self.settings.mode == "min" else "higher"
                 on = f" on {len(fitness.batches)} {origin} batches" if origin else ""
@@ -192,12 +195,13 @@ class Run:
             each.assess(local, scheduled)
         self.fresh = True
         if all(each.view is None for each in self.species):
-            kept = any(each.lineage.best for each in self.species)
+            remedy = "check the model's start and the fitness"
+            if any(each.lineage.best for each in self.species):
+                remedy = "lower the learning rate or clip gradients. best_module() still gives the best so far"
+            step = self.trainer.global_step
             raise RuntimeError(
-                f"All particles have a loss, weights or a fitness that is not finite at step {self.trainer.global_step}; "
-                + ("lower the learning rate or clip gradients. best_module() still gives the best so far."
-                   if kept else "check the model's start and the fitness.")
-            )  # fmt: skip
+                f"All particles have a loss, weights or fitness that is not finite at step {step}; {remedy}."
+            )
 
     def refresh(self, scheduled: bool) -> None:
         """Score the particles unless the leaders are up to date."""

@@ -69,7 +69,11 @@ class Settings:
         if not isinstance(self.search, Mapping):
             raise TypeError(f"search must be a dict such as {{'lr': LogUniform(1e-4, 1e-1)}}, got {self.search!r}.")
         for name, values in self.search.items():
-            if not isinstance(name, str) or not isinstance(values, Distribution | Unsaved) or type(values) is Distribution:
+            if (
+                not isinstance(name, str)
+                or not isinstance(values, Distribution | Unsaved)
+                or type(values) is Distribution
+            ):
                 raise TypeError(
                     f"search[{name!r}] must be Uniform(low, high) or LogUniform(low, high), got {values!r}."
                 )
@@ -147,7 +151,7 @@ def decode(value: Any) -> Any:
         return value
     if "unsaved" in value:
         return Unsaved(value["unsaved"])
-    items = {key: decode(item) for key, item in value.get("items", value.get("fields")).items()}
+    items = {key: decode(item) for key, item in value["fields" if "class" in value else "items"].items()}
     return _KNOWN[value["class"]](**items) if "class" in value else items
 
 

@@ -63,7 +63,7 @@ class ParticleDDPStrategy(DDPStrategy, ShardsParticles):
 
     @override
     def ranks_are_together(self) -> bool:
-        trainer = self.lightning_module and internals.trainer_of(self.lightning_module)
+        trainer = getattr(self.lightning_module, internals.TRAINER, None)
         if not trainer or not trainer.interrupted:
             return True
         if self._together is None:

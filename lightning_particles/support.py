@@ -51,9 +51,9 @@ def check_fit(trainer: Trainer, faces: Sequence[LightningModule], settings: Sett
             "precision='16-mixed' has one loss scale, so one particle's overflow would stall the others; "
             "use precision='bf16-mixed'."
         )
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise ValueError("overfit_batches cannot reach a swarm's loader; use limit_train_batches with shuffle=False.")
-    for callback in trainer.callbacks:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         _check_callback(callback)
     for face in faces:
         _check_model(face, settings)

@@ -50,7 +50,9 @@ def test_each_particle_ends_where_a_plain_fit_ends(name, execution, lines):
     plain_logs = [each.callback_metrics for each in theirs]
     leader = min(plain_logs, key=lambda logs: logs.get("val_loss", 0))
     logs = {key: value for key, value in ours.callback_metrics.items() if not key.startswith("swarm/")}
-    expected = {key: leader[key] if key.startswith("val") else sum(each[key] for each in plain_logs) / 2 for key in leader}
+    expected = {
+        key: leader[key] if key.startswith("val") else sum(each[key] for each in plain_logs) / 2 for key in leader
+    }
     assert_same(logs, expected, exact=False)
 
     said = [line for line in lines if line.startswith("Looping")]
@@ -84,7 +86,9 @@ def test_falling_back_in_the_middle_of_an_accumulation_keeps_the_gradients():
     assert not swarm.vectorized
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "Rprop", "ASGD"])
+@pytest.mark.parametrize(
+    "name", ["SGD", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "Rprop", "ASGD"]
+)
 def test_every_stacked_optimizer_matches_its_plain_self(name):
     class Model(Net):
         def configure_optimizers(self):
@@ -124,7 +128,9 @@ class DictBatches(Net):
 def dict_batches():
     x, y = tensors(40, 0)
     rows = [slice(start, start + 8) for start in range(0, 40, 8)]
-    return DataLoader([{"x": x[row, None].repeat(1, n + 1, 1), "y": y[row], "id": "a"} for n, row in enumerate(rows)], None)
+    return DataLoader(
+        [{"x": x[row, None].repeat(1, n + 1, 1), "y": y[row], "id": "a"} for n, row in enumerate(rows)], None
+    )
 
 
 class SeveralLoaders(Net):
@@ -172,7 +178,11 @@ def _recording(hook):
 
 for _hook in [
     *("training_step", "backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping"),
-    *(name for name in dir(Net) if name.startswith(("on_train_", "on_fit_", "on_before_", "on_after_")) and "transfer" not in name),
+    *(
+        name
+        for name in dir(Net)
+        if name.startswith(("on_train_", "on_fit_", "on_before_", "on_after_")) and "transfer" not in name
+    ),
     *("setup", "on_validation_start", "on_validation_epoch_start", "on_validation_batch_start"),
     *("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end"),
 ]:
@@ -198,7 +208,9 @@ def test_lightnings_callbacks_see_what_they_see_for_one_model(kind, tmp_path):
         stop = EarlyStopping("val_loss", min_delta=0.2, patience=2)
         best, rates = ModelCheckpoint(tmp_path / name, monitor="val_loss"), LearningRateMonitor()
         logger = CSVLogger(tmp_path, name)
-        fit = trainer(max_epochs=9, callbacks=[stop, best, rates], enable_checkpointing=True, logger=logger, log_every_n_steps=1)
+        fit = trainer(
+            max_epochs=9, callbacks=[stop, best, rates], enable_checkpointing=True, logger=logger, log_every_n_steps=1
+        )
         fit.fit(model, loader(), val_loader())
         return fit.current_epoch, best.best_model_score, best.best_model_path.rpartition("/")[2], rates.lrs
 

@@ -18,14 +18,29 @@ from tests.support.ranks import on_ranks, succeeding, trainer
 def outcome(swarm, fit):
     logs = dict(fit.callback_metrics)
     best = dict(swarm.best_module().state_dict())
-    return {"particles": particles(swarm), "best": best, "fitness": swarm.best_fitness, "logs": logs, "path": swarm.vectorized}
+    return {
+        "particles": particles(swarm),
+        "best": best,
+        "fitness": swarm.best_fitness,
+        "logs": logs,
+        "path": swarm.vectorized,
+    }
 
 
 def assert_ranks_match(results, alone, exact):
-    assert_same({index: state for each in results for index, state in each["particles"].items()}, alone["particles"], exact)
+    assert_same(
+        {index: state for each in results for index, state in each["particles"].items()}, alone["particles"], exact
+    )
     for result in results:
-        assert_same([result["best"], result["fitness"], result["logs"]], [results[0][key] for key in ("best", "fitness", "logs")])
-        assert_same([result["best"], result["fitness"], result["path"]], [alone[key] for key in ("best", "fitness", "path")], exact)
+        assert_same(
+            [result["best"], result["fitness"], result["logs"]],
+            [results[0][key] for key in ("best", "fitness", "logs")],
+        )
+        assert_same(
+            [result["best"], result["fitness"], result["path"]],
+            [alone[key] for key in ("best", "fitness", "path")],
+            exact,
+        )
         assert_same(result["logs"], alone["logs"], exact=False)
 
 
@@ -58,7 +73,16 @@ def zoo_member(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["MetricObjects", "Collections", "DictAndNone", "TwoOptimizers", "CarriesState", "ScalesByOwnWeights", "TransfersBatches"]
+    "name",
+    [
+        "MetricObjects",
+        "Collections",
+        "DictAndNone",
+        "TwoOptimizers",
+        "CarriesState",
+        "ScalesByOwnWeights",
+        "TransfersBatches",
+    ],
 )
 def test_metrics_hooks_and_state_work_on_uneven_shards(name):
     assert_ranks_match(succeeding(2, zoo_member, name), zoo_member(name), exact=False)
@@ -99,14 +123,21 @@ def test_each_rank_holds_its_shard_and_all_hold_the_best_from_rank_one():
     zero, one = succeeding(2, best_on_rank_one)
     assert (zero["rows"], list(zero["particles"]), one["rows"], list(one["particles"])) == ({3}, [0, 1, 2], {2}, [3, 4])
     assert_same(zero["best"], dict(one["particles"][4]))
-    assert_same([zero[key] for key in ("best", "tested", "predicted")], [one[key] for key in ("best", "tested", "predicted")])
+    assert_same(
+        [zero[key] for key in ("best", "tested", "predicted")], [one[key] for key in ("best", "tested", "predicted")]
+    )
     assert zero["measured"] == pytest.approx(zero["fitness"], rel=1e-5) == zero["tested"][0]["test_loss"]
     assert sum(map(len, zero["predicted"])) == 20
 
 
 def misuse(case):
     rank = int(os.environ["LOCAL_RANK"])
-    model, train, validation, fit = SwarmModule(built(Net), 1 if case == "too few" else 2), loader(), val_loader(), trainer()
+    model, train, validation, fit = (
+        SwarmModule(built(Net), 1 if case == "too few" else 2),
+        loader(),
+        val_loader(),
+        trainer(),
+    )
     if case == "plain module":
         model = built(Net)
     elif case == "ddp":

@@ -54,10 +54,16 @@ DATA = {
 
 def fit(save, resume=None, execution="loop", kind=Annealed, data="augmented", **options):
     swarm = SwarmModule(
-        built(kind), 3, every_n_steps=3, execution=execution, seed=None if resume else 1,
+        built(kind),
+        3,
+        every_n_steps=3,
+        execution=execution,
+        seed=None if resume else 1,
         search={"lr": LogUniform(5e-3, 5e-2)},
-        param_config={} if resume or kind is not Annealed else {"head.bias": {"operational": False, "clone": False, "note": "x"}},
-    )  # fmt: skip
+        param_config={}
+        if resume or kind is not Annealed
+        else {"head.bias": {"operational": False, "clone": False, "note": "x"}},
+    )
     run = trainer(**{"max_epochs": 3, "enable_checkpointing": "callbacks" in options} | options)
     run.fit(swarm, DATA[data](), val_loader(), ckpt_path=resume)
     run.save_checkpoint(save)
@@ -68,7 +74,11 @@ def contents(path):
     stepped = checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"]
     population = checkpoint["swarm"]["population"]
     del population["metrics"]  # the swarm's own are logged again at the next scoring
-    return {"population": population, "best": dict(checkpoint["state_dict"]), "steps": (checkpoint["global_step"], stepped)}
+    return {
+        "population": population,
+        "best": dict(checkpoint["state_dict"]),
+        "steps": (checkpoint["global_step"], stepped),
+    }
 
 
 def every_step():
@@ -76,7 +86,9 @@ def every_step():
 
 
 @pytest.mark.parametrize("execution", ["loop", "auto"])
-@pytest.mark.parametrize("options", [{}, {"val_check_interval": 2, "max_steps": 99}], ids=["by epoch", "mid-epoch validation"])
+@pytest.mark.parametrize(
+    "options", [{}, {"val_check_interval": 2, "max_steps": 99}], ids=["by epoch", "mid-epoch validation"]
+)
 def test_resume_from_a_checkpoint_of_any_step(execution, options):
     fit("whole.ckpt", execution=execution, **options)
     fit("saving.ckpt", execution=execution, callbacks=every_step(), **options)

@@ -40,7 +40,7 @@ class Cohort:
         self.device = trainer.strategy.root_device
         with unseated(prototype):
             self.storage = Storage(prototype, roles, len(indices))
-        self.modules: list[Any] = self.storage.modules
+        self.modules: list[Any] = list(self.storage.modules)
         self.seats = [
             Seat(trainer, module, index == 0 and not rehearsal, Optimization.of if optimize else None, rehearsal)
             for index, module in zip(indices, self.modules, strict=True)

@@ -21,6 +21,7 @@ from torchmetrics import Metric
 from torchmetrics.metric import jit_distributed_available
 
 from lightning_particles import internals
+from lightning_particles.execution.batching import placed
 from lightning_particles.execution.optimizers import Optimization
 from lightning_particles.particles import copy_module
 
@@ -101,8 +102,7 @@ class Seat:
         if not speaks and trainer.loggers:
             vars(self).update(logger=DummyLogger(), loggers=[DummyLogger()])
         for part in _lightning_modules(module):
-            internals.set_trainer(part, self)
-            vars(part)["log"] = self.log
+            vars(part).update({internals.TRAINER: self, "log": self.log})
 
     def __getattr__(self, name: str) -> Any:
         if name == "real":
@@ -222,7 +222,7 @@ def unseat(module: nn.Module) -> None:
     """Make the module plain again."""
     for part in module.modules():
         if isinstance(part, LightningModule):
-            internals.set_trainer(part, None)
+            vars(part)[internals.TRAINER] = None
             vars(part).pop("log", None)
         elif isinstance(part, Metric) and part.distributed_available_fn is never_distributed:
             part.distributed_available_fn = jit_distributed_available
@@ -231,16 +231,10 @@ def unseat(module: nn.Module) -> None:
 @contextmanager
 def unseated(module: nn.Module) -> Iterator[None]:
     """Take the module out of its seat for the block, so that a copy of it carries no Trainer."""
-    seats = [(part, internals.trainer_of(part), vars(part).pop("log", None)) for part in _lightning_modules(module)]
-    for part, _, _ in seats:
-        internals.set_trainer(part, None)
-    try:
+    parts = _lightning_modules(module)
+    slots = [(vars(part), key) for part in parts for key in (internals.TRAINER, "log") if key in vars(part)]
+    with placed((slot, None) for slot in slots):
         yield
-    finally:
-        for part, trainer, log in seats:
-            internals.set_trainer(part, trainer)
-            if log is not None:
-                vars(part)["log"] = log
 
 
 def plain_copy(module: Any, replace: Mapping[int, Any] | None = None) -> Any:

@@ -29,7 +29,10 @@ def free_port():
 def trainer(**options):
     """particle_ddp inside `on_ranks`, and one device outside it."""
     if "TEST_RANKS" in os.environ:
-        options |= {"strategy": ParticleDDPStrategy(timeout=timedelta(seconds=60)), "devices": int(os.environ["TEST_RANKS"])}
+        options |= {
+            "strategy": ParticleDDPStrategy(timeout=timedelta(seconds=60)),
+            "devices": int(os.environ["TEST_RANKS"]),
+        }
     return basics.trainer(**options)
 
 

@@ -302,7 +302,10 @@ class DifferentiatesItself(Net):
 @vectorized
 class GroupsAndSchedulers(Net):
     def configure_optimizers(self):
-        groups = [{"params": self.body.parameters(), "weight_decay": 0.3}, {"params": self.head.parameters(), "lr": 0.05}]
+        groups = [
+            {"params": self.body.parameters(), "weight_decay": 0.3},
+            {"params": self.head.parameters(), "lr": 0.05},
+        ]
         optimizer = optim.Adam(groups, 0.01)
         by_step = {"scheduler": optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step", "frequency": 2}
         return [optimizer], [by_step, optim.lr_scheduler.MultiStepLR(optimizer, [1], 0.5)]

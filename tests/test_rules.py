@@ -1,0 +1,202 @@
+"""One contract for every rule that the package exports, and moves worked by hand."""
+
+import inspect
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_particles import PBT, PSO, LogUniform, PullToBest, PullToMean, Schedule, SwarmModule, SwarmRule, rules
+from lightning_particles.observer import SwarmObserver
+from lightning_particles.rules import SwarmView
+from tests.support.basics import Bowl, Noisy, assert_same, built, distance, loader, particles, val_loader, val_loss
+from tests.support.ranks import succeeding, trainer
+
+KINDS = [kind for kind in vars(rules).values() if inspect.isclass(kind) and SwarmRule in kind.__mro__[1:]]
+RULES = [*(kind() for kind in KINDS), PSO.classic(inertia=Schedule(0.9, 0.4, steps=3))]
+EVERY_RULE = pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
+
+
+class Mixed(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, x):
+        return super().forward(x) + self.offset
+
+
+class Moves(SwarmObserver):
+    """Keeps the tensors before and after each move."""
+
+    def __init__(self):
+        self.before, self.after = [], []
+
+    def on_before_move(self, trainer, species):
+        self.before.append({name: stack.clone() for name, stack in species[0].storage.stacked.items()})
+
+    def on_after_move(self, trainer, species):
+        self.after.append({name: stack.clone() for name, stack in species[0].storage.stacked.items()})
+
+
+def swarm_with(rule, **options):
+    configs = {
+        "offset": {"bounds": (-0.2, 0.3)},
+        "head.weight": {"bounds": (-0.4, 0.4)},
+        "head.bias": {"operational": False},
+    }
+    options |= {"search": {"lr": LogUniform(5e-3, 5e-2)}, "param_config": configs, "execution": "loop", "seed": 0}
+    return SwarmModule(built(Mixed), 5, rule=rule, every_n_steps=2, **options)
+
+
+def run(rule, resume=None, **options):
+    swarm, fit = swarm_with(rule), trainer(**options)
+    fit.fit(swarm, loader(shuffle=True), val_loader(), ckpt_path=resume)
+    fit.save_checkpoint("last.ckpt")
+    return particles(swarm), swarm.best_fitness
+
+
+@EVERY_RULE
+def test_a_rule_respects_configs_and_bounds(rule):
+    moves = Moves()
+    run(rule, callbacks=[moves])
+    assert len(moves.after) == 5
+    for before, after in zip(moves.before, moves.after, strict=True):
+        assert not torch.equal(before["body.0.weight"], after["body.0.weight"])
+        assert not torch.equal(before["offset"], after["offset"])
+        # PBT replaces whole particles, so a row may become another's, but it is never computed.
+        assert all(any(torch.equal(row, old) for old in before["head.bias"]) for row in after["head.bias"])
+        assert isinstance(rule, PBT) or torch.equal(before["head.bias"], after["head.bias"])
+        for state in (before, after):
+            assert state["offset"].min() >= -0.2 and state["offset"].max() <= 0.3
+            assert state["head.weight"].abs().max() <= 0.4
+
+
+@EVERY_RULE
+def test_a_rule_survives_nan(rule):
+    swarm = swarm_with(rule, init=lambda module, index: module.head.weight.mul_(torch.nan if index in (0, 3) else 1))
+    fit = trainer()
+    fit.fit(swarm, loader(shuffle=True), val_loader())
+    assert fit.callback_metrics["swarm/restarts"] == 2
+    assert all(tensor.isfinite().all() for state in particles(swarm).values() for tensor in state.values())
+    assert val_loss(swarm.best_module()) == pytest.approx(swarm.best_fitness, rel=1e-5)
+
+
+@EVERY_RULE
+def test_a_rule_gives_the_same_on_two_ranks_and_after_a_resume(rule):
+    expected = run(rule)
+    (first, fitness), (second, _) = succeeding(2, run, rule)
+    assert_same((first | second, fitness), expected)
+    run(rule, max_steps=7)
+    assert_same(run(rule, "last.ckpt"), expected)
+
+
+def positions_after(rule, starts, steps, monkeypatch, fitness=distance):
+    """Every draw is 0.5 for the pull to the personal best, and 0.25 for the pull to the global one."""
+
+    def fixed(self, purpose, shape=(), rows=slice(None)):
+        return torch.tensor([0.5, 0.25]).view(1, 2, 1).expand(len(range(len(starts))[rows]), *shape)
+
+    monkeypatch.setattr(SwarmView, "uniform", fixed)
+    swarm = SwarmModule(
+        Bowl(1),
+        len(starts),
+        rule=rule,
+        gradient=False,
+        fitness=fitness,
+        init=lambda module, i: module.x.fill_(starts[i]),
+    )
+    trainer(max_steps=steps).fit(swarm)
+    return [float(state["x"]) for state in particles(swarm).values()]
+
+
+def test_classic_pso_matches_a_case_worked_by_hand(monkeypatch):
+    rule = PSO.classic(inertia=0.5, cognitive=1.0, social=12.0)
+    # The optimum is 1.5, so the global best is 1. v = 12 * 0.25 * (1 - x) = 3, 0, -9.
+    assert positions_after(rule, [0, 1, 4], 1, monkeypatch) == [3, 1, -5]
+    # Neither improved (3 ties with 0), so their bests are 0 and 4.
+    # v = 0.5 * 3 + 0.5 * (0 - 3) + 3 * (1 - 3) = -6, and v = 0.5 * -9 + 0.5 * (4 + 5) + 3 * (1 + 5) = 18.
+    assert positions_after(rule, [0, 1, 4], 2, monkeypatch) == [-3, 1, 13]
+
+
+def test_the_default_pso_matches_a_case_worked_by_hand(monkeypatch):
+    class Slides(Bowl):
+        def training_step(self, batch):
+            return -self.x.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    monkeypatch.setattr(SwarmView, "uniform", lambda self, purpose, shape=(): torch.full((2, *shape), 0.5))
+    swarm = SwarmModule(
+        Slides(1),
+        2,
+        rule=PSO(inertia=0.5, social=1.0),
+        every_n_steps=1,
+        fitness=lambda module, batch: (module.x - 100).abs().sum(),
+        init=lambda module, i: module.x.fill_(4 * i),
+    )
+    trainer(max_steps=2).fit(swarm, loader())
+    # Step 1: x = 1, 5, and the mean went from 2 to 3. The median particle is the worse one, so the furthest proposal,
+    # 3 + 1, is the global best. All drift by 1 to 2, 6; v = 0.5 * (4 - x) = 1, -1; x = 3, 5.
+    # Step 2: x = 4, 6; the mean went from 4 to 5; momentum = 0.5 * 1 + 1; the global best is 6.5. All drift by 1.5 to
+    # 5.5, 7.5, their personal bests. v = 0.5 * v + 0.5 * (6.5 - x) = 1, -1.
+    assert [float(state["x"]) for state in particles(swarm).values()] == [6.5, 6.5]
+    assert swarm.best_fitness == 93.5
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [(PullToBest(0.25), [0.25, 1, 4]), (PullToMean(0.5), [1, 1.5, 3.5]), (PBT(mutation=0), [0, 1, 1])],
+)
+def test_the_simple_rules_match_cases_worked_by_hand(rule, expected, monkeypatch):
+    monkeypatch.setattr(SwarmView, "uniform", lambda self, purpose, shape=(): torch.zeros(3, *shape))
+    swarm = SwarmModule(
+        Bowl(1), 3, rule=rule, gradient=False, fitness=distance, init=lambda module, i: module.x.fill_([0, 1, 5][i])
+    )
+    trainer(max_steps=1).fit(swarm)
+    assert [float(state["x"]) for state in particles(swarm).values()] == expected
+
+
+@pytest.mark.parametrize("execution", ["vectorized", "loop"])
+def test_swarm_steps_alone_need_no_optimizer_and_no_data(execution):
+    swarm = SwarmModule(
+        Bowl(),
+        12,
+        gradient=False,
+        fitness=lambda module, batch: -distance(module, batch),
+        mode="max",
+        init="uniform",
+        param_config={"x": {"bounds": (-5, 5)}},
+        execution=execution,
+        seed=0,
+    )
+    trainer(max_steps=40).fit(swarm)
+    assert swarm.vectorized == (execution == "vectorized")
+    assert_same(swarm.best_module().x.data, torch.tensor([1.5, 1.5]), exact=False, tolerance=5e-3)
+
+
+@dataclass(frozen=True)
+class Shrinks(SwarmRule):
+    def move(self, swarm):
+        for block in swarm.blocks:
+            block.position.mul_(block.config.tags.get("shrink", 1))
+
+
+def test_a_users_rule_reads_the_users_tags():
+    swarm = SwarmModule(
+        built(Noisy), 2, rule=Shrinks(), gradient=False, init="copy", param_config={"*.bias": {"shrink": 0.5}}
+    )
+    trainer(max_steps=2).fit(swarm, loader(), val_loader())
+    start = built(Noisy)
+    assert_same([swarm.particle(1).head.bias, swarm.particle(1).head.weight], [start.head.bias / 4, start.head.weight])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: PSO(inertia=2), lambda: PSO(social="1"), lambda: PullToBest(Schedule(0, 3, 5)), lambda: PSO(explore=(1,))],
+)
+def test_a_bad_coefficient_is_named(make):
+    with pytest.raises((TypeError, ValueError), match=r"(inertia|social|strength|explore) must be"):
+        make()
