@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,7 +77,10 @@ class Plan:
         self._parser = cli.parser
         self.base = self._plain(cli.config)
         self.options = options = SweepOptions(**cli.config.sweep.as_dict())
-        self.folder = Path(options.dir).expanduser().absolute()
+        for name in ("sampler", "metric", "dir"):  # the parser lets null through for any type
+            if not getattr(options, name):
+                raise UsageError(f"sweep.{name} has no value; give it one, or remove the key.")
+        self.folder = Path(os.path.abspath(os.path.expanduser(options.dir)))
         if self.base["trainer"]["num_nodes"] != 1:
             raise UsageError("A trial runs on one node; use trainer.num_nodes=1, and one worker on each node.")
         if not options.space:

@@ -32,7 +32,7 @@ def run_trial(folder: Path) -> None:
     trainer.fit(swarm, datamodule=cli.datamodule)
     end, result = channel.read("end"), None
     if not end["pruned"]:
-        logged = dict(trainer.callback_metrics)
+        logged: dict[str, Any] = dict(trainer.callback_metrics)
         if metric != BEST_FITNESS and end["validates"]:
             # A fit validates its current leader, but the best is what the checkpoint gives.
             for each in trainer.validate(swarm, datamodule=cli.datamodule, verbose=False):

@@ -134,7 +134,9 @@ def test_a_pruned_trial_stops_on_all_ranks_and_the_next_one_runs(monkeypatch):
     for trial, epochs in (("trial_003", 3), ("trial_004", 4)):
         started = {path.name for path in (FOLDER / trial).glob("rank*")}
         assert started == {f"rank{rank}-epoch{epoch}" for rank in (0, 1) for epoch in range(epochs)}
-    assert study().best_value == pytest.approx(study().trials[0].value - 1, abs=1e-4)
+    alone = fit("--trainer.strategy=auto", "--trainer.devices=1", "--trainer.callbacks=[]", config=FOLDER / "best.yaml")
+    assert study().best_trial.number == 4
+    assert study().best_value == pytest.approx(SwarmModule.load_from_checkpoint(alone, model=Line()).best_fitness, 1e-3)
 
 
 @pytest.mark.parametrize("sampler", ["random", "tpe"])
@@ -208,3 +210,8 @@ def test_keys_reach_into_lists_and_names_with_dots():
 def test_a_wrong_space_is_refused_before_any_trial(space, expected, capsys):
     assert expected in refusal(capsys, "sweep", *grid(space))
     assert not FOLDER.exists()
+
+
+def test_a_key_left_empty_is_refused(capsys):
+    Path("empty.yaml").write_text("sweep:\n  sampler:\n")
+    assert "sweep.sampler has no value" in refusal(capsys, "sweep", *grid("{model.particles: [2]}"), "-c", "empty.yaml")
