@@ -40,7 +40,9 @@ def main() -> None:
     steps = 150 if parser.parse_args().quick else 1000
 
     L.seed_everything(0)
-    x, y = make_classification(40000, n_informative=10, weights=[0.96], class_sep=0.5, random_state=0)
+    x, y = make_classification(
+        40000, n_informative=10, weights=[0.95], class_sep=0.5, n_clusters_per_class=3, random_state=0
+    )
     x, y = torch.tensor(x, dtype=torch.float32), torch.tensor(y, dtype=torch.bool)
     train = DataLoader(TensorDataset(x[:10000], y[:10000]), batch_size=64, shuffle=True)
     # One batch, since a logged number is averaged over batches, and the mean of F1 scores is not the F1 score.
