@@ -177,6 +177,23 @@ def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None
     module._log_hyperparams = True
 
 
+CURRENT_HOOK = "_current_fx_name"
+
+
+def log_again(module: LightningModule, name: str, value: Tensor, batch_size: int | None) -> bool:
+    """Repeat an earlier `log` call of this hook with a new value, or return False if Lightning has more to do.
+
+    `log` checks and rebuilds its bookkeeping on every call, which costs as much as a small vectorized step.
+    """
+    trainer, key = module.trainer, f"{module._current_fx_name}.{name}"
+    results, connector = trainer.fit_loop.epoch_loop._results, trainer._logger_connector
+    if connector._first_loop_iter is not False or key not in results:
+        return False
+    results.update_metrics(key, value, results._extract_batch_size(results[key], batch_size, results[key].meta))
+    connector._current_fx = module._current_fx_name
+    return True
+
+
 def latest_metrics(trainer: Trainer) -> dict[str, Any]:
     """`callback_metrics` as it stands. The property would compute metrics, which fails between epochs."""
     return trainer._logger_connector._callback_metrics

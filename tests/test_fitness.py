@@ -193,3 +193,17 @@ def test_best_mean_and_worst_reach_tensorboard_and_the_best_the_progress_bar():
         [swarm.best_fitness, np.mean(losses), max(losses)], rel=1e-5
     )
     assert bar.get_metrics(fit, swarm)["swarm/best_fitness"] == swarm.best_fitness
+
+
+def test_what_a_test_collects_stays_on_the_swarms_model():
+    class Collects(Net):
+        def __init__(self):
+            super().__init__()
+            self.sizes = []
+
+        def test_step(self, batch, batch_idx):
+            self.sizes.append(len(batch[0]))
+
+    swarm = fitted(built(Collects))
+    trainer().test(swarm, val_loader(), verbose=False)
+    assert swarm.model.sizes == [8, 8, 4]

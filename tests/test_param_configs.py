@@ -213,3 +213,22 @@ def test_species_do_not_mix_and_the_best_names_its_own():
         > val_loss(both.best_module())
         == pytest.approx(both.best_fitness, rel=1e-5)
     )
+
+
+class LeavesOut(Net):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.head.parameters(), 0.02)
+
+
+class FreezesLate(Net):
+    def on_fit_start(self):
+        self.body.requires_grad_(False)
+
+
+@pytest.mark.parametrize("kind", [LeavesOut, FreezesLate])
+def test_the_swarm_leaves_alone_what_the_model_froze_in_other_ways(kind):
+    swarm = SwarmModule(built(kind), 3, every_n_steps=2)
+    trainer().fit(swarm, loader(shuffle=True), val_loader())
+    for module in (swarm.particle(2), swarm.best_module()):
+        assert_same(module.body[0].weight.data, built(kind).body[0].weight.data)
+        assert not torch.equal(module.head.weight, built(kind).head.weight)

@@ -94,8 +94,14 @@ def test_a_callback_cannot_silently_miss_the_particles():
         def on_after_backward(self, trainer, pl_module):
             pass
 
+    class Mixes(L.Callback):
+        def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+            batch[0].mul_(2)
+
     model = built(Net)
     model.scale = 1.0
+    with pytest.raises(RuntimeError, match=r"Mixes edited the batch.*use batches='shared'"):
+        trainer(callbacks=[Mixes()]).fit(SwarmModule(model, 2), loader(shuffle=True))
     with pytest.raises(AttributeError, match="would not reach its particles"):
         trainer(callbacks=[Anneals()]).fit(SwarmModule(model, 2), loader())
     with pytest.warns(UserWarning, match="Reads.on_after_backward sees no particle's gradients"):

@@ -10,10 +10,12 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.data import sized_len
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_particles import internals
 from lightning_particles.data.indexed import IndexedBatches, obstacle, shuffles
+from lightning_particles.execution.attributes import same
 from lightning_particles.execution.batches import Batches, fresh
 from lightning_particles.execution.colony import console
 from lightning_particles.execution.seat import alone
@@ -61,6 +63,11 @@ class Feed:
         self._streams = streams if self._indexed and streams and shuffles(loader) else None
         self._waiting: dict[int, Batches] = {}
         self._restored = False
+        self._editors = [
+            type(each).__name__
+            for each in trainer.callbacks  # type: ignore[attr-defined]
+            if is_overridden("on_train_batch_start", each) and not type(each).__module__.startswith("lightning.")
+        ]
         if streams and self._obstacle and trainer.is_global_zero:
             console.info(f"All particles share the batches of the training loader, because {self._obstacle}.")
 
@@ -84,17 +91,26 @@ class Feed:
             seed_all(derive(self._seed, "batch", epoch, batch_idx), self._trainer.strategy.root_device)
             if self._streams:
                 self._waiting = {batch_idx: batches}
-            yield fresh(batches.of(0)) if self._streams and self._transforms else batches.of(0)
+            yield fresh(batches.of(0)) if self._streams and (self._transforms or self._editors) else batches.of(0)
 
     def take(self, batch: Any, batch_idx: int) -> Batches:
         """The batches of this step, on the device. `batch` is the one that Lightning transferred."""
         if not self._streams:
             return Batches(batch)
-        trainer, batches = self._trainer, self._waiting[batch_idx]
+        batches = self._transferred(self._waiting[batch_idx], self._streams, batch_idx)
+        if self._editors and not self._transforms and not same(batch, batches.of(0)):
+            raise RuntimeError(
+                f"{' or '.join(self._editors)} edited the batch, but each particle has another; use batches='shared', "
+                "or edit it in the model's on_after_batch_transfer."
+            )
+        return batches
+
+    def _transferred(self, batches: Batches, streams: Sequence[int], batch_idx: int) -> Batches:
+        trainer = self._trainer
         if batches.stacked is not None and not self._transforms:
             return Batches(stacked=internals.transfer_batch(trainer, batches.stacked))
         moved = []
-        for row, stream in enumerate(self._streams):
+        for row, stream in enumerate(streams):
             if self._transforms:
                 key = derive(self._seed, "transfer", trainer.current_epoch, batch_idx, stream)
                 seed_all(key, trainer.strategy.root_device)

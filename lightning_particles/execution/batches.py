@@ -35,9 +35,9 @@ class Batches:
             return internals.tree_map_only(Tensor, lambda tensor: tensor[row], self.stacked)
         return self.shared
 
-    def own(self, row: int) -> Any:
-        """A batch that a hook may edit for this particle alone, where it has its own; else a copy."""
-        return fresh(self.shared) if self.stacked is None and self.separate is None else self.of(row)
+    def apart(self, count: int) -> Batches:
+        """A copy for each particle, which its hooks may edit."""
+        return Batches(separate=[fresh(self.of(row)) for row in range(count)])
 
     def select(self, rows: slice) -> Batches:
         if self.separate is not None:

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from lightning_particles import internals
 from lightning_particles.execution.metrics import metric_at
 from lightning_particles.execution.seat import Entry, alone
 from lightning_particles.population.world import World, widest_float
@@ -78,7 +79,9 @@ class TrainingLog:
         means = {name: each.nanmean() for name, each in finite.items()} if self._world.size == 1 else self._join(finite)
         loss = means.pop(LOSS, None)
         for name, mean in means.items():
-            swarm.log(name, mean.to(torch.get_default_dtype()), **self._options[name])
+            value, options = mean.to(torch.get_default_dtype()), self._options[name]
+            if not internals.log_again(swarm, name, value, options.get("batch_size")):
+                swarm.log(name, value, **options)
         return loss
 
     def _join(self, finite: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -32,16 +32,16 @@ def _linear(level: Level, input: Tensor, weight: Tensor, bias: Tensor | None = N
     # Features come before examples in memory, so the weights and their gradients are used as stored, with no copy.
     weights = level.unwrap(weight)
     size, outputs, inputs = weights.shape
-    biases = None if bias is None else level.unwrap(bias)
+    biases, is_table = None if bias is None else level.unwrap(bias), input.dim() == 2
     if is_batched(input):
-        columns = level.unwrap(input).reshape(size, -1, inputs).mT
-        result = torch.bmm(weights, columns) if biases is None else torch.baddbmm(biases[..., None], weights, columns)
+        columns = (level.unwrap(input) if is_table else level.unwrap(input).reshape(size, -1, inputs)).mT
+        result = torch.bmm(weights, columns) if biases is None else torch.baddbmm(biases.unsqueeze(2), weights, columns)
     else:
-        rows, columns = weights.reshape(-1, inputs), input.reshape(-1, inputs).mT
+        rows, columns = weights.reshape(-1, inputs), (input if is_table else input.reshape(-1, inputs)).mT
         result = torch.mm(rows, columns) if biases is None else torch.addmm(biases.reshape(-1, 1), rows, columns)
         result = result.view(size, outputs, -1)
     result = result.mT
-    return level.wrap(result if input.dim() == 2 else result.view(size, *input.shape[:-1], outputs))
+    return level.wrap(result if is_table else result.view(size, *input.shape[:-1], outputs))
 
 
 def _channels_last(images: Tensor) -> Tensor:
@@ -101,6 +101,19 @@ def _cross_entropy(level: Level, input: Tensor, target: Tensor, label_smoothing:
     return level.wrap(losses / (targets != ignored).sum(1) if reduction == "mean" else losses)
 
 
+def _embedding(level: Level, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
+    if padding_idx is None or not is_batched(weight):
+        return NotImplemented
+    # vmap joins the particles' tables, and then keeps the gradient from the first one's padding row alone.
+    rows = F.embedding(input, weight, **options)
+    return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
+
+
+def _argmax(level: Level, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    # `argmax` is slow across the layout that `_linear` leaves. Both give the first of equal maxima.
+    return input.max(dim, keepdim).indices if dim is not None and is_batched(input) else NotImplemented
+
+
 def _view(level: Level, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
     # The layouts above are not the ones for which the model's `view` calls were written.
     if kwargs or not is_batched(tensor) or isinstance(shape[0], torch.dtype):
@@ -116,8 +129,11 @@ def _requires_grad(level: Level, tensor: Tensor) -> Any:
 _KERNELS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     F.conv2d: _conv2d,
+    F.embedding: _embedding,
     F.cross_entropy: _cross_entropy,
     Tensor.view: _view,
+    Tensor.argmax: _argmax,
+    torch.argmax: _argmax,
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
     **{pool: partial(_pool2d, pool) for pool in (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d)},
 }

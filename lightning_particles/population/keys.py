@@ -67,8 +67,9 @@ def uniform_rows(key: int, rows: range, total: int, shape: Sequence[int], device
     result = torch.empty(len(rows), size, device=device, dtype=torch.float32)
     for row, index in zip(result, rows, strict=True):
         if device.type == "cpu":
-            # NumPy's SFC64 is several times quicker than PyTorch's Mersenne Twister.
-            np.random.Generator(np.random.SFC64(derive(key, index))).random(dtype=np.float32, out=row.numpy())
+            # Sixteen bits a number are plenty for a rule's coefficients, and four times as quick as `torch.rand`.
+            bits = np.random.SFC64(derive(key, index)).random_raw(-(-size // 4)).view(np.uint16)
+            np.multiply(bits[:size], np.float32(2**-16), out=row.numpy())
         else:
             row.uniform_(generator=torch.Generator(device).manual_seed(derive(key, index)))
     return result.view(len(rows), *shape)

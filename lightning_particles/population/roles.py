@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from enum import Enum
 
 from torch import nn
@@ -26,7 +27,7 @@ def assign_roles(table: Species, module: nn.Module) -> dict[str, Role]:
     roles = {}
     for (name, parameter), config in zip(module.named_parameters(), table.configs, strict=True):
         if not parameter.requires_grad:
-            if "operational" not in config.explicit and config.bounds is None:
+            if _unconfigured(config):
                 config.operational = False
             if "clone" not in config.explicit and not config.operational:
                 config.clone = False
@@ -37,6 +38,17 @@ def assign_roles(table: Species, module: nn.Module) -> dict[str, Role]:
             )
         roles[name] = role_of(config, parameter.requires_grad)
     return roles
+
+
+def rest_untrained(table: Species, trained: Collection[str]) -> None:
+    """Leaving a parameter out of the optimizer freezes it, so the swarm moves it only if somebody asked for that."""
+    for name, config in zip(table.names, table.configs, strict=True):
+        if name not in trained and _unconfigured(config):
+            config.operational, config.clone = False, True  # it is already stored for each particle
+
+
+def _unconfigured(config: ParamConfig) -> bool:
+    return "operational" not in config.explicit and config.bounds is None
 
 
 def check_roles(table: Species, roles: dict[str, Role]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_particles.population.shard import Shard
 
 # Elements converted to integers at a time, which bounds the temporaries of a mean.
-_CHUNK = 1 << 18
+_CHUNK = 1 << 16
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -126,7 +126,14 @@ def _peak(table: Tensor, chosen: Tensor) -> Tensor:
 def _add_fixed_point(target: Tensor, table: Tensor, chosen: Tensor, scale: Tensor) -> None:
     dtype = torch.promote_types(table.dtype, torch.float32)
     factors = (chosen * scale.to(dtype))[:, None]
-    width = max(1, (_CHUNK if table.is_cpu else _CHUNK << 6) // max(1, len(table)))
+    width = max(1, min(table.shape[1], (_CHUNK if table.is_cpu else _CHUNK << 8) // max(1, len(table))))
+    # Reused, since fresh memory of this size costs more in page faults than the arithmetic does.
+    scaled = table.new_empty(len(table), width, dtype=dtype)
+    whole = torch.empty_like(scaled, dtype=torch.int64)
+    complete = table.is_cpu and bool(chosen.all())
     for part, columns in zip(target.split(width), table.split(width, dim=1), strict=True):
+        if len(part) < width:
+            scaled, whole = scaled[:, : len(part)], whole[:, : len(part)]
+        torch.mul(columns, factors, out=scaled)
         # A row that is left out has the factor 0, which gives NaN where it is not finite.
-        torch.sum((columns * factors).nan_to_num_(0.0).long(), dim=0, out=part)
+        torch.sum(whole.copy_(scaled if complete else scaled.nan_to_num_(0.0)), dim=0, out=part)

@@ -422,3 +422,21 @@ class TransfersBatches(Net):
     def on_after_batch_transfer(self, batch, dataloader_idx):
         batch[0] += 1 if self.trainer.training else 0.5
         return batch
+
+
+@vectorized
+class EditsBatchInHook(Net):
+    def on_train_batch_start(self, batch, batch_idx):
+        batch[0] = batch[0] + self.head.weight.detach().sum()
+
+
+@vectorized
+class PadsLater(Net):
+    """The probe's batch has no padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(4, 6, padding_idx=0)
+
+    def training_step(self, batch, batch_idx):
+        return self.loss((batch[0] + self.embed(batch[1] + (batch_idx == 0)), batch[1]))

@@ -1,0 +1,1 @@
+"""The layers of `SwarmModule`, one job each: Relay, Results, Persistence, Lifecycle."""

@@ -1,0 +1,45 @@
+"""The tuned path on a GPU. These skip without one."""
+
+import pytest
+import torch
+
+from lightning_particles import LogUniform, SwarmModule
+from tests.support import ranks, zoo
+from tests.support.basics import Noisy, assert_same, built, loader, particles, trainer, val_loader, val_loss
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.mark.parametrize("name", ["Net", "MetricObjects", "BatchNormConv", "MaskedTransformer", "CarriesState"])
+def test_a_particle_ends_where_a_plain_fit_ends(name):
+    swarm, plain = SwarmModule(built(zoo.ZOO[name]), 3, rule=None, batches="shared"), built(zoo.ZOO[name])
+    for model in (swarm, plain):
+        trainer(accelerator="cuda", devices=1).fit(model, loader(), val_loader())
+    assert swarm.vectorized == (plain.why is None)
+    assert_same(particles(swarm)[0], plain.state_dict(), exact=False, tolerance=2e-3)
+
+
+def run(resume=None, **options):
+    swarm = SwarmModule(built(Noisy), 5, every_n_steps=3, search={"lr": LogUniform(3e-3, 3e-2)}, seed=0)
+    fit = ranks.trainer(**{"accelerator": "cuda", "devices": 1} | options)
+    fit.fit(swarm, loader(shuffle=True), val_loader(), ckpt_path=resume)
+    fit.save_checkpoint("last.ckpt")
+    assert swarm.vectorized and val_loss(swarm.best_module()) == pytest.approx(swarm.best_fitness, rel=1e-4)
+    return particles(swarm)
+
+
+def test_a_swarm_resumes():
+    expected = run()
+    run(max_steps=7)
+    assert_same(run("last.ckpt"), expected, exact=False)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_give_the_result_of_one():
+    first, second = ranks.succeeding(2, run)
+    assert_same(first | second, run(), exact=False, tolerance=2e-3)
