@@ -1,6 +1,7 @@
 """Gradients train a detector of a rare class, while the swarm moves its threshold for F1, which has no gradient."""
 
 import argparse
+from itertools import product
 
 import lightning as L
 import torch
@@ -37,9 +38,8 @@ class Detector(L.LightningModule):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="train for a few seconds only")
-    steps = 150 if parser.parse_args().quick else 1000
+    steps, seeds = (150, 1) if parser.parse_args().quick else (1000, 3)
 
-    L.seed_everything(0)
     x, y = make_classification(
         40000, n_informative=10, weights=[0.95], class_sep=0.5, n_clusters_per_class=3, random_state=0
     )
@@ -47,15 +47,18 @@ def main() -> None:
     train = DataLoader(TensorDataset(x[:10000], y[:10000]), batch_size=64, shuffle=True)
     # One batch, since a logged number is averaged over batches, and the mean of F1 scores is not the F1 score.
     validation = DataLoader(TensorDataset(x[10000:15000], y[10000:15000]), batch_size=5000)
-    model = Detector()
 
     movable = {"threshold": {"operational": True, "bounds": (-4.0, 4.0)}}
-    for name, rule, param_config in (("gradient alone, best of 8", None, None), ("swarm", PSO(), movable)):
-        swarm = SwarmModule(model, particles=8, rule=rule, fitness="val_f1", mode="max", param_config=param_config)
+    methods = (("gradient alone, best of 8", None, None), ("swarm", PSO(), movable))
+    # F1 on a rare class is noisy, so one seed says little.
+    for seed, (name, rule, param_config) in product(range(seeds), methods):
+        L.seed_everything(seed)
+        swarm = SwarmModule(Detector(), particles=8, rule=rule, fitness="val_f1", mode="max", param_config=param_config)
         trainer = L.Trainer(max_steps=steps, devices=1, **QUIET)
         trainer.fit(swarm, train, validation)
         best = swarm.best_module()
-        print(f"{name}: test F1 {best.f1(x[15000:], y[15000:]):.3f} at threshold {best.threshold.item():.2f}")
+        score = best.f1(x[15000:], y[15000:])
+        print(f"seed {seed}, {name}: test F1 {score:.3f} at threshold {best.threshold.item():.2f}")
 
 
 if __name__ == "__main__":
