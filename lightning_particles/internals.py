@@ -32,6 +32,7 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten
 add_batch_dim = _functorch._add_batch_dim
 remove_batch_dim = _functorch._remove_batch_dim
 is_batched = _functorch.is_batchedtensor
+without_function_modes = torch._C.DisableTorchFunction
 
 
 @contextmanager

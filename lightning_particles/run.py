@@ -69,6 +69,7 @@ class Run:
         self.started = self.resumed = False
         self.batches = Batches()
         self._feed: Feed | None = None
+        self._training_sample: list[Any] | None = None
         self._probed = False
         sizes = [len(shard.rows) for shard in self.shards.values()]
         self._spans = [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
@@ -103,6 +104,9 @@ class Run:
         self._feed = Feed(
             self.trainer, loader, self.seed, streams, self._data_position, transforms, self.settings.fitness_batches
         )
+        if self.has_data and not self._validates() and self._training_sample is None:
+            # Now, since Lightning is about to start reading the loader, and a second reader would disturb it.
+            self._training_sample = self._feed.sample()
         return self._feed
 
     def scatter(self) -> None:
@@ -261,13 +265,17 @@ class Run:
             return self.position.epoch, self.position.batch
         return self.trainer.current_epoch, 0
 
+    def _validates(self) -> bool:
+        return internals.validation_source(self.trainer).is_defined() and bool(self.trainer.limit_val_batches)
+
     def _fitness_batches(self) -> tuple[list[FitnessBatch], str]:
-        trainer, count = self.trainer, self.settings.fitness_batches
-        source = internals.validation_source(trainer)
-        if source.is_defined() and trainer.limit_val_batches:
-            with alone(trainer):
-                if batches := validation_batches(trainer, source.dataloader(), count):
-                    return batches, "validation"
-        if not self.has_data or self._feed is None:
-            return [FitnessBatch(None)], ""
-        return prepared(trainer, self._feed.sample()), "training"
+        trainer = self.trainer
+        if not self._validates():
+            sample = self._training_sample
+            return ([FitnessBatch(None)], "") if sample is None else (prepared(trainer, sample), "training")
+        with alone(trainer):
+            loaders = internals.validation_source(trainer).dataloader()
+            batches = validation_batches(trainer, loaders, self.settings.fitness_batches)
+        if not batches:
+            raise ValueError("The validation loader is empty; give it data, or leave it out to score on training data.")
+        return batches, "validation"

@@ -1,4 +1,10 @@
+import logging
 import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +26,6 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def lines():
     """The lines that the package prints."""
-    import logging
 
     class Collect(logging.Handler):
         def emit(self, record):
@@ -33,3 +38,21 @@ def lines():
     yield found
     logger.removeHandler(handler)
     logger.setLevel(level)
+
+
+@pytest.fixture
+def start():
+    """Starts Python with some arguments, and ends all that it left running."""
+    started = []
+
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        started.append(
+            subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, start_new_session=True)
+        )
+        return started[-1]
+
+    yield run
+    for process in started:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)

@@ -1,11 +1,8 @@
 """Every way to start the ranks, and the ways in which they end."""
 
 import os
-import signal
 import subprocess
-import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,23 +11,6 @@ import torch
 from tests.support import script
 from tests.support.basics import assert_same
 from tests.support.ranks import free_port
-
-
-@pytest.fixture
-def start():
-    started = []
-
-    def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-        started.append(
-            subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, start_new_session=True)
-        )
-        return started[-1]
-
-    yield run
-    for process in started:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
 
 
 def assert_result_is_the_single_device_one():

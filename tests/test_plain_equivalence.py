@@ -158,8 +158,11 @@ def test_every_source_of_data(kind, data, execution):
     assert swarm.vectorized == (execution == "auto")
 
 
-def test_scoring_takes_no_batch_from_an_iterator():
-    compare(Net, "loop", lambda: (iter(list(loader())),), max_epochs=1)
+@pytest.mark.parametrize(
+    "data", [lambda: iter(list(loader())), lambda: DataLoader(Stream(), 8, num_workers=1, persistent_workers=True)]
+)
+def test_scoring_on_training_data_takes_no_batch_from_training(data):
+    compare(Net, "loop", lambda: (data(),), max_epochs=1)
 
 
 class Recorder(Net):

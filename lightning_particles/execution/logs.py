@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
@@ -71,42 +72,41 @@ class TrainingLog:
     def flush(self, swarm: LightningModule) -> Tensor | None:
         """Log the means, which leave out values that are not finite, and return the loss's. All ranks call this."""
         wide = widest_float(self._world.device)
-        finite = {
-            name: (parts[0] if len(parts) == 1 else torch.cat(parts)).to(wide).nan_to_num(*[torch.nan] * 3)
-            for name, parts in self._values.items()
-        }
+        columns = {name: parts[0] if len(parts) == 1 else torch.cat(parts) for name, parts in self._values.items()}
         self._values = {}
-        means = {name: each.nanmean() for name, each in finite.items()} if self._world.size == 1 else self._join(finite)
+        # One table for all names, so that the cost hardly grows with their number.
+        length = max(map(len, columns.values()), default=0)
+        rows = [
+            each if len(each) == length else F.pad(each.to(wide), (0, length - len(each)), value=torch.nan)
+            for each in columns.values()
+        ]
+        table = torch.stack(rows).to(wide) if rows else torch.zeros(0, 0, dtype=wide, device=self._world.device)
+        finite = table.isfinite()
+        names, totals = self._join(list(columns), torch.stack([table.where(finite, 0).sum(1), finite.sum(1)]))
+        means = dict(zip(names, (totals[0] / totals[1]).to(torch.get_default_dtype()).unbind(), strict=True))
+        if means.pop(_STOP, None) is not None:
+            self._trainer.should_stop = True
         loss = means.pop(LOSS, None)
-        for name, mean in means.items():
-            value, options = mean.to(torch.get_default_dtype()), self._options[name]
+        for name, value in means.items():
+            options = self._options[name]
             if not internals.log_again(swarm, name, value, options.get("batch_size")):
                 swarm.log(name, value, **options)
         return loss
 
-    def _join(self, finite: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Ranks may log different names, so the last number of the vector asks for a new agreement."""
-        device = self._world.device
-        if self._trainer.should_stop:
-            finite[_STOP] = torch.ones(1, device=device)
+    def _join(self, names: list[str], totals: Tensor) -> tuple[list[str], Tensor]:
+        """Add up the sums and counts of all ranks. They may log different names: the last column asks to agree anew."""
+        if self._world.size == 1:
+            return names, totals
         while True:
-            table = torch.zeros(len(self._agreed) + 1, 3, dtype=torch.float64, device=device)
-            for row, name in enumerate(self._agreed):
-                if name in finite:
-                    table[row, 0], table[row, 1], table[row, 2] = (
-                        finite[name].nansum(),
-                        finite[name].isfinite().sum(),
-                        1,
-                    )
-            new = {name: self._options[name] for name in finite if name not in self._agreed}
-            table[-1, 2] = len(new)
-            *present, renew = self._world.all_reduce(table)[:, 2].tolist()
+            table = totals.new_zeros(3, len(self._agreed) + 1)
+            new = {name: self._options[name] for name in names if name not in self._agreed}
+            if not new:
+                table[:, [self._agreed.index(name) for name in names]] = F.pad(totals, (0, 0, 0, 1), value=1)
+            table[2, 0], table[2, -1] = self._trainer.should_stop, len(new)
+            *present, renew = self._world.all_reduce(table)[2].tolist()
             if not renew:
-                break
+                places = [place for place, count in enumerate(present) if count]
+                return [self._agreed[place] for place in places], table[:2, places]
             for options in self._world.gather_objects(new):
                 self._agreed += [name for name in options if name not in self._agreed]
                 self._options = options | self._options
-        means = {name: table[row, 0] / table[row, 1] for row, name in enumerate(self._agreed) if present[row]}
-        if means.pop(_STOP, None) is not None:
-            self._trainer.should_stop = True
-        return means

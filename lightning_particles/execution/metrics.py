@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
@@ -81,9 +82,16 @@ class MetricRouter:
         if self._passing:
             return real(*args, **kwargs)
         metric = self._metrics[path]
-        result = self._summed(level, path, method, args, kwargs) if method in ("forward", "update") else NotImplemented
-        if result is NotImplemented:
-            result = self._one_by_one(level, path, method, args, kwargs)
+        result = NotImplemented
+        # A metric makes dozens of small calls, and rerouting each would double its cost.
+        with internals.without_function_modes():
+            args = tuple(
+                each.contiguous() if isinstance(each, Tensor) and not each.is_sparse else each for each in args
+            )
+            if method in ("forward", "update"):
+                result = self._summed(level, path, method, args, kwargs)
+            if result is NotImplemented:
+                result = self._one_by_one(level, path, method, args, kwargs)
         if method == "forward":
             vars(metric)[internals.FORWARD_CACHE] = result
         return result
@@ -112,7 +120,7 @@ class MetricRouter:
             table.update(before)
         updates, sums = self._pending.get(path, (0, {}))
         self._pending[path] = updates + 1, {name: sums[name] + new if sums else new for name, new in states.items()}
-        return internals.tree_map_only(Tensor, lambda value: value.squeeze() if value.numel() == 1 else value, result)
+        return apply_to_collection(result, Tensor, lambda value: value.squeeze() if value.numel() == 1 else value)
 
     def _one_by_one(self, level: Level, path: str, method: str, args: Any, kwargs: Any) -> Any:
         for each in dict.fromkeys([*self._pending, path]):

@@ -88,8 +88,8 @@ class World:
     def mean(self, stacks: Sequence[Tensor], chosen: Tensor, total: int) -> list[Tensor]:
         """The mean over all ranks of the chosen rows of each stack; zeros if none is chosen.
 
-        A float sum depends on its order, so this sums 64-bit fixed-point numbers. Their step is at most
-        `2 * total * 2**-61` of each tensor's largest entry.
+        A float sum depends on its order, so this sums fixed-point numbers. Their step is at most
+        `total * 2**-50` of each tensor's largest entry.
 
         Args:
             stacks: This rank's rows, `[local particles, ...]`.
@@ -103,7 +103,8 @@ class World:
         wide = widest_float(self.device)
         peaks = torch.stack([_peak(table, chosen).to(wide) for table in tables])
         exponents = self.all_reduce(peaks, dist.ReduceOp.MAX).clamp(min=2.0**-60).log2().ceil()
-        scales = torch.exp2(61 - math.ceil(math.log2(total)) - exponents)
+        bits = exponents.new_tensor([52 if _sums_in_float64(table) else 61 for table in tables])
+        scales = torch.exp2(bits - math.ceil(math.log2(total)) - exponents)
         sizes = [table.shape[1] for table in tables]
         packed = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=self.device)
         sums = packed[:-1].split(sizes)
@@ -129,11 +130,16 @@ def _add_fixed_point(target: Tensor, table: Tensor, chosen: Tensor, scale: Tenso
     width = max(1, min(table.shape[1], (_CHUNK if table.is_cpu else _CHUNK << 8) // max(1, len(table))))
     # Reused, since fresh memory of this size costs more in page faults than the arithmetic does.
     scaled = table.new_empty(len(table), width, dtype=dtype)
-    whole = torch.empty_like(scaled, dtype=torch.int64)
+    whole = torch.empty_like(scaled, dtype=torch.float64 if _sums_in_float64(table) else torch.int64)
     complete = table.is_cpu and bool(chosen.all())
     for part, columns in zip(target.split(width), table.split(width, dim=1), strict=True):
         if len(part) < width:
             scaled, whole = scaled[:, : len(part)], whole[:, : len(part)]
         torch.mul(columns, factors, out=scaled)
         # A row that is left out has the factor 0, which gives NaN where it is not finite.
-        torch.sum(whole.copy_(scaled if complete else scaled.nan_to_num_(0.0)), dim=0, out=part)
+        part.copy_(whole.copy_((scaled if complete else scaled.nan_to_num_(0.0)).round_()).sum(0))
+
+
+def _sums_in_float64(table: Tensor) -> bool:
+    """Whole numbers below 2**53 add exactly in float64, to which a CPU converts much faster than to int64."""
+    return table.is_cpu and table.dtype != torch.float64

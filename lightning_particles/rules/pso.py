@@ -17,7 +17,9 @@ from lightning_particles.rules.view import Block, SwarmView
 # How far ahead of the mean the proposals lie, in units of its momentum.
 _REACHES = (0.0, 0.5, 1.0)
 # The numbers moved at a time: on a CPU, few enough to stay in the cache.
-_TILE_ON_CPU, _TILE_ELSEWHERE = 1 << 15, 1 << 24
+_TILE_ON_CPU, _TILE_ELSEWHERE = 1 << 17, 1 << 24
+# From this width on, a CPU tile is one row.
+_WIDE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -157,38 +159,50 @@ def _fly(
 ) -> None:
     """Move one block. `drift` is added to personal bests and to positions; with it, a particle has one draw in all."""
     inertia, cognitive, social = map(swarm.coefficient, coefficients)
-    positions, target = as_rows(block.position), target.reshape(-1)
+    positions = as_rows(block.position)
     velocities = as_rows(swarm.state(f"velocity/{block.name}", block.position, 0))
     bests = as_rows(swarm.state(f"best/{block.name}", block.position))
     flags, on_device = improved.tolist(), improved.to(positions.device)[:, None]
     pulls = None if drift is None else swarm.uniform("pull", (2, 1)).to(positions.dtype)
+    target, shifts = target.reshape(-1), [each.reshape(-1) for each in drift or ()]
+    spare = positions.new_empty(0)
     for rows, columns in _tiles(positions):
         x, velocity, best = positions[rows, columns], velocities[rows, columns], bests[rows, columns]
-        if drift is not None:
-            x.add_(drift[1].reshape(-1)[columns])
+        gap = spare.resize_(x.shape)
+        if pulls is None:
+            own, common = swarm.uniform(f"{block.name}/{columns.start}", (2, x.shape[1]), rows).unbind(1)
+        else:
+            own, common = pulls[rows].unbind(1)
+            x.add_(shifts[1][columns])
+        velocity.mul_(inertia)
         if all(flags[rows]):
             best.copy_(x)
         else:
-            if drift is not None:
-                best.add_(drift[0].reshape(-1)[columns])
+            if shifts:
+                best.add_(shifts[0][columns])
             if any(flags[rows]):
                 torch.where(on_device[rows], x, best, out=best)
-        draws = swarm.uniform(f"{block.name}/{columns.start}", (2, x.shape[1]), rows) if pulls is None else pulls[rows]
-        # Separate products and sums: a fused multiply-add rounds by an element's place in the shard.
-        velocity.mul_(inertia)
-        if not all(flags[rows]):
-            velocity.add_((best - x).mul_(draws[:, 0] * cognitive))
-        velocity.add_((target[columns] - x).mul_(draws[:, 1] * social))
+            _pull(velocity, torch.sub(best, x, out=gap), own, cognitive)
+        _pull(velocity, torch.sub(target[columns], x, out=gap), common, social)
         x.add_(velocity)
         if block.config.bounds:
             # A particle that hits a wall stops there, or its velocity would keep it pressed against it.
-            velocity.masked_fill_((x < block.config.bounds[0]) | (x > block.config.bounds[1]), 0)
+            velocity.masked_fill_(torch.clamp(x, *block.config.bounds, out=gap) != x, 0)
+
+
+def _pull(velocity: Tensor, gap: Tensor, draws: Tensor, strength: float) -> None:
+    # A fused multiply-add rounds by an element's place in the tile. That place is fixed only in a tile of one row.
+    if gap.shape[1] >= _WIDE:
+        velocity.addcmul_(gap, draws.to(gap.dtype), value=strength)
+    else:
+        velocity.add_(gap.mul_(draws * strength))
 
 
 def _tiles(table: Tensor) -> Iterator[tuple[slice, slice]]:
     """The columns key the random draws, so their split must not depend on the number of rows."""
     size = _TILE_ON_CPU if table.is_cpu else _TILE_ELSEWHERE
-    height = max(1, size // max(1, table.shape[1]))
     for left in range(0, table.shape[1], size):
+        width = min(size, table.shape[1] - left)
+        height = 1 if table.is_cpu and width >= _WIDE else size // width
         for top in range(0, len(table), height):
             yield slice(top, top + height), slice(left, left + size)
