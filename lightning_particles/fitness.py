@@ -138,7 +138,13 @@ def resolve(
         if name := _find(wanted, logs):
             loaders = {batch.loader for _, batch in logs[name] if batch}
             return Fitness("step log", [batch for batch in batches if batch.loader in loaders], name)
-        _close_epoch(module, seat, logs)
+        try:
+            _close_epoch(module, seat, logs)
+        except Exception as error:
+            # The hook may need what only a real validation leaves, such as `callback_metrics`.
+            if wanted is not None:
+                error.add_note(f"Raised while looking for fitness={wanted!r}; validation_step logs {list(logs)}.")
+                raise
         if name := _find(wanted, logs):
             return Fitness("epoch log", batches, name)
         if wanted is None and isinstance(losses[0], Tensor) and losses[0].numel() == 1:

@@ -22,7 +22,21 @@ from lightning_particles.population.roles import Role, check_roles
 from lightning_particles.population.storage import named_tensors
 
 
-class SwarmSpecies(Species):
+class EditsConfigs:
+    """Routes `set_param_config` through `apply_param_config`, which checks an edit and can undo it."""
+
+    def set_param_config(
+        self, /, operational: bool | None = None, clone: bool | None = None, name: str | None = None, **tags: Any
+    ) -> None:
+        """Set switches and tags on the parameters under `name`. A switch left at None stays as it is."""
+        changes = vars(ParamConfig(operational, clone, **tags))
+        self.apply_param_config(lambda _, config: vars(config).update(changes), name)
+
+    def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
+        raise NotImplementedError
+
+
+class SwarmSpecies(EditsConfigs, Species):
     """A species' table, as `swarm.species[name]` gives it. While a fit runs, it refuses changes to the storage."""
 
     roles: dict[str, Role] | None = None
@@ -32,19 +46,13 @@ class SwarmSpecies(Species):
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "modules"}
 
-    def set_param_config(
-        self, /, operational: bool | None = None, clone: bool | None = None, name: str | None = None, **tags: Any
-    ) -> None:
-        changes = vars(ParamConfig(operational, clone, **tags))
-        self.apply_param_config(lambda _, config: vars(config).update(changes), name)
-
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
         def checked(param_id: int, config: ParamConfig) -> None:
             fn(param_id, config)
             if self.roles is not None:
                 check_roles(self, self.roles)
 
-        super().apply_param_config(checked if callable(fn) else fn, name)
+        Species.apply_param_config(self, checked if callable(fn) else fn, name)
 
     def get_param_id(self, parameter: nn.Parameter | str) -> int:
         """The id of a parameter, given by its name, or as an object of the swarm's or of the model that was passed."""

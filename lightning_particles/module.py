@@ -94,7 +94,8 @@ class SwarmModule(Lifecycle):
         run, trainer = self._fit, self.trainer
         run.call("on_train_batch_end", lambda each, batches, row: (each.colony.output(row), batches.of(row), batch_idx))
         last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
-        run.position = Position(trainer.current_epoch, batch_idx + 1, run.position.total + 1, last, validated=False)
+        total = trainer.fit_loop.total_batch_idx + 1
+        run.position = Position(trainer.current_epoch, batch_idx + 1, total, last, validated=False)
         interval = self._settings.every_n_steps
         if trainer.global_step // interval > self._last_step // interval:
             run.assess(scheduled=True)

@@ -207,3 +207,16 @@ def test_what_a_test_collects_stays_on_the_swarms_model():
     swarm = fitted(built(Collects))
     trainer().test(swarm, val_loader(), verbose=False)
     assert swarm.model.sizes == [8, 8, 4]
+
+
+def test_the_default_fitness_survives_an_epoch_hook_that_needs_a_real_validation():
+    class Reads(Net):
+        def validation_step(self, batch, batch_idx):
+            self.log("error", loss := self.loss(batch))
+            return loss
+
+        def on_validation_epoch_end(self):
+            self.log("doubled", 2 * self.trainer.callback_metrics["error"])
+
+    swarm = fitted(built(Reads))
+    assert val_loss(swarm.best_module()) == pytest.approx(swarm.best_fitness, rel=1e-5)

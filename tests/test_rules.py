@@ -200,3 +200,38 @@ def test_a_users_rule_reads_the_users_tags():
 def test_a_bad_coefficient_is_named(make):
     with pytest.raises((TypeError, ValueError), match=r"(inertia|social|strength|explore) must be"):
         make()
+
+
+def wide_run(rule):
+    swarm = SwarmModule(built(Noisy, 3001), 3, rule=rule, every_n_steps=2, execution="loop", seed=0)
+    trainer(max_steps=6).fit(swarm, loader(shuffle=True), val_loader())
+    return particles(swarm)
+
+
+@pytest.mark.parametrize("rule", [PSO(), PSO.classic()], ids=["default", "classic"])
+def test_tensors_wide_enough_for_tiles_of_one_row_move_alike_on_two_ranks(rule):
+    first, second = succeeding(2, wide_run, rule)
+    assert_same(first | second, wide_run(rule))
+
+
+def test_a_move_across_several_tiles_is_the_textbook_formula():
+    moves, size = Moves(), 2**17 + 99
+    swarm = SwarmModule(Bowl(size), 3, rule=PSO.classic(social=1.0), gradient=False, fitness=distance, seed=0)
+    trainer(max_steps=1, callbacks=[moves]).fit(swarm)
+    before, after = moves.before[0]["x"], moves.after[0]["x"]
+    gaps = before[(before - 1.5).square().sum(1).argmin()] - before
+    draws = ((after - before) / gaps)[gaps.abs() > 0.01]
+    assert draws.min() > -1e-4 and draws.max() < 1 and draws.mean() == pytest.approx(0.5, abs=0.01)
+    assert (after[:, -99:] != before[:, -99:]).sum() > 190
+
+
+def test_batch_hooks_run_without_gradient_steps():
+    class Counts(Bowl):
+        batches = 0
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.batches += 1
+
+    swarm = SwarmModule(Counts(), 2, gradient=False, fitness=distance)
+    trainer(max_steps=3).fit(swarm)
+    assert swarm.particle(1).batches == 3

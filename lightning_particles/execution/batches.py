@@ -16,6 +16,8 @@ from lightning_particles.execution.batching import NotVectorizable
 
 def fresh(batch: Any) -> Any:
     """A copy for one reader, since steps pop keys and scale inputs in place."""
+    if type(batch) in (list, tuple) and all(isinstance(each, Tensor) for each in batch):  # the usual case, quickly
+        return type(batch)(each.clone() for each in batch)
     return apply_to_collection(batch, Tensor, torch.clone, allow_frozen=True)
 
 

@@ -61,7 +61,7 @@ class Colony:
         self._steps: VectorizedSteps | None = None
         self._changing_buffers: frozenset[str] | None = None
         self._shown_settings = shown.settings()
-        self._outputs: list[dict[str, Any]] | dict[str, Any] = []
+        self._outputs: list[dict[str, Any]] | dict[str, Any] = {}
         if execution == "loop":
             self.fall_back("execution='loop'", quietly=True)
         elif shown.optimizers:

@@ -196,7 +196,8 @@ class SoloStrategy(internals.WrapsOptimizers):
             def full_closure() -> Any:
                 loss = closure()
                 module.on_before_optimizer_step(optimizer)
-                if module.automatic_optimization:
+                clips = trainer.gradient_clip_val or overrides(module, "configure_gradient_clipping")
+                if clips and module.automatic_optimization:
                     module.configure_gradient_clipping(
                         optimizer,
                         gradient_clip_val=trainer.gradient_clip_val,

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_particles import resume
 from lightning_particles.execution.particle_state import load_own_checkpoint
-from lightning_particles.lineage import Lineage, SwarmSpecies
+from lightning_particles.lineage import EditsConfigs, Lineage, SwarmSpecies
 from lightning_particles.particles import ParamConfig
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.run import Run
@@ -18,7 +18,7 @@ from lightning_particles.settings import Settings
 from lightning_particles.wrapper.relay import Relay
 
 
-class Results(Relay):
+class Results(Relay, EditsConfigs):
     _settings: Settings
     _run: Run | None = None
     # The population outside a fit, or on its way into one.
@@ -92,13 +92,6 @@ class Results(Relay):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The best's `forward`; during a validation, that of the weights being validated."""
         return (self._evaluated or self._show_best()).face(*args, **kwargs)
-
-    def set_param_config(
-        self, /, operational: bool | None = None, clone: bool | None = None, name: str | None = None, **tags: Any
-    ) -> None:
-        """Set switches and tags on the parameters under `name`, in every species that has such parameters."""
-        changes = vars(ParamConfig(operational, clone, **tags))
-        self.apply_param_config(lambda _, config: vars(config).update(changes), name)
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
         """Call `fn(param_id, config)` under `name`, in each species that has such parameters. An error undoes it."""
