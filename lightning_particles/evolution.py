@@ -19,7 +19,7 @@ from lightning_particles.particles import ParamConfig
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import Role, check_roles
-from lightning_particles.population.shard import Shard
+from lightning_particles.population.shard import Shard, spread
 from lightning_particles.population.storage import checksums, named_tensors
 from lightning_particles.population.world import World, as_real
 from lightning_particles.rules import Block, SwarmRule, SwarmView
@@ -144,10 +144,8 @@ class Evolution:
             tensors = dict(candidate.tensors)
             self._clamp(tensors, in_place=False)
             ready.append(self._with_search(replace(candidate, tensors=tensors)))
-        # Every rank scores them, and takes rank 0's numbers in case its hardware rounds otherwise.
-        scores = self.judge.candidates(ready).to(self.world.device if self.world.size > 1 else "cpu")
-        self.world.share([scores], 0)
-        costs = self.judge.cost(scores.cpu()).tolist()
+        share = spread(len(ready), self.world.rank, self.world.size)
+        costs = self.judge.cost(self.world.gather_rows(self.judge.candidates(ready[share.span]), share)).tolist()
         return [replace(candidate, cost=cost) for candidate, cost in zip(ready, costs, strict=True)]
 
     def completed(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -79,6 +79,8 @@ class Judge:
 
     def candidates(self, candidates: list[Candidate]) -> Tensor:
         """Their attributes may differ in the searched ones alone."""
+        if not candidates:
+            return torch.zeros(0, dtype=torch.float64)
         face, changes = self._lineage.face, [self._lineage.attributes_for(each.attributes) for each in candidates]
 
         def together() -> Tensor:

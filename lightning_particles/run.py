@@ -27,6 +27,7 @@ from lightning_particles.fitness import FitnessBatch, digest, prepared, validati
 from lightning_particles.judge import Judge
 from lightning_particles.lineage import Lineage
 from lightning_particles.observer import SwarmObserver
+from lightning_particles.population.heap import keep_freed_memory, return_freed_memory
 from lightning_particles.population.keys import derive, keyed, seed_all
 from lightning_particles.population.shard import split
 from lightning_particles.population.start import scatter
@@ -84,8 +85,10 @@ class Run:
         if self._feed is not None:
             self._feed.close()
         self.species = []
+        return_freed_memory(self.world.device.type)
 
     def build(self) -> None:
+        keep_freed_memory(self.world.device.type)
         self.species = assemble(
             self.trainer, self._lineages, self.shards, self.settings, self.seed, self.world, self.log
         )
@@ -139,7 +142,8 @@ class Run:
             self.fitness_digest += f" {each.judge.fitness.describe()}"
             if self.world.rank == 0:
                 fitness, goal = each.judge.fitness, "lower" if self.settings.mode == "min" else "higher"
-                on = f" on {len(fitness.batches)} {origin} batches" if origin else ""
+                count = len(fitness.batches)
+                on = f" on {count} {origin} batch{'es' * (count != 1)}" if origin else ""
                 console.info(f"The fitness of {each.name!r} is {fitness.describe()}{on}; {goal} is better.")
 
     def call(

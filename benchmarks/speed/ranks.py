@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,15 +31,27 @@ def _timed(size: int, steps: int) -> Timing:
     return Timing(max(times), max(warm_ups), torch.cat([torch.from_numpy(each) for each in weights]))
 
 
+def _half_alone(steps: int) -> float:
+    half = replace(CONV, particles=CONV.particles // 2)
+    return swarm_fit(half, steps, "cpu", rule=PSO(), every_n_steps=steps + 2).step
+
+
+def _unconnected(steps: int) -> Timing:
+    """What the machine allows: its cores share caches and memory."""
+    return Timing(max(on_ranks(2, partial(_half_alone, steps))), 0.0)
+
+
 def two_ranks(options: Options) -> Table:
     steps = options.steps(10)
-    timings = medians({"one rank": partial(_timed, 1, steps), "two ranks": partial(_timed, 2, steps)}, options.repeats)
+    contenders = {"one rank": partial(_timed, 1), "two ranks": partial(_timed, 2), "halves": _unconnected}
+    timings = medians({name: partial(each, steps) for name, each in contenders.items()}, options.repeats)
+    limit = Row("speed-up of two unconnected halves", timings["one rank"].step / timings.pop("halves").step)
     speed_up = Row("speed-up of two ranks", timings["one rank"].step / timings["two ranks"].step, at_least=1.7)
     note = (
         f"One-thread CPU processes with gloo on loopback; the slower rank counts. The time is for each of {steps} "
         "gradient steps, with one swarm step on one fitness batch among them."
     )
-    rows = [*time_rows(timings), speed_up, agreement(CONV, timings.values())]
+    rows = [*time_rows(timings), speed_up, limit, agreement(CONV, timings.values())]
     return Table(f"Two ranks on {CONV}", rows, note)
 
 

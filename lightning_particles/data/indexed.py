@@ -58,18 +58,20 @@ class IndexedBatches:
 
     def epoch(self, epoch: int, start: int, streams: Sequence[int] | None) -> Iterator[Batches]:
         keys = [derive(self._seed, "data", epoch, stream) for stream in streams or [-1]]
-        orders = [self._order(key, epoch) for key in keys]
-        # A sampler that buckets by length can give streams a different count; a short one starts over.
         steps = range(start, len(self._loader))
         if self._in_memory is not None:
             tensors, positions = self._in_memory
+            table, size = torch.stack([self._permutation(key) for key in keys]), self._loader.batch_size or 1
+            table = table if positions is None else positions[table]
             for step in steps:
-                indices = torch.stack([order[step] for order in orders])
-                indices = indices if positions is None else positions[indices]
-                shape = indices.shape if streams else indices.shape[1:]
-                rows = [each.index_select(0, indices.view(-1).to(each.device)).unflatten(0, shape) for each in tensors]
-                yield Batches(stacked=rows) if streams else Batches(rows)
+                indices = table[:, step * size : (step + 1) * size].reshape(-1)
+                rows = [each.index_select(0, indices.to(each.device)) for each in tensors]
+                yield (
+                    Batches(stacked=[each.unflatten(0, (len(keys), -1)) for each in rows]) if streams else Batches(rows)
+                )
             return
+        orders = [self._order(key, epoch) for key in keys]
+        # A sampler that buckets by length can give streams a different count; a short one starts over.
         self._requests.items = (
             (derive(key, step), _as_list(order[step % len(order)]))
             for step in steps
@@ -84,9 +86,12 @@ class IndexedBatches:
         loader = self._loader
         if not _is_stock(loader):
             return _listed(loader, key, epoch)
+        return _Chunks(self._permutation(key), loader.batch_size or 1)
+
+    def _permutation(self, key: int) -> Tensor:
+        loader = self._loader
         size, shuffled = len(loader.dataset), type(loader.sampler) is RandomSampler  # type: ignore[arg-type]
-        indices = torch.randperm(size, generator=torch.Generator().manual_seed(key)) if shuffled else torch.arange(size)
-        return _Chunks(indices, loader.batch_size or 1)
+        return torch.randperm(size, generator=torch.Generator().manual_seed(key)) if shuffled else torch.arange(size)
 
     def _fetcher(self) -> DataLoader:
         """One set of workers serves all particles."""

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from lightning_particles import internals
 from lightning_particles.execution.attributes import same
-from lightning_particles.execution.batching import NotVectorizable
+from lightning_particles.execution.batching import NotVectorizable, is_flat, map_tensors
 
 
 def fresh(batch: Any) -> Any:
     """A copy for one reader, since steps pop keys and scale inputs in place."""
-    if type(batch) in (list, tuple) and all(isinstance(each, Tensor) for each in batch):  # the usual case, quickly
-        return type(batch)(each.clone() for each in batch)
+    if is_flat(batch):
+        return map_tensors(torch.clone, batch)
     return apply_to_collection(batch, Tensor, torch.clone, allow_frozen=True)
 
 
@@ -34,7 +34,7 @@ class Batches:
         if self.separate is not None:
             return self.separate[row]
         if self.stacked is not None:
-            return internals.tree_map_only(Tensor, lambda tensor: tensor[row], self.stacked)
+            return map_tensors(lambda tensor: tensor[row], self.stacked)
         return self.shared
 
     def apart(self, count: int) -> Batches:
@@ -45,7 +45,7 @@ class Batches:
         if self.separate is not None:
             return Batches(separate=self.separate[rows])
         if self.stacked is not None:
-            return Batches(stacked=internals.tree_map_only(Tensor, lambda tensor: tensor[rows], self.stacked))
+            return Batches(stacked=map_tensors(lambda tensor: tensor[rows], self.stacked))
         return self
 
     def stack(self) -> Any:

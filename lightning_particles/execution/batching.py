@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,17 @@ def reason_for(error: Exception, step: str) -> str:
     return f"{step} does not run under vmap ({type(error).__name__}: {text.split('. ')[0][:160]})"
 
 
+def is_flat(tree: Any) -> bool:
+    """Whether this is a plain sequence of tensors, as most batches are. Those need no walk through a tree."""
+    return type(tree) in (list, tuple) and all(isinstance(each, Tensor) for each in tree)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    return type(tree)(map(function, tree)) if is_flat(tree) else internals.tree_map_only(Tensor, function, tree)
+
+
 @dataclass(frozen=True)
 class Level:
     """Converts between a tensor as the step sees it and the real one with a particle axis."""
@@ -45,10 +56,10 @@ class Level:
         return internals.remove_batch_dim(tensor, self.number, self.size, dim)
 
     def wrap_all(self, tree: Any) -> Any:
-        return internals.tree_map_only(Tensor, self.wrap, tree)
+        return map_tensors(self.wrap, tree)
 
     def unwrap_all(self, tree: Any) -> Any:
-        return self.unwrap(tree) if isinstance(tree, Tensor) else internals.tree_map_only(Tensor, self.unwrap, tree)
+        return map_tensors(self.unwrap, tree)
 
 
 @contextmanager

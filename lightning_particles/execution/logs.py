@@ -81,9 +81,9 @@ class TrainingLog:
             for each in columns.values()
         ]
         table = torch.stack(rows).to(wide) if rows else torch.zeros(0, 0, dtype=wide, device=self._world.device)
-        finite = table.isfinite()
-        names, totals = self._join(list(columns), torch.stack([table.where(finite, 0).sum(1), finite.sum(1)]))
-        means = dict(zip(names, (totals[0] / totals[1]).to(torch.get_default_dtype()).unbind(), strict=True))
+        table = table.nan_to_num(torch.nan, torch.nan, torch.nan)
+        names, (sums, counts) = self._join(list(columns), table.nansum(1), (table == table).sum(1))
+        means = dict(zip(names, (sums / counts).to(torch.get_default_dtype()).unbind(), strict=True))
         if means.pop(_STOP, None) is not None:
             self._trainer.should_stop = True
         loss = means.pop(LOSS, None)
@@ -93,10 +93,11 @@ class TrainingLog:
                 swarm.log(name, value, **options)
         return loss
 
-    def _join(self, names: list[str], totals: Tensor) -> tuple[list[str], Tensor]:
+    def _join(self, names: list[str], sums: Tensor, counts: Tensor) -> tuple[list[str], Sequence[Tensor]]:
         """Add up the sums and counts of all ranks. They may log different names: the last column asks to agree anew."""
         if self._world.size == 1:
-            return names, totals
+            return names, (sums, counts)
+        totals = torch.stack([sums, counts])
         while True:
             table = totals.new_zeros(3, len(self._agreed) + 1)
             new = {name: self._options[name] for name in names if name not in self._agreed}
@@ -106,7 +107,7 @@ class TrainingLog:
             *present, renew = self._world.all_reduce(table)[2].tolist()
             if not renew:
                 places = [place for place, count in enumerate(present) if count]
-                return [self._agreed[place] for place in places], table[:2, places]
+                return [self._agreed[place] for place in places], table[:2, places].unbind()
             for options in self._world.gather_objects(new):
                 self._agreed += [name for name in options if name not in self._agreed]
                 self._options = options | self._options

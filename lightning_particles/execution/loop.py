@@ -44,7 +44,6 @@ def _automatic_step(cohort: Cohort, row: int, batch: Any, batch_idx: int, update
     optimizer, accumulate = seat.optimizers[0], trainer.accumulate_grad_batches
     result: dict[str, Any] = {}
 
-    @torch.enable_grad()
     def closure() -> Tensor | None:
         if result:
             seat.take_entries()  # LBFGS calls this again, and the last values count
@@ -60,10 +59,16 @@ def _automatic_step(cohort: Cohort, row: int, batch: Any, batch_idx: int, update
         return result["loss"]
 
     if update:
-        module.optimizer_step(trainer.current_epoch, batch_idx, seat.strategy.wrapped_optimizers()[0], closure)
+        wrapped = seat.strategy.wrapped_optimizers()[0]
+        module.optimizer_step(trainer.current_epoch, batch_idx, wrapped, partial(_with_gradients, closure))
     else:
-        closure()
+        _with_gradients(closure)
     return result
+
+
+@torch.enable_grad()
+def _with_gradients(closure: Callable[[], Tensor | None]) -> Tensor | None:
+    return closure()
 
 
 @contextmanager

@@ -99,7 +99,7 @@ class StackedOptimizer:
         for name, update in self._stepped.items():
             if update.grad is not None:
                 self._leaves[name].addcmul_(update, self._factors[name])
-                update.zero_().grad = None
+                update.grad = None
 
     def give_state(self) -> None:
         """Fill the particles' own optimizers with views of the stacked state."""
@@ -116,12 +116,16 @@ class StackedOptimizer:
     def _prepare(self, name: str, group: dict[str, Any], searched_decay: Tensor | None) -> None:
         leaf, update = self._leaves[name], self._stepped[name]
         update.grad = leaf.grad
-        if leaf.grad is None or (searched_decay is None and not group["weight_decay"]):
+        if leaf.grad is None:
             return
         decay = group["weight_decay"] if searched_decay is None else searched_decay
-        if group.get("decoupled_weight_decay"):
-            leaf.mul_(1 - self._factors[name] * (group["lr"] * decay))
-        else:
+        decays = searched_decay is not None or bool(decay)
+        if decays and group.get("decoupled_weight_decay"):
+            # This decay is proportional to the rate too, so the update starts from it.
+            torch.mul(leaf, decay * -group["lr"], out=update)
+            return
+        update.zero_()
+        if decays:
             update.grad = leaf.grad + leaf * (-decay if group.get("maximize") else decay)
 
     def _forced_settings(self) -> dict[str, Any]:

@@ -44,9 +44,13 @@ def split(counts: Mapping[str, int], rank: int, world_size: int) -> dict[str, Sh
         )
     shards, first_index = {}, 0
     for name, count in counts.items():
-        each, leftover = divmod(count, world_size)
-        sizes = [each + ((other - first_index) % world_size < leftover) for other in range(world_size)]
-        rows = tuple(range(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True))
-        shards[name] = Shard(first_index, rows, rank)
+        shards[name] = spread(count, rank, world_size, first_index)
         first_index += count
     return shards
+
+
+def spread(count: int, rank: int, world_size: int, first_index: int = 0) -> Shard:
+    each, leftover = divmod(count, world_size)
+    sizes = [each + ((other - first_index) % world_size < leftover) for other in range(world_size)]
+    rows = tuple(range(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True))
+    return Shard(first_index, rows, rank)

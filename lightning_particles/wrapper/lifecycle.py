@@ -17,6 +17,7 @@ from lightning_particles.execution.colony import console
 from lightning_particles.execution.particle_state import on_cpu
 from lightning_particles.execution.seat import overrides
 from lightning_particles.facades import facades
+from lightning_particles.population.heap import return_freed_memory
 from lightning_particles.population.roles import rest_untrained
 from lightning_particles.report import report
 from lightning_particles.run import Position, Run, world_of
@@ -183,6 +184,10 @@ class _BeforeCheckpoints(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, Lifecycle):
             pl_module._end("on_validation_end")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if trainer.state.fn == "fit":
+            return_freed_memory(trainer.strategy.root_device.type)
 
 
 def global_seed() -> int | None:
