@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -93,8 +93,10 @@ class IndexedBatches:
         size, shuffled = len(loader.dataset), type(loader.sampler) is RandomSampler  # type: ignore[arg-type]
         return torch.randperm(size, generator=torch.Generator().manual_seed(key)) if shuffled else torch.arange(size)
 
-    def _fetcher(self) -> DataLoader:
+    def _fetcher(self) -> Iterable[Any]:
         """One set of workers serves all particles."""
+        if not self._loader.num_workers and not self._loader.pin_memory:
+            return map(_KeyedFetch(self._loader).__getitem__, self._requests)
         if self._workers is None:
             names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
             options = {name: getattr(self._loader, name) for name in (*names, "prefetch_factor", "persistent_workers")}

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_particles.population.shard import Shard
 
 # Elements converted to integers at a time, which bounds the temporaries of a mean.
-_CHUNK = 1 << 16
+_CHUNK = 1 << 17
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def _peak(table: Tensor, chosen: Tensor) -> Tensor:
 def _add_fixed_point(target: Tensor, table: Tensor, chosen: Tensor, scale: Tensor) -> None:
     dtype = torch.promote_types(table.dtype, torch.float32)
     factors = (chosen * scale.to(dtype))[:, None]
-    width = max(1, min(table.shape[1], (_CHUNK if table.is_cpu else _CHUNK << 8) // max(1, len(table))))
+    width = max(1, min(table.shape[1], (_CHUNK if table.is_cpu else _CHUNK << 7) // max(1, len(table))))
     # Reused, since fresh memory of this size costs more in page faults than the arithmetic does.
     scaled = table.new_empty(len(table), width, dtype=dtype)
     whole = torch.empty_like(scaled, dtype=torch.float64 if _sums_in_float64(table) else torch.int64)
