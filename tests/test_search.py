@@ -95,6 +95,21 @@ def test_another_setting_of_the_optimizer_is_searched_in_a_loop(lines):
     assert not torch.equal(swarm.particle(0).head.bias, swarm.particle(1).head.bias)
 
 
+def test_an_attribute_that_must_be_a_python_number_is_searched_in_a_loop(lines):
+    class Huber(Net):
+        def __init__(self):
+            super().__init__()
+            self.delta = 1.0
+
+        def training_step(self, batch, batch_idx):
+            return F.huber_loss(self(batch[0]), F.one_hot(batch[1], 3).float(), delta=self.delta)
+
+    swarm = SwarmModule(built(Huber), 2, init="copy", rule=None, search={"delta": Uniform(0.1, 0.5)})
+    trainer().fit(swarm, loader(), val_loader())
+    assert any("Looping" in line and "the searched 'delta' is a tensor" in line for line in lines)
+    assert not torch.equal(swarm.particle(0).head.bias, swarm.particle(1).head.bias)
+
+
 def test_a_name_that_the_step_never_reads_is_warned_of():
     with pytest.warns(UserWarning, match="'smoothing' made no difference"):
         trainer().fit(SwarmModule(built(Tunable), 2, search={"smoothing": Uniform(0, 0.3)}), loader(), val_loader())

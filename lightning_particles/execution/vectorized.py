@@ -234,7 +234,10 @@ class VectorizedSteps:
                 stack.detach().copy_(backup)
             for table, saved in zip(tables, copies, strict=True):
                 table.update(saved)
-            raise NotVectorizable(reason_for(error, "training_step")) from error
+            reason = reason_for(error, "training_step")
+            if self._tuned and not isinstance(error, NotVectorizable):
+                reason += f"; under vmap the searched {next(iter(self._cohort.tuning.attributes))!r} is a tensor"
+            raise NotVectorizable(reason) from error
         finally:
             self._router.end()
 

@@ -76,6 +76,7 @@ class Plan:
         cli = _SweepParser("sweep", args)
         self._parser = cli.parser
         self.base = self._plain(cli.config)
+        self._written = dict(flat(yaml.safe_load(self._parser.dump(cli.config, skip_none=False, skip_default=True))))
         self.options = options = SweepOptions(**cli.config.sweep.as_dict())
         for name in ("sampler", "metric", "dir"):  # the parser lets null through for any type
             if not getattr(options, name):
@@ -102,13 +103,13 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """What must stay the same for old and new trials to compare."""
         searched = dict.fromkeys(self.axes)
-        fixed = {
-            key: value
-            for key, value in flat(with_values(self.base, searched))
-            if value is not None and not key.startswith(_LOCAL_KEYS)
-        }
+        fixed = {key: value for key, value in flat(with_values(self.base, searched)) if not key.startswith(_LOCAL_KEYS)}
         space = {f"sweep.space.{key}": written for key, written in self.options.space.items()}
         return fixed | space | {"sweep.metric": self.options.metric, "sweep.mode": self.mode}
+
+    def is_default(self, key: str) -> bool:
+        """Whether this key of the fit's config has its default value."""
+        return key not in self._written and not key.startswith("sweep.")
 
     def _plain(self, config: Any) -> dict[str, Any]:
         plain = yaml.safe_load(self._parser.dump(config, skip_none=False))

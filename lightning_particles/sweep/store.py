@@ -121,12 +121,15 @@ class Store:
                 f"The study {name!r} has format {saved['format']}, but this version reads formats up to {FORMAT}; "
                 "upgrade lightning-particles."
             )
-        elif (before := saved["identity"]) != identity:
-            key = min(key for key in before.keys() | identity.keys() if before.get(key) != identity.get(key))
-            raise UsageError(
-                f"The study {name!r} was started with {key}={before.get(key)!r}, not {identity.get(key)!r}, so its "
-                "trials would not compare; undo the change, or start anew with another sweep.dir."
-            )
+        else:
+            before = saved["identity"]
+            # An argument that was added since, here, in Lightning or in the user's class, counts only if it is set.
+            keys = before.keys() | {key for key in identity if not self._plan.is_default(key)}
+            if key := min((key for key in keys if before.get(key) != identity.get(key)), default=None):
+                raise UsageError(
+                    f"The study {name!r} was started with {key}={before.get(key)!r}, not {identity.get(key)!r}, so its "
+                    "trials would not compare; undo the change, or start anew with another sweep.dir."
+                )
 
 
 def _open(plan: Plan) -> optuna.storages.BaseStorage:

@@ -1,10 +1,11 @@
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import optuna
@@ -15,6 +16,7 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 
 from lightning_particles import SwarmModule
 from lightning_particles.cli import main
+from lightning_particles.cli.errors import UsageError
 from lightning_particles.sweep import command, process, store
 from lightning_particles.sweep.keys import with_values
 from lightning_particles.sweep.plan import Plan
@@ -43,6 +45,12 @@ def trial_thread(folder):
 def _threads(monkeypatch):
     """A process takes seconds to start, so only the tests that are about processes use them."""
     monkeypatch.setattr(command, "trial_process", trial_thread)
+
+
+@pytest.fixture(autouse=True)
+def _importable_model(_project):
+    """The command does this, but some tests make a Plan without it."""
+    sys.path.append(os.getcwd())
 
 
 def grid(space):
@@ -92,6 +100,57 @@ def test_a_failed_trial_is_recorded_and_not_repeated(capsys):
     assert "model.particles=3, not 4" in refusal(capsys, *args, "--model.particles=4")
     study().set_user_attr("lightning_particles", {"format": 2})
     assert "upgrade" in refusal(capsys, *args)
+
+
+def test_a_format_1_store_opens_and_goes_on():
+    """The fixture is a dump of three trials of this grid, with its host and folder names made neutral."""
+    FOLDER.mkdir(parents=True)
+    with closing(sqlite3.connect(FOLDER / "study.db")) as database:
+        database.executescript((ROOT / "tests/fixtures/sweep_format_1.sql").read_text())
+    main(["sweep", *grid("{model.model.offset: [0, 10], model.model.trouble: [none, raise]}")])
+    assert states() == ["COMPLETE", "FAIL", "COMPLETE", "FAIL"]
+    first, _, third, last = study().trials
+    assert third.value == pytest.approx(first.value + 10, abs=1e-4)
+    assert last.params == {"model.model.offset": 10, "model.model.trouble": "raise"}
+
+
+@pytest.mark.parametrize(
+    ("key", "argument"),
+    [
+        ("model.fitness_batches", "--model.fitness_batches=2"),
+        ("trainer.max_steps", "--trainer.max_steps=3"),
+        ("model.model.init_args.width", "--model.model.width=5"),
+        ("model.rule.init_args.social", "--model.rule.social=0.1"),
+    ],
+)
+def test_an_argument_newer_than_the_study_is_accepted_at_its_default_only(key, argument):
+    args = [*grid("{model.model.offset: [0, 1]}"), "--model.rule=PSO"]
+    FOLDER.mkdir(parents=True)
+    saved = store.Store(Plan(args)).study.user_attrs["lightning_particles"]
+    del saved["identity"][key]
+    study().set_user_attr("lightning_particles", saved)
+    assert store.Store(Plan(args)).claim().params == {"model.model.offset": 0}
+    with pytest.raises(UsageError, match=f"started with {key}="):
+        store.Store(Plan([*args, argument]))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (["--model.fitness_batches=null"], []),
+        ([], ["--model.fitness_batches=null"]),
+        (["--trainer.max_steps=3"], []),
+        ([], ["--model.param_config={'net.0.*': {operational: false}}"]),
+        ([], ["--model.rule=PBT"]),
+        ([], ["--model.rule.social=0.1"]),
+    ],
+)
+def test_a_changed_fit_is_refused(before, after):
+    args = grid("{model.model.offset: [0, 1]}")
+    FOLDER.mkdir(parents=True)
+    store.Store(Plan([*args, *before]))
+    with pytest.raises(UsageError, match="would not compare"):
+        store.Store(Plan([*args, *after]))
 
 
 def test_a_sweep_with_no_complete_trial_fails(capsys):
