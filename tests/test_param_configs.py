@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_particles import PSO, Particle, PullToBest, SwarmModule
+from lightning_particles.internals import is_batched
 from lightning_particles.observer import SwarmObserver
 from tests.support.basics import Net, assert_same, built, loader, particles, val_loader, val_loss
 from tests.support.ranks import succeeding, trainer
@@ -124,6 +125,41 @@ class Head(Particle):
 
     def forward(self, x):
         return self.linear(x)
+
+
+FEATURES_WERE_BATCHED = []
+
+
+class OverBatchNorm(Net):
+    def __init__(self):
+        super().__init__()
+        self.body.insert(1, nn.BatchNorm1d(7))
+        self.body[1].running_mean.normal_()
+        self.body.requires_grad_(False).eval()
+
+    def forward(self, x):
+        features = self.body(x)
+        FEATURES_WERE_BATCHED.append(is_batched(features))
+        return self.head(features)
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.5])
+def test_a_frozen_backbone_runs_once_while_its_statistics_agree(shift):
+    def run(execution):
+        swarm = SwarmModule(
+            built(OverBatchNorm),
+            3,
+            every_n_steps=4,
+            init=lambda module, index: module.body[1].running_mean.add_(shift * (index == 2)),
+            execution=execution,
+            seed=0,
+        )
+        trainer().fit(swarm, loader(), val_loader())
+        return particles(swarm), swarm.best_fitness
+
+    FEATURES_WERE_BATCHED.clear()
+    assert_same(run("vectorized"), run("loop"), exact=False)
+    assert any(FEATURES_WERE_BATCHED) == bool(shift)
 
 
 def test_configs_come_from_particle_submodules_methods_and_checkpoints_and_the_model_is_left_untouched():

@@ -83,6 +83,17 @@ def _pool2d(pool: Callable[..., Tensor], level: Level, input: Tensor, *args: Any
     return _unfold(level, pool(_fold(level, input), *args, **kwargs))
 
 
+def _batch_norm(level: Level, input: Tensor, running_mean: Any, running_var: Any, **options: Any) -> Any:
+    # Each particle has its own statistics, even in a frozen backbone. While they agree, it runs once for all.
+    shared = not any(is_batched(each) for each in (input, *options.values()) if isinstance(each, Tensor))
+    if options["training"] or not shared or running_mean is None or running_var is None:
+        return NotImplemented
+    stacks = [level.unwrap(running_mean), level.unwrap(running_var)]
+    if any(stack.requires_grad or not torch.equal(stack[1:], stack[:-1]) for stack in stacks):
+        return NotImplemented
+    return F.batch_norm(input, stacks[0][0], stacks[1][0], **options)
+
+
 def _cross_entropy(level: Level, input: Tensor, target: Tensor, label_smoothing: Any = 0.0, **options: Any) -> Any:
     if isinstance(label_smoothing, Tensor):
         # A searched value. The loss is linear in it.
@@ -129,6 +140,7 @@ def _requires_grad(level: Level, tensor: Tensor) -> Any:
 _KERNELS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
     F.conv2d: _conv2d,
+    F.batch_norm: _batch_norm,
     F.embedding: _embedding,
     F.cross_entropy: _cross_entropy,
     Tensor.view: _view,
