@@ -62,6 +62,11 @@ class Evolution:
     def name(self) -> str:
         return self.lineage.name
 
+    @property
+    def deaths(self) -> int:
+        """Between a scoring and its move: the restarts so far, and those that the move will make."""
+        return self.restarts + int(self.fitness.isnan().sum())
+
     def trained_names(self) -> set[str]:
         """The parameters that gradient steps move."""
         optimized = {id(each) for group in self.colony.shown.groups for each in group["params"]}

@@ -18,7 +18,7 @@ def report(trainer: Trainer, species: Sequence[Evolution], best_fitness: float) 
         "swarm/best_fitness": best_fitness,
         "swarm/mean_fitness": float(fitness.nanmean()),
         "swarm/worst_fitness": float(fitness[costs.masked_fill(fitness.isnan(), -torch.inf).argmax()]),
-        "swarm/restarts": float(sum(each.restarts + int(each.fitness.isnan().sum()) for each in species)),
+        "swarm/restarts": float(sum(each.deaths for each in species)),
     }
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
     trainer.progress_bar_metrics["swarm/best_fitness"] = best_fitness

@@ -46,13 +46,13 @@ class Settings:
 
     def __post_init__(self) -> None:
         for count in self.particles.values():
-            _check_count("particles", count)
+            check_count("particles", count)
         for rule in self.rule.values():
             if not isinstance(rule, SwarmRule | Unsaved | None) or type(rule) is SwarmRule:
                 raise TypeError(f"rule must be an instance of a SwarmRule, such as PSO(), or None; got {rule!r}.")
-        _check_count("every_n_steps", self.every_n_steps)
+        check_count("every_n_steps", self.every_n_steps)
         if self.fitness_batches is not None:
-            _check_count("fitness_batches", self.fitness_batches)
+            check_count("fitness_batches", self.fitness_batches)
         if not (isinstance(self.fitness, str | Unsaved | None) or callable(self.fitness)) or self.fitness == "":
             raise TypeError(f"fitness must be a logged name, a function (module, batch) or None; got {self.fitness!r}.")
         _check_choice("mode", self.mode, ("min", "max"))
@@ -165,7 +165,7 @@ def _remedy(model: Any) -> str:
     return "wrap it in one that defines training_step and configure_optimizers"
 
 
-def _check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if value < 1:

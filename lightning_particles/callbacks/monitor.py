@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -18,6 +17,7 @@ from lightning_particles.callbacks.health import Health
 from lightning_particles.callbacks.paths import Paths
 from lightning_particles.callbacks.sketch import Sketch, sketch
 from lightning_particles.evolution import Evolution
+from lightning_particles.settings import check_count
 
 
 @dataclass
@@ -40,10 +40,7 @@ class SwarmMonitor(SwarmCallback):
     """
 
     def __init__(self, every_n_swarm_steps: int = 1) -> None:
-        if isinstance(every_n_swarm_steps, bool) or not isinstance(every_n_swarm_steps, numbers.Integral):
-            raise TypeError(f"every_n_swarm_steps must be a whole number, got {every_n_swarm_steps!r}.")
-        if every_n_swarm_steps < 1:
-            raise ValueError(f"every_n_swarm_steps={every_n_swarm_steps} is too few; use every_n_swarm_steps>=1.")
+        check_count("every_n_swarm_steps", every_n_swarm_steps)
         self.every_n_swarm_steps: int = int(every_n_swarm_steps)
         self._forget()
 
@@ -135,8 +132,7 @@ class SwarmMonitor(SwarmCallback):
 
 def _standing(species: Evolution) -> dict[str, float]:
     view, alive = species.view, _alive(species.fitness)
-    # As in `swarm/restarts`, a particle counts from the scoring that finds it dead.
-    values = {"restarts": float(species.restarts + len(species.fitness) - len(alive))}
+    values = {"restarts": float(species.deaths)}
     if view is None:
         return values
     sign = float(species.judge.cost(alive.new_ones(())))

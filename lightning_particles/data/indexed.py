@@ -61,10 +61,10 @@ class IndexedBatches:
         steps = range(start, len(self._loader))
         if self._in_memory is not None:
             tensors, positions = self._in_memory
-            table, size = torch.stack([self._permutation(key) for key in keys]), self._loader.batch_size or 1
-            table = table if positions is None else positions[table]
+            table = torch.stack([self._permutation(key) for key in keys])
+            chunks = _Chunks(table if positions is None else positions[table], self._loader.batch_size or 1)
             for step in steps:
-                indices = table[:, step * size : (step + 1) * size].reshape(-1)
+                indices = chunks[step].reshape(-1)
                 rows = [each.index_select(0, indices.to(each.device)) for each in tensors]
                 yield (
                     Batches(stacked=[each.unflatten(0, (len(keys), -1)) for each in rows]) if streams else Batches(rows)
@@ -89,8 +89,7 @@ class IndexedBatches:
         return _Chunks(self._permutation(key), loader.batch_size or 1)
 
     def _permutation(self, key: int) -> Tensor:
-        loader = self._loader
-        size, shuffled = len(loader.dataset), type(loader.sampler) is RandomSampler  # type: ignore[arg-type]
+        size, shuffled = len(self._loader.dataset), shuffles(self._loader)  # type: ignore[arg-type]
         return torch.randperm(size, generator=torch.Generator().manual_seed(key)) if shuffled else torch.arange(size)
 
     def _fetcher(self) -> Iterable[Any]:
@@ -112,14 +111,16 @@ class IndexedBatches:
 
 
 class _Chunks(Sequence[Tensor]):
+    """The batches along the last axis of some indices."""
+
     def __init__(self, indices: Tensor, size: int) -> None:
         self._indices, self._size = indices, size
 
     def __len__(self) -> int:
-        return -(-len(self._indices) // self._size)
+        return -(-self._indices.shape[-1] // self._size)
 
     def __getitem__(self, step: Any) -> Any:
-        return self._indices[step * self._size : (step + 1) * self._size]
+        return self._indices[..., step * self._size : (step + 1) * self._size]
 
 
 class _Requests:

@@ -6,6 +6,7 @@ import copy
 import difflib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
@@ -92,22 +93,32 @@ class Species:
         """
         if not callable(fn):
             raise TypeError(f"fn must be a function of (param_id, config), got {fn!r}.")
-        before = [dict(vars(config)) for config in self.configs]
-        for param_id in self.select(name):
-            try:
-                fn(param_id, self.configs[param_id])
-            except BaseException as error:
-                for config, state in zip(self.configs, before, strict=True):
-                    vars(config).clear()
-                    vars(config).update(state)
-                error.add_note(f"Raised for the parameter {self.names[param_id]!r}; no config was changed.")
-                raise
+        with undone_on_error(self.configs):
+            for param_id in self.select(name):
+                try:
+                    fn(param_id, self.configs[param_id])
+                except BaseException as error:
+                    error.add_note(f"Raised for the parameter {self.names[param_id]!r}; no config was changed.")
+                    raise
 
     def _ids_by_name(self) -> dict[str, int]:
         return {name: param_id for param_id, name in enumerate(self.names)} | self.aliases
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.names)} parameters)"
+
+
+@contextmanager
+def undone_on_error(configs: Sequence[ParamConfig]) -> Iterator[None]:
+    """Put the configs back as they were if the block raises."""
+    before = [dict(vars(config)) for config in configs]
+    try:
+        yield
+    except BaseException:
+        for config, state in zip(configs, before, strict=True):
+            vars(config).clear()
+            vars(config).update(state)
+        raise
 
 
 def share_table(module: nn.Module, species: Species) -> None:

@@ -80,7 +80,7 @@ class Lifecycle(Persistence):
             assert self._parked is not None
             resume.restore(run, self._parked)
         else:
-            if any(lineage.result for lineage in self._lineages.values()) and self.trainer.is_global_zero:
+            if self._has_best() and self.trainer.is_global_zero:
                 console.info("The particles of the earlier fit are not all here, so new ones start around its best.")
             run.scatter()
         for each in run.species:

@@ -43,7 +43,7 @@ class Persistence(Results):
     def get_extra_state(self) -> dict[str, Any]:
         """This is how the result of a spawned fit reaches the launching process."""
         self._note_paths()
-        scored = any(lineage.result for lineage in self._lineages.values())
+        scored = self._has_best()
         return {
             "mode": self._settings.mode,
             "best_species": self.best_species if scored else None,

@@ -12,6 +12,7 @@ from lightning_particles import resume
 from lightning_particles.execution.particle_state import load_own_checkpoint
 from lightning_particles.lineage import EditsConfigs, Lineage, SwarmSpecies
 from lightning_particles.particles import ParamConfig
+from lightning_particles.particles.species import undone_on_error
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.run import Run
 from lightning_particles.settings import Settings
@@ -104,15 +105,9 @@ class Results(Relay, EditsConfigs):
                 errors.append(error)
         if not tables:
             raise errors[0]
-        before = [(vars(config), dict(vars(config))) for table in tables for config in table.configs]
-        try:
+        with undone_on_error([config for table in tables for config in table.configs]):
             for table in tables:
                 table.apply_param_config(fn, name)
-        except BaseException:
-            for fields, saved in before:
-                fields.clear()
-                fields.update(saved)
-            raise
 
     def get_param_id(self, parameter: nn.Parameter | str) -> int:
         """The id of a parameter in its species, given by its name or as the object in the model that was passed."""
@@ -123,6 +118,9 @@ class Results(Relay, EditsConfigs):
             except ValueError:
                 continue
         return last.get_param_id(parameter)
+
+    def _has_best(self) -> bool:
+        return any(lineage.result for lineage in self._lineages.values())
 
     def _best(self, species: str | None = None) -> tuple[Lineage, Candidate]:
         if species is not None and species not in self._lineages:
@@ -137,8 +135,7 @@ class Results(Relay, EditsConfigs):
         """Before any fit, that is the first species as it was passed."""
         for lineage in self._lineages.values():
             lineage.show(lineage.result)
-        scored = any(lineage.result for lineage in self._lineages.values())
-        return self._best()[0] if scored else next(iter(self._lineages.values()))
+        return self._best()[0] if self._has_best() else next(iter(self._lineages.values()))
 
     def _note_paths(self) -> None:
         for each in self._run.species if self._run and self._run.started else ():
