@@ -1,12 +1,12 @@
 """Hybrid gradient and swarm training for PyTorch Lightning. Importing it registers the strategy "particle_ddp"."""
 
 from lightning_particles.callbacks import SpeciesConfigLogger, SwarmMonitor
-from lightning_particles.checkpoint import load_best
-from lightning_particles.module import SwarmModule
 from lightning_particles.particles import ParamConfig, Particle
 from lightning_particles.rules import PBT, PSO, PullToBest, PullToMean, Schedule, SwarmRule
-from lightning_particles.search import LogUniform, Uniform
-from lightning_particles.strategy import ParticleDDPStrategy
+from lightning_particles.search.space import LogUniform, Uniform
+from lightning_particles.swarm.checkpoint import load_best
+from lightning_particles.swarm.module import SwarmModule
+from lightning_particles.swarm.strategy import ParticleDDPStrategy
 
 __all__ = [
     "PBT",

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from lightning_particles.population import heap
+from lightning_particles.runtime import heap
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lightning_particles import PSO, Particle, PullToBest, SwarmModule
-from lightning_particles.internals import is_batched
-from lightning_particles.observer import SwarmObserver
+from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.runtime.pytorch import is_batched
 from tests.support.basics import Net, assert_same, built, loader, particles, val_loader, val_loss
 from tests.support.ranks import succeeding, trainer
 

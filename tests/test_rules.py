@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_particles import PBT, PSO, LogUniform, PullToBest, PullToMean, Schedule, SwarmModule, SwarmRule, rules
-from lightning_particles.observer import SwarmObserver
+from lightning_particles.fit.observer import SwarmObserver
 from lightning_particles.rules import SwarmView
 from tests.support.basics import Bowl, Noisy, assert_same, built, distance, loader, particles, val_loader, val_loss
 from tests.support.ranks import succeeding, trainer

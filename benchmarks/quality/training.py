@@ -18,7 +18,7 @@ from benchmarks.quality.data import Data, Pair
 from benchmarks.quality.models import Classifier, mlp
 from benchmarks.quality.task import PARTICLES, Outcome
 from lightning_particles import SwarmModule
-from lightning_particles.settings import DEFAULT_INTERVAL
+from lightning_particles.fit.settings import DEFAULT_INTERVAL
 
 BATCH_SIZE = 64
 

@@ -18,8 +18,8 @@ from benchmarks.speed.ours import check_path
 from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import in_turn, make_trainer, now
 from lightning_particles import PSO, SwarmModule
-from lightning_particles.evolution import Evolution
-from lightning_particles.observer import SwarmObserver
+from lightning_particles.fit.island import Evolution
+from lightning_particles.fit.observer import SwarmObserver
 
 PARTICLES = 16
 

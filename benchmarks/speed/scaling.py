@@ -12,7 +12,7 @@ from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import medians, time_rows
 from benchmarks.speed.workloads import CLASSES, MEDIUM, mlp_workload
 from lightning_particles import PSO
-from lightning_particles.settings import DEFAULT_INTERVAL
+from lightning_particles.fit.settings import DEFAULT_INTERVAL
 
 # 74,410 parameters, where M has 7,434.
 _WIDE = mlp_workload("wide", (40, 248, 248, CLASSES), MEDIUM.particles, MEDIUM.batch_size, MEDIUM.steps)

@@ -17,8 +17,8 @@ from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import in_turn, make_trainer, now
 from benchmarks.speed.workloads import MEDIUM, ValidatedClassifier
 from lightning_particles import SwarmModule
-from lightning_particles.evolution import Evolution
-from lightning_particles.observer import SwarmObserver
+from lightning_particles.fit.island import Evolution
+from lightning_particles.fit.observer import SwarmObserver
 
 _TRAINING_BATCHES, _VALIDATION_EXAMPLES = 150, 1000
 

@@ -19,9 +19,9 @@ from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import make_trainer
 from benchmarks.speed.workloads import MEDIUM, Classifier
 from lightning_particles import SwarmModule
-from lightning_particles.evolution import Evolution
-from lightning_particles.observer import SwarmObserver
-from lightning_particles.settings import DEFAULT_INTERVAL
+from lightning_particles.fit.island import Evolution
+from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.settings import DEFAULT_INTERVAL
 
 _POPULATIONS = (8, 64)
 _FEW_COPIES = 5

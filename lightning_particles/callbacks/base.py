@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 from typing_extensions import override
 
-from lightning_particles.module import SwarmModule
-from lightning_particles.observer import SwarmObserver
+from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.runtime.lightning import LightningModule, TensorBoardLogger, Trainer
+from lightning_particles.swarm.module import SwarmModule
 
 
 class SwarmCallback(SwarmObserver):

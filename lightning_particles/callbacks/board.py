@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_particles.callbacks.base import boards
+from lightning_particles.runtime.lightning import Trainer
 
 _BINS = 30
 _FIRST_COLUMNS = ("particles", "rule", "every_n_steps")

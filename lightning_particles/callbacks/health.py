@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_particles.callbacks.sketch import Sketch
-from lightning_particles.evolution import Evolution
+from lightning_particles.fit.island import Evolution
+from lightning_particles.runtime.lightning import rank_zero_warn
 
 # Particles count as one when their spread is below this share of the way that their mean went since the last move.
 _COLLAPSED = 1e-3

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
@@ -16,8 +15,9 @@ from lightning_particles.callbacks.board import add_histogram, declare_metric
 from lightning_particles.callbacks.health import Health
 from lightning_particles.callbacks.paths import Paths
 from lightning_particles.callbacks.sketch import Sketch, sketch
-from lightning_particles.evolution import Evolution
-from lightning_particles.settings import check_count
+from lightning_particles.fit.island import Evolution
+from lightning_particles.fit.settings import check_count
+from lightning_particles.runtime.lightning import LightningModule, Trainer
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_particles.evolution import Evolution
+from lightning_particles.fit.island import Evolution
 from lightning_particles.population.keys import derive, uniform_rows
 from lightning_particles.population.world import as_rows, widest_float
 

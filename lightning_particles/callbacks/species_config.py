@@ -10,14 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch import Trainer
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_particles.callbacks import markdown
 from lightning_particles.callbacks.base import SwarmCallback, tag, writers
-from lightning_particles.evolution import Evolution
+from lightning_particles.fit.island import Evolution
+from lightning_particles.runtime.lightning import Trainer, get_filesystem
 
 _FILE_NAME = "species_config.json"
 # An array with more numbers than this, such as a mask, is shown by its shape.

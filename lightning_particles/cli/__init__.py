@@ -16,13 +16,13 @@ __all__ = ["main"]
 
 # Each command's module, the extra that it needs, and its line in --help.
 _COMMANDS = {
-    "fit": ("cli.training", "cli", "train a swarm from a config"),
-    "validate": ("cli.training", "cli", "validate the best model of a checkpoint"),
-    "test": ("cli.training", "cli", "test the best model of a checkpoint"),
-    "predict": ("cli.training", "cli", "predict with the best model of a checkpoint"),
+    "fit": ("training", "cli", "train a swarm from a config"),
+    "validate": ("training", "cli", "validate the best model of a checkpoint"),
+    "test": ("training", "cli", "test the best model of a checkpoint"),
+    "predict": ("training", "cli", "predict with the best model of a checkpoint"),
     "sweep": ("sweep.command", "sweep", "search config keys, with one fit for each trial"),
     "export": ("export", None, "write the best model as a checkpoint of its own class"),
-    "demo": ("cli.demo", "demo", "train and test on handwritten digits, on two ranks"),
+    "demo": ("demo", "demo", "train and test on handwritten digits, on two ranks"),
 }
 _PARSER_PACKAGES = ("jsonargparse", "docstring_parser", "typeshed_client")
 _EXTRAS = {"cli": _PARSER_PACKAGES, "sweep": (*_PARSER_PACKAGES, "optuna"), "demo": (*_PARSER_PACKAGES, "sklearn")}
@@ -40,7 +40,7 @@ def main(args: Sequence[str] | None = None) -> None:
         # So that a config can name a class in the user's own folder, as it can under `python -m`.
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
-        importlib.import_module(f"lightning_particles.{module}").run(command, args[1:])
+        importlib.import_module(f"{__name__}.{module}").run(command, args[1:])
 
 
 def _parser() -> argparse.ArgumentParser:

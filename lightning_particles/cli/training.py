@@ -18,7 +18,7 @@ import lightning_particles.demos  # noqa: F401 - a short class name is looked up
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.messages import condense
 from lightning_particles.cli.parser import ConfigParser
-from lightning_particles.module import SwarmModule
+from lightning_particles.swarm.module import SwarmModule
 
 _EVALUATIONS = ("validate", "test", "predict")
 

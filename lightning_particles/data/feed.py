@@ -7,19 +7,16 @@ from itertools import chain, count, islice
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.data import sized_len
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_particles import internals
+from lightning_particles.data.batches import Batches, fresh
 from lightning_particles.data.indexed import IndexedBatches, obstacle, shuffles
-from lightning_particles.execution.attributes import same
-from lightning_particles.execution.batches import Batches, fresh
-from lightning_particles.execution.colony import console
-from lightning_particles.execution.seat import alone
 from lightning_particles.population.keys import derive, seed_all
+from lightning_particles.replica.attributes import same
+from lightning_particles.replica.seat import alone
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.lightning import CombinedLoader, Trainer, is_overridden, sized_len
+from lightning_particles.steps.stepper import console
 
 # The length of an epoch when there is no data.
 STEPS_WITHOUT_DATA = 100
@@ -77,7 +74,7 @@ class Feed:
         return getattr(self.loader, name)
 
     def __len__(self) -> int:
-        length = internals.combined_length(self._combined)
+        length = lightning.combined_length(self._combined)
         if length is None:
             raise TypeError("The training loader has no length.")
         return length
@@ -108,13 +105,13 @@ class Feed:
     def _transferred(self, batches: Batches, streams: Sequence[int], batch_idx: int) -> Batches:
         trainer = self._trainer
         if batches.stacked is not None and not self._transforms:
-            return Batches(stacked=internals.transfer_batch(trainer, batches.stacked))
+            return Batches(stacked=lightning.transfer_batch(trainer, batches.stacked))
         moved = []
         for row, stream in enumerate(streams):
             if self._transforms:
                 key = derive(self._seed, "transfer", trainer.current_epoch, batch_idx, stream)
                 seed_all(key, trainer.strategy.root_device)
-            moved.append(internals.transfer_batch(trainer, batches.of(row)))
+            moved.append(lightning.transfer_batch(trainer, batches.of(row)))
         return Batches(separate=moved)
 
     def sample(self) -> list[Any]:
@@ -161,8 +158,8 @@ class Feed:
     def _passes(self, epoch: int, first: int = 0) -> Iterator[Batches]:
         seed_all(derive(self._seed, "data", epoch), _CPU)
         for loader in self._combined.flattened:
-            internals.set_sampler_epoch(loader, epoch)
-            internals.seed_workers_as_rank_zero(loader)
+            lightning.set_sampler_epoch(loader, epoch)
+            lightning.seed_workers_as_rank_zero(loader)
         # A data set that shards itself by rank must not: every rank needs all the data.
         with alone(self._trainer):
             iterator = iter(self._combined)

@@ -18,7 +18,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from lightning_particles.execution.batches import Batches
+from lightning_particles.data.batches import Batches
 from lightning_particles.population.keys import derive, keyed, seed_all
 
 _CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.hparams import metadata
 
 from lightning_particles import LogUniform, PullToBest, SwarmModule, SwarmMonitor, SwarmRule
-from lightning_particles.observer import SwarmObserver
+from lightning_particles.fit.observer import SwarmObserver
 from tests.callbacks.events import Events, fit
 from tests.support.basics import Bowl, Net, distance
 

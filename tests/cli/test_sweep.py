@@ -17,10 +17,10 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 from lightning_particles import SwarmModule
 from lightning_particles.cli import main
 from lightning_particles.cli.errors import UsageError
-from lightning_particles.sweep import command, process, store
-from lightning_particles.sweep.keys import with_values
-from lightning_particles.sweep.plan import Plan
-from lightning_particles.sweep.trial import run_trial
+from lightning_particles.cli.sweep import command, process, store
+from lightning_particles.cli.sweep.keys import with_values
+from lightning_particles.cli.sweep.plan import Plan
+from lightning_particles.cli.sweep.trial import run_trial
 from tests.cli.helpers import ROOT, assert_same_weights, fit, refusal
 from tests.cli.my_model import Line
 

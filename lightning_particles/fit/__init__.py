@@ -1,0 +1,1 @@
+"""The algorithm, and what it keeps."""

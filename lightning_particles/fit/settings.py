@@ -1,0 +1,176 @@
+"""The arguments of `SwarmModule`: checked, and written to and read from checkpoints."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_particles import rules
+from lightning_particles.fitness.sources import FitnessFunction
+from lightning_particles.population.start import INITS, Init
+from lightning_particles.rules import SwarmRule
+from lightning_particles.runtime.lightning import LightningModule
+from lightning_particles.search.space import Distribution, LogUniform, Uniform
+
+DEFAULT_SPECIES = "model"
+DEFAULT_INTERVAL = 50
+# The classes that a checkpoint may name. Loading one never imports anything.
+_KNOWN = {kind.__name__: kind for kind in (*(getattr(rules, name) for name in rules.__all__), Uniform, LogUniform)}
+
+
+@dataclass(frozen=True)
+class Unsaved:
+    """Stands for a function or class of the user's, which a checkpoint does not hold."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    particles: dict[str, int]
+    rule: dict[str, SwarmRule | None]
+    every_n_steps: int
+    fitness: str | FitnessFunction | None
+    mode: str
+    fitness_batches: int | None
+    gradient: bool
+    init: Init
+    batches: str
+    search: dict[str, Distribution]
+    execution: str
+    seed: int | None
+
+    def __post_init__(self) -> None:
+        for count in self.particles.values():
+            check_count("particles", count)
+        for rule in self.rule.values():
+            if not isinstance(rule, SwarmRule | Unsaved | None) or type(rule) is SwarmRule:
+                raise TypeError(f"rule must be an instance of a SwarmRule, such as PSO(), or None; got {rule!r}.")
+        check_count("every_n_steps", self.every_n_steps)
+        if self.fitness_batches is not None:
+            check_count("fitness_batches", self.fitness_batches)
+        if not (isinstance(self.fitness, str | Unsaved | None) or callable(self.fitness)) or self.fitness == "":
+            raise TypeError(f"fitness must be a logged name, a function (module, batch) or None; got {self.fitness!r}.")
+        _check_choice("mode", self.mode, ("min", "max"))
+        if self.mode == "max" and self.fitness is None:
+            raise ValueError(
+                "mode='max' would maximise the default fitness, a loss; also pass fitness='<logged name>'."
+            )
+        if not isinstance(self.gradient, bool):
+            raise TypeError(f"gradient must be True or False, got {self.gradient!r}.")
+        if not callable(self.init) and not isinstance(self.init, Unsaved):
+            _check_choice("init", self.init, INITS, " or a function (module, index)")
+        _check_choice("batches", self.batches, ("own", "shared"))
+        _check_choice("execution", self.execution, ("auto", "vectorized", "loop"))
+        if not isinstance(self.search, Mapping):
+            raise TypeError(f"search must be a dict such as {{'lr': LogUniform(1e-4, 1e-1)}}, got {self.search!r}.")
+        for name, values in self.search.items():
+            if (
+                not isinstance(name, str)
+                or not isinstance(values, Distribution | Unsaved)
+                or type(values) is Distribution
+            ):
+                raise TypeError(
+                    f"search[{name!r}] must be Uniform(low, high) or LogUniform(low, high), got {values!r}."
+                )
+        if self.seed is not None and (isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral)):
+            raise TypeError(f"seed must be a whole number or None, got {self.seed!r}.")
+        if not self.gradient and not any(self.rule.values()):
+            raise ValueError("With gradient=False and rule=None nothing would move; pass a rule, such as PSO().")
+
+    def encoded(self) -> dict[str, Any]:
+        return {field.name: encode(getattr(self, field.name)) for field in dataclasses.fields(self)}
+
+    def check_complete(self) -> None:
+        for name in ("rule", "fitness", "init", "search"):
+            value = getattr(self, name)
+            for each in value.values() if isinstance(value, Mapping) else (value,):
+                if isinstance(each, Unsaved):
+                    raise ValueError(
+                        f"The checkpoint could not hold your {name} ({each.name}); "
+                        f"to train on, pass {name}= to load_from_checkpoint again."
+                    )
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """A flat view for loggers."""
+        flat: dict[str, Any] = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name in ("particles", "rule") and len(value) == 1:
+                (value,) = value.values()
+            for key, each in value.items() if isinstance(value, dict) else [(None, value)]:
+                shown = each if isinstance(each, int | float | str) else getattr(each, "__name__", None) or repr(each)
+                flat[field.name if key is None else f"{field.name}/{key}"] = shown
+        return flat
+
+
+def species_of(model: Any) -> dict[str, LightningModule]:
+    models = dict(model) if isinstance(model, Mapping) else {DEFAULT_SPECIES: model}
+    if not models:
+        raise ValueError("model is an empty dict; pass a LightningModule, or {species name: LightningModule}.")
+    for name, each in models.items():
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(f"The species name {name!r} in model must be a string without dots.")
+        if not isinstance(each, LightningModule):
+            raise TypeError(f"model must be a LightningModule, got {type(each).__name__}; {_remedy(each)}.")
+    if len({each.automatic_optimization for each in models.values()}) > 1:
+        raise ValueError("The species in model mix automatic and manual optimization; fit the two kinds separately.")
+    return models
+
+
+def per_species(argument: str, value: Any, names: list[str]) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(names, value)
+    if set(value) != set(names):
+        raise ValueError(f"{argument} has the keys {list(value)}, but the species are {names}; give one for each.")
+    return {name: value[name] for name in names}
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, bool | str | None):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, tuple | list):
+        return [encode(item) for item in value]
+    if isinstance(value, Mapping):
+        return {"items": {key: encode(item) for key, item in value.items()}}
+    if _KNOWN.get(type(value).__name__) is type(value):
+        return {"class": type(value).__name__, "fields": {key: encode(item) for key, item in vars(value).items()}}
+    return {"unsaved": value.name if isinstance(value, Unsaved) else getattr(value, "__name__", type(value).__name__)}
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "unsaved" in value:
+        return Unsaved(value["unsaved"])
+    items = {key: decode(item) for key, item in value["fields" if "class" in value else "items"].items()}
+    return _KNOWN[value["class"]](**items) if "class" in value else items
+
+
+def _remedy(model: Any) -> str:
+    if isinstance(model, type):
+        return f"pass an instance, as in {model.__name__}()"
+    if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
+        return "subclass lightning.LightningModule, not pytorch_lightning's"
+    if hasattr(model, "_orig_mod"):
+        return "compile its submodules in place of the whole"
+    return "wrap it in one that defines training_step and configure_optimizers"
+
+
+def check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, got {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name}={value} is too few; use {name}>=1.")
+
+
+def _check_choice(name: str, value: Any, choices: tuple[str, ...], more: str = "") -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}{more}; got {value!r}.")

@@ -1,0 +1,1 @@
+"""What the fitness is, and how weights are scored."""

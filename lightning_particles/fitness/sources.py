@@ -1,0 +1,247 @@
+"""What the fitness is, and the fixed batches on which it is measured."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from lightning_particles.data.batches import fresh
+from lightning_particles.replica.seat import Entry, Seat, overrides, takes_batch_idx
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.lightning import (
+    CombinedLoader,
+    LightningModule,
+    Trainer,
+    extract_batch_size,
+    sized_len,
+)
+from lightning_particles.steps.group import split_output
+from lightning_particles.vmap.metrics import metric_at
+
+FitnessFunction = Callable[[Any, Any], Any]
+_DEFAULT_NAMES = ("val_loss", "val/loss")
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": torch.max, "min": torch.min}
+
+
+@dataclass(frozen=True)
+class FitnessBatch:
+    """`loader` is None unless there are several validation loaders."""
+
+    data: Any
+    index: int = 0
+    loader: int | None = None
+    size: int = 1
+
+
+def validation_batches(trainer: Trainer, loaders: Any, count: int | None) -> list[FitnessBatch]:
+    """Up to `count` batches of each loader, spread evenly, since validation sets are often sorted by class."""
+    flat = (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, "sequential")).flattened
+    if isinstance(loaders, CombinedLoader) and len(flat) > 1 and not lightning.is_sequential(loaders):
+        return prepared(trainer, (item[0] for item in islice(iter(loaders), count)))
+    batches = []
+    for position, loader in enumerate(flat):
+        if isinstance(loader, Iterator):
+            raise TypeError("The validation loader is an iterator, which scoring would use up; pass a DataLoader.")
+        length, limit = sized_len(loader), trainer.limit_val_batches
+        if isinstance(limit, int):
+            length = min(limit, length or limit)
+        elif length:
+            length = max(1, int(length * limit))
+        items: Iterable[Any] = islice(loader, length or count)
+        if length and count and length > count:
+            chosen = {length * step // count for step in range(count)}
+            items = (item for index, item in enumerate(islice(items, max(chosen) + 1)) if index in chosen)
+        batches += prepared(trainer, items, position if len(flat) > 1 else None)
+    return batches
+
+
+def prepared(trainer: Trainer, items: Iterable[Any], loader: int | None = None) -> list[FitnessBatch]:
+    """Move batches to the device. Transfer hooks see a validating Trainer, so that they do not augment."""
+    stage, trainer.validating = trainer.state.stage, True
+    try:
+        moved = [lightning.transfer_batch(trainer, fresh(item), loader or 0) for item in items]
+    finally:
+        trainer.state.stage = stage
+    return [FitnessBatch(data, index, loader, _size(data)) for index, data in enumerate(moved)]
+
+
+def digest(batches: list[FitnessBatch]) -> str:
+    hasher = hashlib.blake2b(digest_size=16)
+
+    def feed(leaf: Any) -> None:
+        if isinstance(leaf, Tensor):
+            dense = leaf.detach().to_dense().cpu().reshape(-1).contiguous()
+            hasher.update(repr(leaf.shape).encode() + dense.view(torch.uint8).numpy().tobytes())
+        else:
+            hasher.update(repr(leaf).encode())
+
+    apply_to_collection([batch.data for batch in batches], (Tensor, str, int, float), feed, allow_frozen=True)
+    return hasher.hexdigest()
+
+
+@dataclass(frozen=True)
+class Fitness:
+    """Called with a scratch module in eval mode, it gives a scalar tensor. It runs as well under vmap."""
+
+    source: Literal["function", "step log", "epoch log", "validation loss", "training loss"]
+    batches: list[FitnessBatch]
+    name: str = ""
+    function: FitnessFunction | None = None
+
+    def describe(self) -> str:
+        if self.source == "function":
+            return f"the function {getattr(self.function, '__name__', type(self.function).__name__)}"
+        return f"the logged {self.name!r}" if self.name else f"the {self.source}"
+
+    def __call__(self, module: LightningModule, seat: Seat) -> Tensor:
+        if self.source in ("step log", "epoch log"):
+            logs, _ = _validate(module, seat, self.batches, epoch_end=self.source == "epoch log")
+            if self.name not in logs:
+                raise RuntimeError(f"The model stopped logging the fitness {self.name!r}; log it in every validation.")
+            return _reduce(logs[self.name], module)
+        if self.source == "validation loss":
+            values = _validate(module, seat, self.batches, epoch_end=False)[1]
+        else:
+            values = [self._value(module, seat, batch) for batch in self.batches]
+        pairs = [(value, batch.size) for value, batch in zip(values, self.batches, strict=True) if value is not None]
+        if not pairs:
+            raise ValueError(f"The fitness, {self.describe()}, is None on every batch; pass fitness=fn(module, batch).")
+        return _weighted_mean(pairs)
+
+    def _value(self, module: LightningModule, seat: Seat, batch: FitnessBatch) -> Any:
+        with seat.real.precision_plugin.val_step_context():
+            if self.function is not None:
+                return self.function(module, fresh(batch.data))
+            index = (batch.index,) if takes_batch_idx(module.training_step) else ()
+            with torch.enable_grad():  # a training step may differentiate its own output
+                return split_output(module.training_step(fresh(batch.data), *index))[0]
+
+
+def resolve(
+    wanted: str | FitnessFunction | None, batches: list[FitnessBatch], validated: bool, module: Any, seat: Seat
+) -> Fitness:
+    """Find where the fitness comes from, by validating a scratch module.
+
+    Args:
+        validated: Whether the batches come from a validation loader.
+    """
+    first = [batch for batch in batches if not batch.loader]
+    if callable(wanted):
+        return Fitness("function", first, function=wanted)
+    logged: list[str] = []
+    if overrides(module, "validation_step") and (validated or wanted):
+        logs, losses = _validate(module, seat, batches, epoch_end=False)
+        if name := _find(wanted, logs):
+            loaders = {batch.loader for _, batch in logs[name] if batch}
+            return Fitness("step log", [batch for batch in batches if batch.loader in loaders], name)
+        try:
+            _close_epoch(module, seat, logs)
+        except Exception as error:
+            # The hook may need what only a real validation leaves, such as `callback_metrics`.
+            if wanted is not None:
+                error.add_note(f"Raised while looking for fitness={wanted!r}; validation_step logs {list(logs)}.")
+                raise
+        if name := _find(wanted, logs):
+            return Fitness("epoch log", batches, name)
+        if wanted is None and isinstance(losses[0], Tensor) and losses[0].numel() == 1:
+            return Fitness("validation loss", first)
+        logged = list(logs)
+    if wanted is not None:
+        near = difflib.get_close_matches(wanted, logged) or logged
+        hint = f"use {' or '.join(map(repr, near))}" if near else "log it in validation_step"
+        raise ValueError(
+            f"fitness={wanted!r} is never logged in validation; {hint}, or pass fitness=fn(module, batch)."
+        )
+    if not overrides(module, "training_step") or not module.automatic_optimization:
+        raise ValueError(
+            f"There is no default fitness for {type(module).__name__}: it gives no validation loss, and has no "
+            "training_step that only returns one; log 'val_loss', or pass fitness=fn(module, batch)."
+        )
+    return Fitness("training loss", first)
+
+
+Logs = dict[str, list[tuple[Entry, FitnessBatch | None]]]
+
+
+def _validate(module: Any, seat: Seat, batches: list[FitnessBatch], epoch_end: bool) -> tuple[Logs, list[Any]]:
+    """Run the validation hooks as Lightning would. Those at the end, which may plot or save, only if asked."""
+    logs: Logs = {}
+    losses, passes_index = [], takes_batch_idx(module.validation_step)
+    module.on_validation_model_eval()
+    module.on_validation_start()
+    module.on_validation_epoch_start()
+    seat.take_entries()
+    for batch in batches:
+        data, loader = fresh(batch.data), () if batch.loader is None else (batch.loader,)
+        module.on_validation_batch_start(data, batch.index, *loader)
+        with seat.real.precision_plugin.val_step_context():
+            output = module.validation_step(data, *((batch.index,) if passes_index else ()), *loader)
+        module.on_validation_batch_end(output, data, batch.index, *loader)
+        losses.append(output.get("loss") if isinstance(output, Mapping) else output)
+        for entry in seat.take_entries():
+            suffix = (
+                f"/dataloader_idx_{batch.loader}" if loader and entry.options.get("add_dataloader_idx", True) else ""
+            )
+            logs.setdefault(entry.name + suffix, []).append((entry, batch))
+    if epoch_end:
+        _close_epoch(module, seat, logs)
+    return logs, losses
+
+
+def _close_epoch(module: Any, seat: Seat, logs: Logs) -> None:
+    module.on_validation_epoch_end()
+    for entry in seat.take_entries():
+        logs.setdefault(entry.name, []).append((entry, None))
+
+
+def _find(wanted: str | None, logs: Logs) -> str | None:
+    names = (wanted, wanted.removesuffix("_epoch")) if wanted else _DEFAULT_NAMES
+    return next((each for name in names for each in (name, f"{name}/dataloader_idx_0") if each in logs), None)
+
+
+def _reduce(records: list[tuple[Entry, FitnessBatch | None]], module: LightningModule) -> Tensor:
+    last = records[-1][0]
+    if last.metric_path is not None:
+        return _scalar(metric_at(module, last.metric_path).compute())
+    how = last.options.get("reduce_fx", "mean")
+    if reduction := _REDUCTIONS.get(str(getattr(how, "__name__", how)).lower()):
+        return reduction(torch.stack([_scalar(entry.value) for entry, _ in records]))
+    return _weighted_mean(
+        [(entry.value, entry.options.get("batch_size") or (batch.size if batch else 1)) for entry, batch in records]
+    )
+
+
+def _weighted_mean(pairs: list[tuple[Any, int]]) -> Tensor:
+    values = torch.stack([_scalar(value) for value, _ in pairs])
+    if len(pairs) == 1:
+        return values[0]
+    weights = torch.tensor([size for _, size in pairs], dtype=values.dtype, device=values.device)
+    return (values * weights).sum() / weights.sum()
+
+
+def _scalar(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        try:
+            return torch.tensor(float(value), dtype=torch.float64)
+        except (TypeError, ValueError):
+            raise TypeError(f"fitness must give one number, got a {type(value).__name__}.") from None
+    if value.numel() != 1:
+        raise ValueError(
+            f"fitness must give one number, got the shape {tuple(value.shape)}; reduce it, as with .mean()."
+        )
+    return value.detach().reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+
+
+def _size(batch: Any) -> int:
+    try:
+        return extract_batch_size(batch)
+    except Exception:  # a batch without tensors
+        return 1

@@ -1,0 +1,1 @@
+"""One copy of the user's module: its seat in the Trainer, and its state."""

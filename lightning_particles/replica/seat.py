@@ -1,0 +1,252 @@
+"""What a copy of the user's module finds around it: a Trainer in which it is the only model, on the only rank."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+from torchmetrics.metric import jit_distributed_available
+
+from lightning_particles.particles import copy_module
+from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.runtime import lightning, pytorch
+from lightning_particles.runtime.lightning import (
+    DummyLogger,
+    LightningModule,
+    LightningOptimizer,
+    Trainer,
+    is_overridden,
+    is_param_in_hook_signature,
+)
+from lightning_particles.vmap.axis import placed
+
+_LOG_OPTIONS = (
+    *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
+    *("add_dataloader_idx", "batch_size", "metric_attribute", "rank_zero_only"),
+)
+# The swarm makes values equal on all ranks itself, and syncing them again would count them once for each rank.
+_DROPPED_OPTIONS = {"enable_graph", "sync_dist", "sync_dist_group", "metric_attribute", "rank_zero_only"}
+
+
+@dataclass
+class Entry:
+    """One call of `self.log`. For a metric object, `value` is its result on the last batch, if it has one."""
+
+    name: str
+    value: Any
+    options: dict[str, Any]
+    metric: Metric | None = None
+    metric_path: str | None = None
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    """Whether a module or data module has its own version of a hook."""
+    # The quick test first, since this runs several times in each step.
+    inherited = hook not in vars(owner) and getattr(type(owner), hook) is getattr(LightningModule, hook)
+    return not inherited and is_overridden(hook, owner)
+
+
+def takes_batch_idx(step: Callable[..., Any]) -> bool:
+    return is_param_in_hook_signature(step, "batch_idx", min_args=2)
+
+
+def never_distributed() -> bool:
+    return False
+
+
+@contextmanager
+def _hidden_process_group() -> Iterator[None]:
+    real, torch.distributed.is_initialized = torch.distributed.is_initialized, never_distributed
+    try:
+        yield
+    finally:
+        torch.distributed.is_initialized = real
+
+
+def alone(trainer: Trainer) -> AbstractContextManager[None]:
+    """Hide the process group from user code. A metric that synced would mix particles, and hang on uneven shards."""
+    return _hidden_process_group() if trainer.world_size > 1 else nullcontext()
+
+
+class Seat:
+    """The `self.trainer` of one copy. What it does not define comes from the real Trainer.
+
+    Args:
+        trainer: The real Trainer.
+        module: The copy, which this attaches itself to.
+        speaks: Whether the copy gets the real loggers and counts as global rank zero.
+        optimization: Makes the copy's optimizers when it first asks for them, if none were assigned.
+        rehearsal: Whether assignments such as `should_stop` are kept from the real Trainer.
+    """
+
+    world_size = num_devices = num_nodes = 1
+    _OWN = frozenset({"optimization", "publish", "entries", "training", "validating", "evaluating"})
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        speaks: bool,
+        optimization: Callable[[LightningModule], Optimization] | None = None,
+        rehearsal: bool = False,
+    ) -> None:
+        self.entries: list[Entry] = []
+        self.publish: Callable[[Entry], None] = self.entries.append
+        vars(self).update(real=trainer, model=module, lightning_module=module, is_global_zero=speaks)
+        vars(self).update(strategy=SoloStrategy(self), _rehearsal=rehearsal, _make_optimization=optimization)
+        if not speaks and trainer.loggers:
+            vars(self).update(logger=DummyLogger(), loggers=[DummyLogger()])
+        for part in _lightning_modules(module):
+            vars(part).update({lightning.TRAINER: self, "log": self.log})
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "real":
+            raise AttributeError(name)
+        return getattr(self.real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._OWN or self._rehearsal:
+            vars(self)[name] = value
+        else:
+            setattr(self.real, name, value)
+
+    @cached_property
+    def optimization(self) -> Optimization:
+        if self._make_optimization is None:
+            return Optimization()
+        self.optimization = Optimization()  # `configure_optimizers` may itself ask for them
+        return self._make_optimization(self.model)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self.optimization.optimizers
+
+    @property
+    def lr_scheduler_configs(self) -> list[Any]:
+        return self.optimization.schedulers
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(
+            "The model called trainer.save_checkpoint, which every particle would repeat; call it from a Callback."
+        )
+
+    def take_entries(self) -> list[Entry]:
+        entries = self.entries.copy()
+        self.entries.clear()
+        return entries
+
+    @torch.compiler.disable
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if unknown := kwargs.keys() - _LOG_OPTIONS:
+            raise TypeError(f"self.log() got the unexpected keyword argument {min(unknown)!r}.")
+        given = dict(zip(_LOG_OPTIONS, args, strict=False)) | kwargs
+        options = {key: option for key, option in given.items() if key not in _DROPPED_OPTIONS}
+        if isinstance(value, Metric):
+            path = next((path for path, part in self.model.named_modules() if part is value), None)
+            if path is None:
+                raise ValueError(f"self.log({name!r}, ...) got a metric that is no submodule; assign it to self.")
+            self.publish(Entry(name, vars(value)[pytorch.FORWARD_CACHE], options, value, path))
+        elif isinstance(value, Tensor) and value.numel() == 1:
+            self.publish(Entry(name, value.detach().clone(), options))
+        elif isinstance(value, numbers.Real):
+            self.publish(Entry(name, float(value), options))
+        else:
+            raise ValueError(
+                f"self.log({name!r}, ...) needs a number, a one-element tensor or a metric, got {value!r}."
+            )
+
+
+class SoloStrategy(lightning.WrapsOptimizers):
+    """The `self.trainer.strategy` of one copy: no collectives, and the copy's own optimization hooks."""
+
+    world_size = 1
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self.model = self.lightning_module = seat.model
+        self.steps = 0
+        # Wraps each update. It yields a function to call once the gradients are final.
+        self.around_update: Callable[[Optimizer], AbstractContextManager[Callable[[], None]]] | None = None
+        self._wrapped: list[LightningOptimizer] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "seat":
+            raise AttributeError(name)
+        return getattr(self.seat.real.strategy, name)
+
+    def wrapped_optimizers(self) -> list[LightningOptimizer]:
+        if [each.optimizer for each in self._wrapped] != self.seat.optimizers:
+            self._wrapped = [self.wrap(optimizer) for optimizer in self.seat.optimizers]
+        return self._wrapped
+
+    def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
+        self.model.on_before_backward(loss)
+        self.model.backward(loss, *args, **kwargs)
+        self.model.on_after_backward()
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        module, trainer = self.model, self.seat.real
+        with self.around_update(optimizer) if self.around_update else nullcontext(lambda: None) as gradients_final:
+
+            def full_closure() -> Any:
+                loss = closure()
+                module.on_before_optimizer_step(optimizer)
+                clips = trainer.gradient_clip_val or overrides(module, "configure_gradient_clipping")
+                if clips and module.automatic_optimization:
+                    module.configure_gradient_clipping(
+                        optimizer,
+                        gradient_clip_val=trainer.gradient_clip_val,
+                        gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+                    )
+                gradients_final()
+                return loss
+
+            result = optimizer.step(closure=full_closure, **kwargs)
+        self.steps += 1
+        return result
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def reduce(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return value
+
+    all_gather = broadcast = reduce_boolean_decision = reduce
+
+
+def unseat(module: nn.Module) -> None:
+    """Make the module plain again."""
+    for part in module.modules():
+        if isinstance(part, LightningModule):
+            vars(part)[lightning.TRAINER] = None
+            vars(part).pop("log", None)
+        elif isinstance(part, Metric) and part.distributed_available_fn is never_distributed:
+            part.distributed_available_fn = jit_distributed_available
+
+
+@contextmanager
+def unseated(module: nn.Module) -> Iterator[None]:
+    """Take the module out of its seat for the block, so that a copy of it carries no Trainer."""
+    parts = _lightning_modules(module)
+    slots = [(vars(part), key) for part in parts for key in (lightning.TRAINER, "log") if key in vars(part)]
+    with placed((slot, None) for slot in slots):
+        yield
+
+
+def plain_copy(module: Any, replace: Mapping[int, Any] | None = None) -> Any:
+    with unseated(module):
+        copy = copy_module(module, replace)
+    unseat(copy)
+    return copy
+
+
+def _lightning_modules(module: nn.Module) -> list[LightningModule]:
+    return [part for part in module.modules() if isinstance(part, LightningModule)]

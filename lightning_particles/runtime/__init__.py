@@ -1,0 +1,1 @@
+"""What the package takes from PyTorch, Lightning and the process. Every import of Lightning is here."""

@@ -1,0 +1,175 @@
+"""Lightning as the package sees it: public names to import from here, and functions around the private ones.
+
+`tests/test_runtime.py` pins the behaviour of each private name, so an upgrade that changes one fails there first.
+"""
+
+# ruff: noqa: F401
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, callbacks
+from lightning.pytorch.core.optimizer import LightningOptimizer, _init_optimizers_and_lr_schedulers
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
+from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from lightning.pytorch.utilities.data import extract_batch_size, sized_len
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor
+from torch.optim import Optimizer
+
+# What every LightningModule keeps in its __dict__, and what `save_hyperparameters` adds beside the values.
+FRAMEWORK_ATTRIBUTES = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name"}
+HPARAMS = "_hparams"
+TRAINER = "_trainer"
+
+
+def configured_optimizers(module: LightningModule) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
+    """Call `configure_optimizers`, and check and normalise its result as Lightning does."""
+    return _init_optimizers_and_lr_schedulers(module)
+
+
+class WrapsOptimizers:
+    """Base of a strategy's stand-in: `LightningModule.optimizers()` reads this attribute of the strategy."""
+
+    @property
+    def _lightning_optimizers(self) -> list[LightningOptimizer]:
+        return self.wrapped_optimizers()
+
+    def wrapped_optimizers(self) -> list[LightningOptimizer]:
+        raise NotImplementedError
+
+    def wrap(self, optimizer: Optimizer) -> LightningOptimizer:
+        return LightningOptimizer._to_lightning_optimizer(optimizer, self)  # type: ignore[arg-type]
+
+
+def train_source(trainer: Trainer) -> Any:
+    """Where the fit's loader comes from. It has `instance`, `is_defined()` and `dataloader()`."""
+    return trainer.fit_loop._data_source
+
+
+def validation_source(trainer: Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def is_sequential(loader: CombinedLoader) -> bool:
+    return loader._mode == "sequential"
+
+
+def combined_length(loader: CombinedLoader) -> int | None:
+    """Unlike `len`, this starts no workers."""
+    return sized_len(_SUPPORTED_MODES[loader._mode]["iterator"](loader.flattened, loader.limits))
+
+
+set_sampler_epoch = _set_sampler_epoch
+
+
+def seed_workers_as_rank_zero(loader: object) -> None:
+    """`seed_everything(workers=True)` would otherwise give each rank other augmentations."""
+    _auto_add_worker_init_fn(loader, 0)
+
+
+def transfer_batch(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
+    """Take a batch through the precision plugin and the three transfer hooks, as Lightning's loops do."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+def keep_samplers(trainer: Trainer) -> None:
+    trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def syncs_batchnorm(trainer: Trainer) -> bool:
+    return trainer._accelerator_connector._layer_sync is not None
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the current batch ends without an optimizer step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def validation_is_due(trainer: Trainer) -> bool:
+    """Whether the schedule asks for validation after the current batch. A stop request also triggers one."""
+    stopping, trainer.should_stop = trainer.should_stop, False
+    try:
+        return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+    finally:
+        trainer.should_stop = stopping
+
+
+def count_manual_step(trainer: Trainer) -> None:
+    """Under manual optimization, `global_step` counts the steps of Lightning's own wrappers."""
+    trainer.strategy._lightning_optimizers[0].step()
+
+
+def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None:
+    """`save_hyperparameters` would inspect the caller's frames, and copy the model that it finds there."""
+    module._set_hparams(values)
+    module._hparams_initial = dict(values)  # type: ignore[assignment]
+    module._log_hyperparams = True
+
+
+CURRENT_HOOK = "_current_fx_name"
+
+
+def log_again(module: LightningModule, name: str, value: Tensor, batch_size: int | None) -> bool:
+    """Repeat an earlier `log` call of this hook with a new value, or return False if Lightning has more to do.
+
+    `log` checks and rebuilds its bookkeeping on every call, which costs as much as a small vectorized step.
+    """
+    trainer, key = module.trainer, f"{module._current_fx_name}.{name}"
+    results, connector = trainer.fit_loop.epoch_loop._results, trainer._logger_connector
+    if connector._first_loop_iter is not False or key not in results:
+        return False
+    results.update_metrics(key, value, results._extract_batch_size(results[key], batch_size, results[key].meta))
+    connector._current_fx = module._current_fx_name
+    return True
+
+
+def latest_metrics(trainer: Trainer) -> dict[str, Any]:
+    """`callback_metrics` as it stands. The property would compute metrics, which fails between epochs."""
+    return trainer._logger_connector._callback_metrics
+
+
+def step_plateau_schedulers(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def write_position(loops: dict[str, Any], epoch: int, batch: int, total: int, last: bool, validated: bool) -> None:
+    """Make a checkpoint's loop state say "after `batch` batches of `epoch`", whichever hook saved it."""
+
+    def counts(begun: int, done: int) -> dict[str, int]:
+        return {"ready": begun, "started": begun, "processed": done, "completed": done}
+
+    state, epochs = loops["fit_loop"], counts(epoch + (batch > 0), epoch)
+    state["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
+    state["epoch_loop.batch_progress"] = {
+        "total": counts(total, total),
+        "current": counts(batch, batch),
+        "is_last_batch": last,
+    }
+    # A validation that looks begun is run on resume, if one is due.
+    state["epoch_loop.val_loop.batch_progress"] = {
+        "total": counts(int(not validated), 0),
+        "current": counts(0, 0),
+        "is_last_batch": False,
+    }
+
+
+def settle_resumed_loops(trainer: Trainer, mid_epoch: bool, stepped_batches: int) -> None:
+    """Finish what `write_position` began, once Lightning has loaded it."""
+    loop = trainer.fit_loop.epoch_loop
+    if not mid_epoch:
+        loop.restarting = False
+    # Lightning counts the last batch once more if it resumes at a validation.
+    counted_again = mid_epoch and validation_is_due(trainer) and not is_accumulating(trainer)
+    loop._batches_that_stepped = stepped_batches - counted_again

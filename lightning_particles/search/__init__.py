@@ -1,0 +1,1 @@
+"""Hyperparameters that each particle carries."""

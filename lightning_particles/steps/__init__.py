@@ -1,0 +1,1 @@
+"""Gradient steps for a group of particles, on whichever path is right."""

@@ -1,0 +1,178 @@
+"""One optimizer update for a whole shard."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from lightning_particles.replica.optimizers import rebuilt, settings_of
+from lightning_particles.runtime import pytorch
+from lightning_particles.search.tuning import Tuning, users
+from lightning_particles.vmap.axis import NotVectorizable
+
+# Their update is elementwise, so stacking changes nothing. It is also proportional to the rate.
+_PROPORTIONAL = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
+)
+_ELEMENTWISE = (*_PROPORTIONAL, optim.Rprop, optim.ASGD)
+
+
+def check_stackable(optimizer: optim.Optimizer, tuning: Tuning) -> None:
+    name = type(optimizer).__name__
+    if type(optimizer) not in _ELEMENTWISE:
+        raise NotVectorizable(f"{name} is not known to treat stacked weights as it treats separate ones")
+    if pytorch.has_step_hooks(optimizer):
+        raise NotVectorizable("the optimizer has step hooks")
+    if others := tuning.settings.keys() - {"weight_decay"}:
+        raise NotVectorizable(f"one stacked update cannot give each particle its own {min(others)!r}")
+    if (tuning.settings or tuning.rate_factors) and type(optimizer) not in _PROPORTIONAL:
+        raise NotVectorizable(f"one stacked {name} cannot give each particle its own rate or decay")
+
+
+class StackedOptimizer:
+    """Takes over the state of the particles' optimizers, and follows the first one's settings.
+
+    With searched rates or decays it steps zeros in place of the weights. That yields the update itself, which is then
+    scaled for each particle.
+
+    Args:
+        leaves: The stacked tensors to update, by parameter name.
+    """
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        optimizers: Sequence[optim.Optimizer],
+        leaves: Mapping[str, Tensor],
+        tuning: Tuning,
+    ) -> None:
+        check_stackable(optimizers[0], tuning)
+        self._members, self._leaves = optimizers, leaves
+        self._parameters = [dict(module.named_parameters()) for module in modules]
+        self._names = {id(parameter): name for name, parameter in self._parameters[0].items()}
+        if any(id(each) not in self._names for group in optimizers[0].param_groups for each in group["params"]):
+            raise NotVectorizable("the optimizer holds a tensor that is no parameter of the model")
+        self.names_by_group = [
+            [self._names[id(each)] for each in group["params"]] for group in optimizers[0].param_groups
+        ]
+        self._scaled = bool(tuning.rate_factors or tuning.settings)
+        self._stepped = {
+            name: torch.zeros_like(leaves[name]) if self._scaled else leaves[name]
+            for names in self.names_by_group
+            for name in names
+            if name in leaves
+        }
+        by_id = {id(self._parameters[0][name]): tensor for name, tensor in self._stepped.items()}
+        self._optimizer = rebuilt(optimizers[0], by_id)
+        self._forced = self._forced_settings()
+        self._take_state()
+        self.tune(tuning)
+
+    def tune(self, tuning: Tuning) -> None:
+        def columns(values: list[float]) -> dict[str, Tensor]:
+            return {
+                name: tensor.new_tensor(values).view(-1, *[1] * (tensor.dim() - 1))
+                for name, tensor in self._stepped.items()
+            }
+
+        if self._scaled:
+            self._factors = columns(tuning.rate_factors or [1.0] * len(self._members))
+            self._decays = columns(tuning.settings["weight_decay"]) if tuning.settings else None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        groups = self._members[0].param_groups
+        for group, source in zip(self._optimizer.param_groups, groups, strict=True):
+            group.update(settings_of(source), **self._forced)
+        if not self._scaled:
+            self._optimizer.step()
+            return
+        decayed = [id(group) for group in users(groups, "weight_decay")] if self._decays else []
+        for group, names in zip(groups, self.names_by_group, strict=True):
+            for name in filter(self._stepped.__contains__, names):
+                self._prepare(name, group, self._decays[name] if self._decays and id(group) in decayed else None)
+        self._optimizer.step()
+        for name, update in self._stepped.items():
+            if update.grad is not None:
+                self._leaves[name].addcmul_(update, self._factors[name])
+                update.grad = None
+
+    def give_state(self) -> None:
+        """Fill the particles' own optimizers with views of the stacked state."""
+        for name, tensor in self._stepped.items():
+            if state := self._optimizer.state.get(tensor):
+                for row, (member, parameters) in enumerate(zip(self._members, self._parameters, strict=True)):
+                    member.state[parameters[name]] = {key: self._row(value, row) for key, value in state.items()}
+
+    def _row(self, value: Any, row: int) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value[row] if value.dim() else value.to("cpu" if "fused" in self._forced else value.device, copy=True)
+
+    def _prepare(self, name: str, group: dict[str, Any], searched_decay: Tensor | None) -> None:
+        leaf, update = self._leaves[name], self._stepped[name]
+        update.grad = leaf.grad
+        if leaf.grad is None:
+            return
+        decay = group["weight_decay"] if searched_decay is None else searched_decay
+        decays = searched_decay is not None or bool(decay)
+        if decays and group.get("decoupled_weight_decay"):
+            # This decay is proportional to the rate too, so the update starts from it.
+            torch.mul(leaf, decay * -group["lr"], out=update)
+            return
+        update.zero_()
+        if decays:
+            update.grad = leaf.grad + leaf * (-decay if group.get("maximize") else decay)
+
+    def _forced_settings(self) -> dict[str, Any]:
+        forced: dict[str, Any] = {"weight_decay": 0.0} if self._scaled else {}
+        groups = self._members[0].param_groups
+        undecided = not any(group.get(key) for group in groups for key in ("foreach", "capturable", "differentiable"))
+        if (
+            isinstance(self._optimizer, optim.Adam)
+            and undecided
+            and all(group["fused"] is None for group in groups)
+            and all(each.is_floating_point() and each.device.type in ("cpu", "cuda") for each in self._stepped.values())
+        ):
+            forced["fused"] = True
+        return forced
+
+    def _take_state(self) -> None:
+        stacked = {}
+        for name, tensor in self._stepped.items():
+            states = [
+                member.state.get(own[name], {}) for member, own in zip(self._members, self._parameters, strict=True)
+            ]
+            if any(state.keys() != states[0].keys() for state in states):
+                raise NotVectorizable(f"only some particles have optimizer state for {name!r}")
+            if states[0]:
+                stacked[tensor] = {key: self._stack(key, [state[key] for state in states], tensor) for key in states[0]}
+        self._optimizer.state.update(stacked)
+        for member in self._members:
+            member.state.clear()
+
+    def _stack(self, key: str, values: list[Any], tensor: Tensor) -> Any:
+        if isinstance(values[0], Tensor) and key not in ("step", "mu_product", "eta", "mu"):
+            return torch.stack(values)
+        if any(value != values[0] for value in values):
+            raise NotVectorizable(f"the particles' optimizers differ in {key!r}")
+        if isinstance(values[0], Tensor) and "fused" in self._forced:
+            return values[0].to(tensor.device, torch.float32, copy=True)
+        return values[0]
+
+
+@torch.no_grad()
+def clip_each(gradients: list[Tensor], limit: float, algorithm: str | None) -> None:
+    """Clip stacked gradients particle by particle, as `clip_grad_norm_` and `clip_grad_value_` clip one model's."""
+    if algorithm == "value":
+        for gradient in gradients:
+            gradient.clamp_(-limit, limit)
+    elif gradients:
+        norms = torch.stack([torch.linalg.vector_norm(each.reshape(len(each), -1), dim=1) for each in gradients])
+        factors = (limit / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp_(max=1.0)
+        for gradient in gradients:
+            gradient.mul_(factors.view(-1, *[1] * (gradient.dim() - 1)))

@@ -1,0 +1,96 @@
+"""Refuse, before training, the Trainer set-ups under which a swarm would be wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lightning_particles.fit.settings import Settings
+from lightning_particles.replica.seat import overrides
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.lightning import (
+    Callback,
+    LightningModule,
+    SingleDeviceStrategy,
+    Trainer,
+    callbacks,
+    is_overridden,
+    is_param_in_hook_signature,
+    rank_zero_warn,
+)
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+# They edit the weights or the data of the one model that they expect.
+_REFUSED_CALLBACKS = (
+    *(callbacks.StochasticWeightAveraging, callbacks.WeightAveraging, callbacks.ModelPruning),
+    *(callbacks.BaseFinetuning, callbacks.LearningRateFinder, callbacks.BatchSizeFinder),
+)
+_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+
+
+class ShardsParticles:
+    """Marks a strategy under which every rank holds other particles."""
+
+    def ranks_are_together(self) -> bool:
+        """False after an exception that did not strike all ranks at once, when a collective would hang."""
+        raise NotImplementedError
+
+
+def check_strategy(trainer: Trainer) -> None:
+    if not isinstance(trainer.strategy, SingleDeviceStrategy | ShardsParticles):
+        raise ValueError(
+            f"A SwarmModule cannot run under {type(trainer.strategy).__name__}, which would mix different particles "
+            "across ranks; use Trainer(strategy='particle_ddp'), or devices=1."
+        )
+
+
+def check_fit(trainer: Trainer, faces: Sequence[LightningModule], settings: Settings, has_data: bool) -> None:
+    settings.check_complete()
+    if lightning.syncs_batchnorm(trainer):
+        raise ValueError(
+            "sync_batchnorm=True would mix the statistics of different particles; leave it off, since every particle "
+            "sees whole batches."
+        )
+    if trainer.precision == "16-mixed":
+        raise ValueError(
+            "precision='16-mixed' has one loss scale, so one particle's overflow would stall the others; "
+            "use precision='bf16-mixed'."
+        )
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
+        raise ValueError("overfit_batches cannot reach a swarm's loader; use limit_train_batches with shuffle=False.")
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        _check_callback(callback)
+    for face in faces:
+        _check_model(face, settings)
+        if any(getattr(type(face), hook) is not getattr(type(faces[0]), hook) for hook in TRANSFER_HOOKS):
+            raise ValueError(
+                "The species transfer batches differently, but they are given the same ones; move that code into "
+                "their steps, or into a LightningDataModule."
+            )
+    if settings.gradient and not has_data:
+        raise ValueError("There is no training data; pass a loader or a data module to fit, or use gradient=False.")
+
+
+def _check_callback(callback: Callback) -> None:
+    name = type(callback).__name__
+    if isinstance(callback, _REFUSED_CALLBACKS):
+        raise ValueError(
+            f"{name} works on a single model and would not reach the particles; remove it from callbacks, "
+            "or use it on best_module() afterwards."
+        )
+    for hook in _GRADIENT_HOOKS:
+        if is_overridden(hook, callback):
+            rank_zero_warn(
+                f"{name}.{hook} sees no particle's gradients; to read or edit them, use the model's own hook."
+            )
+
+
+def _check_model(face: LightningModule, settings: Settings) -> None:
+    name = type(face).__name__
+    for hook in ("training_step", "configure_optimizers") if settings.gradient else ():
+        if not overrides(face, hook):
+            raise ValueError(f"{name} has no {hook}; define it, or use gradient=False for swarm steps alone.")
+    for step in (face.training_step, face.validation_step):
+        if is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
+            raise ValueError(f"{name} takes a dataloader_iter, which particles cannot share; take a batch instead.")
+    if not any(True for _ in face.parameters()):
+        raise ValueError(f"{name} has no parameters, so there is nothing to optimise; add an nn.Parameter.")

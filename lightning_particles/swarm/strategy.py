@@ -1,0 +1,118 @@
+"""`particle_ddp`: Lightning's launchers and process group, with particles in place of data split over the ranks."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+from typing_extensions import override
+
+from lightning_particles.runtime import lightning, pytorch
+from lightning_particles.runtime.lightning import DDPStrategy, LightningModule, StrategyRegistry, Trainer, TrainerFn
+from lightning_particles.swarm.module import SwarmModule
+from lightning_particles.swarm.refusals import ShardsParticles
+
+# How long a failing rank waits to learn whether the others failed with it.
+_ROLL_CALL_SECONDS = 3.0
+
+
+class ParticleDDPStrategy(DDPStrategy, ShardsParticles):
+    """Gives each rank a shard of the particles and all of the data. It takes the arguments of `DDPStrategy`."""
+
+    strategy_name = "particle_ddp"
+    _together: bool | None = None
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": 1, "rank": 0}
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        if not isinstance(model, SwarmModule):
+            raise TypeError(
+                f"strategy='particle_ddp' shards a SwarmModule, but got a {type(model).__name__}; "
+                "wrap it as SwarmModule(model), or use strategy='ddp'."
+            )
+        self._together = None
+        super().connect(model)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        """As for one device: DDP would wrap the model, and outside a fit overwrite it with rank 0's."""
+        assert self.accelerator is not None and self.model is not None
+        lightning.keep_samplers(trainer)
+        # Logged values are already equal on all ranks.
+        warnings.filterwarnings("ignore", message=r"It is recommended to use `self\.log\(.*sync_dist=True")
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        lightning.seed_workers_as_rank_zero(dataloader)
+        return dataloader
+
+    @override
+    def ranks_are_together(self) -> bool:
+        trainer = getattr(self.lightning_module, lightning.TRAINER, None)
+        if not trainer or not trainer.interrupted:
+            return True
+        if self._together is None:
+            self._together = self._roll_call(f"particles/interrupted/{trainer.global_step}")
+        return self._together
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self.ranks_are_together():
+            super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return super().broadcast(obj, src) if self.ranks_are_together() else obj
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self.ranks_are_together():
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        else:
+            warnings.warn(
+                f"{filepath} was not written, because the other ranks' particles cannot be reached.", stacklevel=1
+            )
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        """Close the connections, so that ranks waiting in a collective fail now even if this process lives on."""
+        if dist.is_initialized() and dist.get_backend() == "gloo" and not self.ranks_are_together():
+            with suppress(Exception):
+                dist.destroy_process_group()
+
+    def _roll_call(self, key: str) -> bool:
+        """A collective would hang if some rank is still training, so ask through the store."""
+        with suppress(Exception):  # the store goes with rank 0
+            store, deadline = pytorch.default_store(), time.monotonic() + _ROLL_CALL_SECONDS
+            present = store.add(key, 1)
+            while present % self.world_size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                present = store.add(key, 0)
+            if present % self.world_size == 0:
+                return True
+            store.add(key, -1)
+        return False
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        for suffix, start_method in (("", "popen"), ("_spawn", "spawn"), ("_notebook", "fork")):
+            description = f"Particles sharded over ranks, with start_method={start_method!r}"
+            name = cls.strategy_name + suffix
+            strategy_registry.register(name, cls, description=description, override=True, start_method=start_method)
+
+
+ParticleDDPStrategy.register_strategies(StrategyRegistry)

@@ -1,0 +1,1 @@
+"""Run the user's code once for all the rows of a stack."""

@@ -1,0 +1,79 @@
+"""Under vmap, give each particle the random numbers of its own key, whichever particles share its rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_particles.population.keys import default_generators
+from lightning_particles.runtime import pytorch
+from lightning_particles.vmap.axis import NotVectorizable
+
+
+class KeyedDraws(pytorch.TorchDispatchMode):
+    """Splits each random kernel along the particle axis, and runs every part on that particle's stream.
+
+    A dispatch mode slows every operation, so it is entered only around the calls that can be random.
+    """
+
+    def __init__(self, key_of: Callable[[int], int], size: int, device: torch.device) -> None:
+        super().__init__()
+        self._key_of, self._size = key_of, size
+        self._generators = default_generators(device)
+        self._outside = self._states()
+        self._streams: dict[int, list[Tensor]] = {}
+        self._permutations = 0
+
+    def check_none_escaped(self) -> None:
+        if not all(map(torch.equal, self._states(), self._outside)):
+            raise NotVectorizable("the step draws random numbers in a way that cannot be split by particle")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs)
+        if kwargs.get("generator") is not None:
+            raise NotVectorizable("the step draws from a torch.Generator of its own")
+        if func.overloadpacket is torch.ops.aten.randperm:
+            # vmap already calls this one once for each particle.
+            row, self._permutations = self._permutations % self._size, self._permutations + 1
+            with self._stream(row):
+                return func(*args, **kwargs)
+        parts = []
+        for row, own_args in enumerate(zip(*map(self._split, args), strict=True)):
+            with self._stream(row):
+                parts.append(func(*own_args, **kwargs))
+        if func.overloadpacket.__name__.endswith("_"):
+            return args[0]
+        return tuple(map(torch.cat, zip(*parts, strict=True))) if isinstance(parts[0], tuple) else torch.cat(parts)
+
+    def _split(self, argument: Any) -> Any:
+        if isinstance(argument, list) and argument and argument[0] == self._size:
+            return [[1, *argument[1:]]] * self._size
+        if isinstance(argument, Tensor) and argument.dim():
+            if len(argument) % self._size:
+                raise NotVectorizable("a random operation of the step cannot be split by particle")
+            return argument.tensor_split(self._size)
+        return [argument] * self._size
+
+    def _states(self) -> list[Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    @contextmanager
+    def _stream(self, row: int) -> Iterator[None]:
+        before = self._states()
+        for position, generator in enumerate(self._generators):
+            if row in self._streams:
+                generator.set_state(self._streams[row][position])
+            else:
+                generator.manual_seed(self._key_of(row))
+        try:
+            yield
+        finally:
+            self._streams[row] = self._states()
+            for generator, state in zip(self._generators, before, strict=True):
+                generator.set_state(state)

@@ -1,0 +1,169 @@
+"""Under vmap, send the calls of a torchmetrics object to each particle's own."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_particles.runtime import pytorch
+from lightning_particles.vmap.axis import Level, NotVectorizable, Slot
+
+
+def metric_at(module: nn.Module, path: str) -> Any:
+    """A module's metric, with the state that a collection keeps for it in another member."""
+    parent = module.get_submodule(path.rpartition(".")[0])
+    if isinstance(parent, MetricCollection):
+        parent.items(copy_state=False)
+    return module.get_submodule(path)
+
+
+class MetricRouter:
+    """Stands in for the metrics of the module that runs under vmap.
+
+    A metric whose states are sums is itself run under vmap, and the sums wait here until someone reads them. Any other
+    is called once for each particle.
+
+    Args:
+        host: The module that runs under vmap.
+        twins: Gives each particle's own metric at a dotted path.
+    """
+
+    def __init__(self, host: nn.Module, twins: Callable[[str], Sequence[Any]]) -> None:
+        self._twins = twins
+        self._metrics = {
+            path: part for path, part in host.named_modules() if isinstance(part, Metric | MetricCollection)
+        }
+        self._scratch: dict[str, Metric | None] = {}
+        self._pending: dict[str, tuple[int, dict[str, Tensor]]] = {}
+        self._pending_before: dict[str, tuple[int, dict[str, Tensor]]] = {}
+        self._undo: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._passing = False
+
+    def begin(self, level: Level) -> list[tuple[Slot, Any]]:
+        """Start a step, and return what to place on the host for it."""
+        assignments: list[tuple[Slot, Any]] = []
+        for path, metric in self._metrics.items():
+            # A collection's other methods only call its members'.
+            methods = ("update",) if isinstance(metric, MetricCollection) else ("forward", "update", "compute", "reset")
+            for method in methods:
+                route = partial(self._route, level, path, method, getattr(metric, method))
+                assignments.append(((vars(metric), method), route))
+            if isinstance(metric, Metric):
+                assignments.append(((vars(metric), pytorch.FORWARD_CACHE), None))
+        return assignments
+
+    def end(self) -> None:
+        """Make the step final."""
+        self._pending_before, self._undo = dict(self._pending), []
+
+    def roll_back(self) -> None:
+        """Undo everything since the last `end`."""
+        self._pending = self._pending_before
+        for table, saved in reversed(self._undo):
+            table.update(saved)
+
+    def flush(self) -> None:
+        """Add the waiting sums to the particles' metrics."""
+        for path, (updates, states) in self._pending.items():
+            for row, twin in enumerate(self._twins(path)):
+                for name, stack in states.items():
+                    setattr(twin, name, getattr(twin, name) + stack[row])
+                pytorch.count_updates(twin, updates)
+        self._pending = {}
+
+    def _route(self, level: Level, path: str, method: str, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._passing:
+            return real(*args, **kwargs)
+        metric = self._metrics[path]
+        result = NotImplemented
+        # A metric makes dozens of small calls, and rerouting each would double its cost.
+        with pytorch.without_function_modes():
+            args = tuple(
+                each.contiguous() if isinstance(each, Tensor) and not each.is_sparse else each for each in args
+            )
+            if method in ("forward", "update"):
+                result = self._summed(level, path, method, args, kwargs)
+            if result is NotImplemented:
+                result = self._one_by_one(level, path, method, args, kwargs)
+        if method == "forward":
+            vars(metric)[pytorch.FORWARD_CACHE] = result
+        return result
+
+    def _summed(self, level: Level, path: str, method: str, args: Any, kwargs: Any) -> Any:
+        if path not in self._scratch:
+            self._scratch[path] = _summing_copy(self._metrics[path])
+        scratch = self._scratch[path]
+        if scratch is None:
+            return NotImplemented
+        table, defaults = vars(scratch), pytorch.metric_defaults(scratch)
+        before = dict(table)
+        try:
+            for name, default in defaults.items():
+                table[name] = level.wrap(default.new_zeros(level.size, *default.shape))
+            type(scratch).update(scratch, *args, **kwargs)
+            if any(before.get(key) is not value for key, value in table.items() if key not in defaults):
+                raise NotVectorizable("the metric keeps more than its states")
+            states = {name: level.unwrap(table[name]).detach() for name in defaults}
+            result = type(scratch).compute(scratch) if method == "forward" else None
+        except Exception:
+            # Only the scratch copy was touched. A real fault shows again in the particles' own metrics.
+            self._scratch[path] = None
+            return NotImplemented
+        finally:
+            table.update(before)
+        updates, sums = self._pending.get(path, (0, {}))
+        self._pending[path] = updates + 1, {name: sums[name] + new if sums else new for name, new in states.items()}
+        return apply_to_collection(result, Tensor, lambda value: value.squeeze() if value.numel() == 1 else value)
+
+    def _one_by_one(self, level: Level, path: str, method: str, args: Any, kwargs: Any) -> Any:
+        for each in dict.fromkeys([*self._pending, path]):
+            self._undo += [saved for twin in self._twins(each) for saved in _saved_states(twin)]
+        self.flush()
+        leaves, structure = pytorch.tree_flatten((args, kwargs))
+        columns = [level.unwrap(leaf).unbind() if isinstance(leaf, Tensor) else [leaf] * level.size for leaf in leaves]
+        results = []
+        self._passing = True
+        try:
+            for row, twin in enumerate(self._twins(path)):
+                own_args, own_kwargs = pytorch.tree_unflatten([column[row] for column in columns], structure)
+                results.append(pytorch.tree_flatten(getattr(twin, method)(*own_args, **own_kwargs)))
+        finally:
+            self._passing = False
+        joined = [
+            level.wrap(torch.stack(column)) if isinstance(column[0], Tensor) else column[0]
+            for column in zip(*(leaves for leaves, _ in results), strict=True)
+        ]
+        return pytorch.tree_unflatten(joined, results[0][1])
+
+
+def _summing_copy(metric: Any) -> Metric | None:
+    if not isinstance(metric, Metric) or metric.full_state_update is not False or any(True for _ in metric.children()):
+        return None
+    defaults = pytorch.metric_defaults(metric).values()
+    if not (defaults and pytorch.states_are_sums(metric)):
+        return None
+    if not all(isinstance(default, Tensor) and not default.any() for default in defaults):
+        return None
+    scratch = copy.copy(metric)
+    vars(scratch).pop("forward", None)
+    if "validate_args" in vars(scratch):
+        vars(scratch)["validate_args"] = False  # the checks read values; the probe ran them on the first batch
+    return scratch
+
+
+def _saved_states(metric: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    saved = []
+    for part in metric.modules():
+        table = {key: value for key, value in vars(part).items() if not callable(value)}
+        table.pop(pytorch.FORWARD_CACHE, None)
+        for name in pytorch.metric_defaults(part) if isinstance(part, Metric) else ():
+            table[name] = table[name].clone() if isinstance(table[name], Tensor) else list(table[name])
+        saved.append((vars(part), table))
+    return saved

@@ -1,1 +1,0 @@
-"""The layers of `SwarmModule`, one job each: Relay, Results, Persistence, Lifecycle."""
