@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_particles import PSO, Particle, PullToBest, SwarmModule
-from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.report import SwarmObserver
 from lightning_particles.runtime.pytorch import is_batched
 from tests.support.basics import Net, assert_same, built, loader, particles, val_loader, val_loss
 from tests.support.ranks import succeeding, trainer
@@ -42,8 +42,8 @@ class Watch(SwarmObserver):
     def __init__(self):
         self.moved = {"gradient": set(), "swarm": set()}
 
-    def look(self, species, kind=None):
-        modules = species[0].storage.modules
+    def look(self, trainer, kind=None):
+        modules = trainer.lightning_module._fit.steppers[0].group.modules
         now = {name: torch.stack([getattr(each, name).detach() for each in modules]) for name in ROWS}
         self.once = {name for name in ROWS if len({getattr(each, name).data_ptr() for each in modules}) == 1}
         if kind:
@@ -51,13 +51,13 @@ class Watch(SwarmObserver):
         self.last = now
 
     def on_swarm_start(self, trainer, species):
-        self.look(species)
+        self.look(trainer)
 
     def on_before_move(self, trainer, species):
-        self.look(species, "gradient")
+        self.look(trainer, "gradient")
 
     def on_after_move(self, trainer, species):
-        self.look(species, "swarm")
+        self.look(trainer, "swarm")
 
 
 def watched(execution):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_particles import PBT, PSO, LogUniform, PullToBest, PullToMean, Schedule, SwarmModule, SwarmRule, rules
-from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.report import SwarmObserver
 from lightning_particles.rules import SwarmView
 from tests.support.basics import Bowl, Noisy, assert_same, built, distance, loader, particles, val_loader, val_loss
 from tests.support.ranks import succeeding, trainer
@@ -34,10 +34,20 @@ class Moves(SwarmObserver):
         self.before, self.after = [], []
 
     def on_before_move(self, trainer, species):
-        self.before.append({name: stack.clone() for name, stack in species[0].storage.stacked.items()})
+        self.before.append(
+            {
+                name: stack.clone()
+                for name, stack in trainer.lightning_module._fit.steppers[0].group.storage.stacked.items()
+            }
+        )
 
     def on_after_move(self, trainer, species):
-        self.after.append({name: stack.clone() for name, stack in species[0].storage.stacked.items()})
+        self.after.append(
+            {
+                name: stack.clone()
+                for name, stack in trainer.lightning_module._fit.steppers[0].group.storage.stacked.items()
+            }
+        )
 
 
 def swarm_with(rule, **options):

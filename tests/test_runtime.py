@@ -1,4 +1,4 @@
-"""Pins the private names of PyTorch, Lightning and torchmetrics in `internals.py`.
+"""Pins the private names of PyTorch, Lightning and torchmetrics in `runtime/`.
 
 The loop state that a resume rewrites is pinned by `test_resume.py`.
 """

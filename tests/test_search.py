@@ -7,7 +7,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn, optim
 
 from lightning_particles import LogUniform, SwarmModule, Uniform
-from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.report import SwarmObserver
 from tests.support.basics import Net, assert_same, built, loader, trainer, val_loader
 
 SCHEDULES = {

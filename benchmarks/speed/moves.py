@@ -18,8 +18,7 @@ from benchmarks.speed.ours import check_path
 from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import in_turn, make_trainer, now
 from lightning_particles import PSO, SwarmModule
-from lightning_particles.fit.island import Evolution
-from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.report import Report, SwarmObserver
 
 PARTICLES = 16
 
@@ -61,7 +60,7 @@ class _MoveClock(SwarmObserver):
         self._device, self._started = device, 0.0
         self._bests = torch.full((PARTICLES,), torch.inf, dtype=torch.float64)
 
-    def on_before_move(self, trainer: L.Trainer, species: Sequence[Evolution]) -> None:
+    def on_before_move(self, trainer: L.Trainer, species: Sequence[Report]) -> None:
         (each,) = species
         assert each.rule and each.view
         self.improved.append(float((each.fitness < self._bests).float().mean()))
@@ -73,7 +72,7 @@ class _MoveClock(SwarmObserver):
         self._started = now(self._device)
         self.proposals.append(self._started - start)
 
-    def on_after_move(self, trainer: L.Trainer, species: Sequence[Evolution]) -> None:
+    def on_after_move(self, trainer: L.Trainer, species: Sequence[Report]) -> None:
         self.moves.append(now(self._device) - self._started)
 
 

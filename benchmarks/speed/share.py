@@ -17,8 +17,7 @@ from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import in_turn, make_trainer, now
 from benchmarks.speed.workloads import MEDIUM, ValidatedClassifier
 from lightning_particles import SwarmModule
-from lightning_particles.fit.island import Evolution
-from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.report import Report, SwarmObserver
 
 _TRAINING_BATCHES, _VALIDATION_EXAMPLES = 150, 1000
 
@@ -38,10 +37,10 @@ class _Phases(SwarmObserver):
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
         self._book(trainer, "gradient")
 
-    def on_before_move(self, trainer: L.Trainer, species: Sequence[Evolution]) -> None:
+    def on_before_move(self, trainer: L.Trainer, species: Sequence[Report]) -> None:
         self._book(trainer, "scoring")
 
-    def on_after_move(self, trainer: L.Trainer, species: Sequence[Evolution]) -> None:
+    def on_after_move(self, trainer: L.Trainer, species: Sequence[Report]) -> None:
         self._book(trainer, "moving")
         self.swarm_steps += trainer.current_epoch > 0
 

@@ -19,8 +19,7 @@ from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import make_trainer
 from benchmarks.speed.workloads import MEDIUM, Classifier
 from lightning_particles import SwarmModule
-from lightning_particles.fit.island import Evolution
-from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.report import Report, SwarmObserver
 from lightning_particles.fit.settings import DEFAULT_INTERVAL
 
 _POPULATIONS = (8, 64)
@@ -65,7 +64,7 @@ class _Meter(SwarmObserver):
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
         self._book(trainer, "between")
 
-    def on_after_move(self, trainer: L.Trainer, species: Sequence[Evolution]) -> None:
+    def on_after_move(self, trainer: L.Trainer, species: Sequence[Report]) -> None:
         self._book(trainer, "swarm step")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.report import SwarmObserver
 from lightning_particles.runtime.lightning import LightningModule, TensorBoardLogger, Trainer
 from lightning_particles.swarm.module import SwarmModule
 

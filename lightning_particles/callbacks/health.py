@@ -7,7 +7,7 @@ from collections import deque
 from torch import Tensor
 
 from lightning_particles.callbacks.sketch import Sketch
-from lightning_particles.fit.island import Evolution
+from lightning_particles.fit.report import Report
 from lightning_particles.runtime.lightning import rank_zero_warn
 
 # Particles count as one when their spread is below this share of the way that their mean went since the last move.
@@ -31,7 +31,7 @@ class Health:
         self._hurts: deque[bool] = deque(maxlen=_OUT_OF)
         self._first_cost: float | None = None
 
-    def check_spread(self, species: Evolution, before: Sketch, after: Sketch) -> None:
+    def check_spread(self, species: Report, before: Sketch, after: Sketch) -> None:
         """Takes the positions before and after a move."""
         earlier, self._earlier = self._earlier, (species.moves, after)
         if species.shard.total == 1:
@@ -58,11 +58,11 @@ class Health:
                     "loader with shuffle=True), weaken the rule's pull, or raise every_n_steps.",
                 )
 
-    def check_move(self, species: Evolution, before: Tensor, after: Tensor) -> None:
+    def check_move(self, species: Report, before: Tensor, after: Tensor) -> None:
         """Takes every particle's fitness before and after a move."""
         if not _is_trained(species):
             return  # a search without gradients has to try worse points
-        old, new = (float(species.judge.cost(each[before.isfinite()]).median()) for each in (before, after))
+        old, new = (float(species.cost(each[before.isfinite()]).median()) for each in (before, after))
         if self._first_cost is None:
             self._first_cost = old
         self._hurts.append(new - old > _HURT * max(abs(old), self._first_cost - old))
@@ -81,7 +81,7 @@ class Health:
             rank_zero_warn(message)
 
 
-def _is_trained(species: Evolution) -> bool:
+def _is_trained(species: Report) -> bool:
     return any(block.trained for block in species.blocks())
 
 

@@ -15,7 +15,7 @@ from lightning_particles.callbacks.board import add_histogram, declare_metric
 from lightning_particles.callbacks.health import Health
 from lightning_particles.callbacks.paths import Paths
 from lightning_particles.callbacks.sketch import Sketch, sketch
-from lightning_particles.fit.island import Evolution
+from lightning_particles.fit.report import Report
 from lightning_particles.fit.settings import check_count
 from lightning_particles.runtime.lightning import LightningModule, Trainer
 
@@ -24,7 +24,7 @@ from lightning_particles.runtime.lightning import LightningModule, Trainer
 class _Watch:
     """What the monitor keeps for one species during one fit."""
 
-    species: Evolution
+    species: Report
     paths: Paths = field(default_factory=Paths)
     health: Health = field(default_factory=Health)
     positions: Sketch | None = None
@@ -56,14 +56,14 @@ class SwarmMonitor(SwarmCallback):
         declare_metric(trainer, "swarm/best_fitness")
 
     @override
-    def on_swarm_start(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+    def on_swarm_start(self, trainer: Trainer, species: Sequence[Report]) -> None:
         self._forget()
         self._watches = [_Watch(each) for each in species]
         if any(each.view for each in species):
             self._observe(trainer)
 
     @override
-    def on_before_move(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+    def on_before_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
         self._observing = species[0].moves % self.every_n_swarm_steps == 0
         if self._observing:
             self._observe(trainer)
@@ -72,7 +72,7 @@ class SwarmMonitor(SwarmCallback):
                 self._draw(trainer)
 
     @override
-    def on_after_move(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+    def on_after_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
         if self._observing:
             _log(trainer, {watch.species.name: _effect_of_move(watch) for watch in self._watches})
 
@@ -130,12 +130,12 @@ class SwarmMonitor(SwarmCallback):
                     writer.add_image(tag(watch.species.name, name), picture, trainer.global_step, dataformats="HWC")
 
 
-def _standing(species: Evolution) -> dict[str, float]:
+def _standing(species: Report) -> dict[str, float]:
     view, alive = species.view, _alive(species.fitness)
     values = {"restarts": float(species.deaths)}
     if view is None:
         return values
-    sign = float(species.judge.cost(alive.new_ones(())))
+    sign = species.sign
     values |= {
         "best_fitness": sign * view.best.cost,
         "leader_fitness": sign * view.leader.cost,
@@ -157,7 +157,7 @@ def _effect_of_move(watch: _Watch) -> dict[str, float]:
     species, before = watch.species, watch.positions
     if species.rule is None or species.view is None:
         return {}
-    fitness = species.world.gather_rows(species.measure(), species.shard)
+    fitness = species.fitness_now()
     values = {"fitness_change": float((fitness - species.fitness).nanmean())}
     watch.health.check_move(species, species.fitness, fitness)
     after = sketch(species)

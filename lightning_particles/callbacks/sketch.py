@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_particles.fit.island import Evolution
+from lightning_particles.fit.report import Report
 from lightning_particles.population.keys import derive, uniform_rows
 from lightning_particles.population.world import as_rows, widest_float
 
@@ -48,7 +48,7 @@ class Sketch:
 
 
 @torch.no_grad()
-def sketch(species: Evolution) -> Sketch | None:
+def sketch(species: Report) -> Sketch | None:
     """This is collective. None if the species has no operational parameter."""
     tables = {block.name: as_rows(block.position) for block in species.blocks() if not block.searched}
     size = sum(table.shape[1] for table in tables.values())

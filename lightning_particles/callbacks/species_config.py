@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from lightning_particles.callbacks import markdown
 from lightning_particles.callbacks.base import SwarmCallback, tag, writers
-from lightning_particles.fit.island import Evolution
+from lightning_particles.fit.report import Report
 from lightning_particles.runtime.lightning import Trainer, get_filesystem
 
 _FILE_NAME = "species_config.json"
@@ -36,14 +36,14 @@ class SpeciesConfigLogger(SwarmCallback):
         self._path = ""
 
     @override
-    def on_swarm_start(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+    def on_swarm_start(self, trainer: Trainer, species: Sequence[Report]) -> None:
         # `log_dir` is a collective, so every rank asks.
         self._path = os.path.join(trainer.log_dir or trainer.default_root_dir, _FILE_NAME)
         self._logged = {}
         self.on_before_move(trainer, species)
 
     @override
-    def on_before_move(self, trainer: Trainer, species: Sequence[Evolution]) -> None:
+    def on_before_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         step = trainer.global_step
@@ -57,9 +57,9 @@ class SpeciesConfigLogger(SwarmCallback):
                 writer.add_text(tag(record["species"], "config"), _as_markdown(record), step)
 
 
-def _describe(species: Evolution) -> Record:
-    table, rule = species.lineage.table, species.rule
-    columns = zip(table.names, table.shapes, table.configs, species.lineage.face.parameters(), strict=True)
+def _describe(species: Report) -> Record:
+    table, rule = species.face.table, species.rule
+    columns = zip(table.names, table.shapes, table.configs, species.face.module.parameters(), strict=True)
     parameters: list[Record] = [
         {
             "id": param_id,
@@ -75,7 +75,7 @@ def _describe(species: Evolution) -> Record:
     sizes = [(math.prod(row["shape"]), row) for row in parameters]
     return {
         "species": species.name,
-        "model": type(species.lineage.face).__name__,
+        "model": type(species.face.module).__name__,
         "rule": None if rule is None else {"name": type(rule).__name__, "settings": _as_json(_fields(rule))},
         "counts": {
             "particles": species.shard.total,

@@ -13,7 +13,7 @@ from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.files import read_config
 from lightning_particles.cli.messages import condense
 from lightning_particles.rules import SwarmRule
-from lightning_particles.search.space import Distribution
+from lightning_particles.search.distributions import Distribution
 
 
 class ConfigParser(LightningArgumentParser):

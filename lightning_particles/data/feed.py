@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lightning_particles.data.batches import Batches, fresh
+from lightning_particles.data.batches import Batches
 from lightning_particles.data.indexed import IndexedBatches, obstacle, shuffles
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.attributes import same
-from lightning_particles.replica.seat import alone
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import CombinedLoader, Trainer, is_overridden, sized_len
-from lightning_particles.steps.stepper import console
+from lightning_particles.runtime.process import alone, console
+from lightning_particles.runtime.trees import fresh
 
 # The length of an epoch when there is no data.
 STEPS_WITHOUT_DATA = 100

@@ -1,284 +1,278 @@
-"""One fit: all species on this rank, their data, their logs, and how far they have come."""
+"""The algorithm: one fit on one rank, and the order of all its collectives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import asdict
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.data.feed import STEPS_WITHOUT_DATA, Feed
-from lightning_particles.fit.face import Lineage
-from lightning_particles.fit.island import Evolution
-from lightning_particles.fit.observer import SwarmObserver
-from lightning_particles.fit.plan import assemble
+from lightning_particles.fit import plan, resume
+from lightning_particles.fit.champion import Champion, fittest
+from lightning_particles.fit.island import Island
+from lightning_particles.fit.report import Report, SwarmObserver, log_scoring
+from lightning_particles.fit.resume import Saved
 from lightning_particles.fit.settings import Settings
-from lightning_particles.fitness.judge import Judge
-from lightning_particles.fitness.sources import FitnessBatch, digest, prepared, validation_batches
-from lightning_particles.population.keys import derive, keyed, seed_all
-from lightning_particles.population.shard import split
+from lightning_particles.fit.supply import Position, Supply
+from lightning_particles.population.keys import derive, seed_all
+from lightning_particles.population.roles import rest_untrained
 from lightning_particles.population.start import scatter
-from lightning_particles.population.world import World
-from lightning_particles.replica import attributes
-from lightning_particles.replica.seat import alone, overrides
+from lightning_particles.replica.face import Face
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.heap import keep_freed_memory, return_freed_memory
-from lightning_particles.runtime.lightning import LightningModule, Trainer, rank_zero_warn
+from lightning_particles.runtime.lightning import overrides
+from lightning_particles.runtime.process import console
+from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.steps.logs import TrainingLog
-from lightning_particles.steps.probe import step_reads
-from lightning_particles.steps.stepper import console
-from lightning_particles.swarm.refusals import TRANSFER_HOOKS
+from lightning_particles.steps.stepper import Stepper
 
 
-@dataclass
-class Position:
-    """`batch` batches of `epoch` are done, and `total` in all. `last` says that they were the whole epoch."""
-
-    epoch: int = 0
-    batch: int = 0
-    total: int = 0
-    last: bool = False
-    validated: bool = True
-
-
-def world_of(trainer: Trainer) -> World:
-    return World(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
-
-
-class Run:
+class Fit:
     """Unless it only reads, a method is collective.
 
     Attributes:
-        fresh: Whether the species' leaders come from the particles as they are now.
-        fitness_digest: Tells whether two fits had the same fitness, on the same batches.
+        islands: Empty until training starts, which is when the fitness is settled.
+        started: Whether the particles are in place and scored.
+        resume_point: The population before the end hooks of an epoch that was cut short, from which a resume goes on.
     """
 
-    def __init__(self, swarm: LightningModule, lineages: Sequence[Lineage], settings: Settings, seed: int) -> None:
-        self.swarm, self.trainer, self.settings, self.seed = swarm, swarm.trainer, settings, seed
-        self._lineages, self.world = lineages, world_of(self.trainer)
-        self.shards = split(settings.particles, self.world.rank, self.world.size)
-        self.log = TrainingLog(self.trainer, self.world)
-        self.species: list[Evolution] = []
-        self.position = Position(self.trainer.current_epoch)
-        self.fresh, self.fitness_digest = False, ""
-        self.started = self.resumed = False
-        self.batches = Batches()
-        self._feed: Feed | None = None
-        self._training_sample: list[Any] | None = None
-        self._probed = False
-        sizes = [len(shard.rows) for shard in self.shards.values()]
-        self._spans = [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
-        # From here on Lightning asks the swarm for its training loader, and the swarm asks the user's source.
-        source = lightning.train_source(self.trainer)
-        self.has_data = overrides(lineages[0].face, source.name) if source.instance is swarm else source.is_defined()
-        self._source = type(source)(source.instance, source.name)
-        source.instance = swarm
-
-    def close(self) -> None:
-        """The Trainer keeps the feed, which must not keep the population alive or stop a later spawn from pickling."""
-        if self._feed is not None:
-            self._feed.close()
-        self.species = []
-        return_freed_memory(self.world.device.type)
-
-    def build(self) -> None:
+    def __init__(
+        self, faces: Sequence[Face], champions: Mapping[str, Champion], settings: Settings, supply: Supply
+    ) -> None:
+        self.trainer, self.world, self.settings, self.supply = supply.trainer, supply.world, settings, supply
+        self._champions, self._log = champions, TrainingLog(self.trainer, self.world)
         keep_freed_memory(self.world.device.type)
-        self.species = assemble(
-            self.trainer, self._lineages, self.shards, self.settings, self.seed, self.world, self.log
-        )
+        self.steppers = plan.steppers(faces, settings, supply, self._log)
+        self.islands: list[Island] = []
+        self.resume_point: Saved | None = None
+        self.started = self._closing_epoch = False
+        self._earlier: Saved | None = None
+        self._batches: list[Batches] = []
+        # Whether the leaders come from the particles as they are now, and what tells one fitness from another.
+        self._fresh, self._fitness_digest, self._last_step = False, "", 0
 
-    def feed(self) -> Feed:
-        if not self.has_data:
-            loader: Any = range(STEPS_WITHOUT_DATA)
-        else:
-            with alone(self.trainer):
-                own = self._source.instance is self.swarm
-                loader = self._lineages[0].face.train_dataloader() if own else self._source.dataloader()
-        owners = [self._lineages[0].face, self.trainer.datamodule]  # type: ignore[attr-defined]
-        transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
-        own_batches = self.settings.batches == "own" and self.settings.gradient
-        streams = [index for shard in self.shards.values() for index in shard.indices] if own_batches else None
-        self._feed = Feed(
-            self.trainer, loader, self.seed, streams, self._data_position, transforms, self.settings.fitness_batches
-        )
-        if self.has_data and not self._validates() and self._training_sample is None:
-            # Now, since Lightning is about to start reading the loader, and a second reader would disturb it.
-            self._training_sample = self._feed.sample()
-        return self._feed
-
-    def scatter(self) -> None:
-        for each in self.species:
-            shard, table = each.shard, each.lineage.table
-            with each.colony.as_particles():
-                scatter(
-                    each.storage,
-                    table,
-                    self.settings.init,
-                    shard.indices,
-                    shard.first_index,
-                    each.trained_names(),
-                    self.seed,
-                )
-
-    def fix_fitness(self) -> None:
-        """Settle what the fitness is, and on which batches."""
-        with keyed(derive(self.seed, "fitness batches"), self.world.device):
-            batches, origin = self._fitness_batches()
-        self.fitness_digest = digest(batches)
-        if len(set(self.world.gather_objects(self.fitness_digest))) > 1:
-            raise RuntimeError(
-                "The ranks have different fitness batches, so their scores cannot be ranked. Give every rank the same "
-                f"{origin} data: call seed_everything before splitting it, and use no DistributedSampler."
-            )
-        for each in self.species:
-            each.judge = Judge(each.lineage, each.colony, self.settings, batches, origin == "validation")
-            each.judge.check(each.space)
-            self.fitness_digest += f" {each.judge.fitness.describe()}"
-            if self.world.rank == 0:
-                fitness, goal = each.judge.fitness, "lower" if self.settings.mode == "min" else "higher"
-                count = len(fitness.batches)
-                on = f" on {count} {origin} batch{'es' * (count != 1)}" if origin else ""
-                console.info(f"The fitness of {each.name!r} is {fitness.describe()}{on}; {goal} is better.")
-
-    def call(
-        self, hook: str, arguments: Callable[[Evolution, Batches, int], tuple[Any, ...]] = lambda *_: ()
-    ) -> list[Any]:
-        """Call one of the user's hooks on every particle, and log what they logged."""
-        if not any(overrides(each.lineage.face, hook) for each in self.species):
-            return []
-        results, moment = [], (self.trainer.current_epoch, self.position.batch)
-        for each, batches in self._with_batches():
-            results += each.colony.call(hook, moment, lambda row: arguments(each, batches, row))  # noqa: B023
-        self.fresh = False
-        self.log.flush(self.swarm)
-        self.reseed(hook)
-        return results
-
-    def take_batches(self, batch: Any, batch_idx: int) -> None:
-        assert self._feed is not None
-        self.batches = self._feed.take(batch, batch_idx)
-
-    def gradient_step(self, batch_idx: int) -> Tensor | None:
-        """Return the population's mean loss."""
-        update = not (self.swarm.automatic_optimization and lightning.is_accumulating(self.trainer))
-        device_type = self.world.device.type
+    def step(self, batch_idx: int) -> Tensor | None:
+        """Take a gradient step with every particle, and return their mean loss."""
+        automatic, device_type = self.trainer.lightning_module.automatic_optimization, self.world.device.type
+        update = not (automatic and lightning.is_accumulating(self.trainer))
         # Lightning has autocast on, but only the user's step belongs under it.
         with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
-            for each, batches in self._with_batches():
-                if not self._probed:
-                    self._probe(each, batches, batch_idx)
-                each.colony.train(batches, batch_idx, update)
-                each.keep_in_bounds()
-                if not self._probed:
-                    each.check_storage()
-        self._probed, self.fresh = True, False
-        loss = self.log.flush(self.swarm)
-        self.reseed("step")
+            for stepper, batches in zip(self.steppers, self._batches, strict=True):
+                stepper.step(batches, batch_idx, update)
+        loss = self._after("step")
+        if not automatic:
+            self._count_manual_steps()
         return loss
 
-    def close_epoch(self) -> None:
-        for each in self.species:
-            each.colony.flush_metrics()
-        self.log.close_epoch()
-        self.log.flush(self.swarm)
+    def swarm_step(self) -> None:
+        self.score(scheduled=True)
+        self._report()
+        self._tell("on_before_move")
+        for island in self.islands:
+            island.move()
+        for stepper in self.steppers:
+            stepper.settle()
+        # A gradient fit validates the leader that it just found. Without gradients, the move itself is the progress.
+        self._fresh = self.settings.gradient
+        self._tell("on_after_move")
 
-    def take_manual_steps(self) -> int:
-        """How many optimizer steps one model took since the last call: the most of any particle."""
-        strategies = [seat.strategy for each in self.species for seat in each.colony.cohort.seats]
-        steps = max(strategy.steps for strategy in strategies)
-        for strategy in strategies:
-            strategy.steps = 0
-        return self.world.maximum(steps)
+    def score(self, scheduled: bool) -> None:
+        """Score every particle, and agree on each island's leader. Only a scheduled scoring may steer the rule."""
+        scores = [island.score() for island in self.islands]
+        for stepper in self.steppers:
+            stepper.group.check_storage()
+            stepper.agree_on_path()
+        for island, own in zip(self.islands, scores, strict=True):
+            island.agree(own, scheduled)
+        self._fresh = True
+        self._check_alive()
 
-    def assess(self, scheduled: bool) -> None:
-        """Score every particle and agree on each species' leader."""
-        scores = [each.measure() for each in self.species]
-        for each, local in zip(self.species, scores, strict=True):
-            each.assess(local, scheduled)
-        self.fresh = True
-        if all(each.view is None for each in self.species):
+    # The rest of a batch and of an epoch
+
+    def start_batch(self, batch: Any, batch_idx: int) -> bool:
+        """Return whether a particle asked to skip the rest of the epoch."""
+        self._batches = self.supply.take(batch, batch_idx)
+        if not self._overridden("on_train_batch_start"):
+            return False
+        self._batches = [own.apart(len(each.group)) for each, own in zip(self.steppers, self._batches, strict=True)]
+        answers = self.call("on_train_batch_start", lambda each, batches, row: (batches.of(row), batch_idx))
+        return bool(self.world.maximum(-1 in answers))
+
+    def end_batch(self, batch_idx: int) -> None:
+        trainer, interval = self.trainer, self.settings.every_n_steps
+        self.call("on_train_batch_end", lambda each, batches, row: (each.output(row), batches.of(row), batch_idx))
+        last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        total = trainer.fit_loop.total_batch_idx + 1
+        self.supply.position = Position(trainer.current_epoch, batch_idx + 1, total, last, validated=False)
+        if trainer.global_step // interval > self._last_step // interval:
+            self.swarm_step()
+        self._last_step = trainer.global_step
+
+    def end_epoch(self) -> None:
+        trainer, position = self.trainer, self.supply.position
+        whole = position.last or trainer.is_last_batch
+        if not whole and self._overridden("on_train_epoch_end", "on_train_end", "on_fit_end"):
+            self.resume_point = on_cpu(self.export(), copy=True)
+        self.call("on_train_epoch_end")
+        for stepper in self.steppers:
+            stepper.flush_metrics()
+        self._log.close_epoch()
+        self._log.flush()
+        if whole:
+            # Lightning would do this after its checkpoints are saved, and not at all in a resumed epoch.
+            self._closing_epoch = True
+            lightning.step_plateau_schedulers(trainer)
+            self._closing_epoch = False
+            self.supply.position = Position(trainer.current_epoch + 1, 0, position.total)
+
+    def step_scheduler(self, species: str, position: int, metric: Any) -> None:
+        stepper = self.stepper(species)
+        config = stepper.shown.schedulers[position]
+        if self._closing_epoch or not (config.reduce_on_plateau and config.interval == "epoch"):
+            stepper.step_scheduler(position, metric)
+
+    def refresh(self, scheduled: bool) -> None:
+        """Score the particles unless the leaders are up to date."""
+        if not self._fresh:
+            self.score(scheduled)
+        for island in self.islands if scheduled else ():
+            island.champion.best = island.champion.result
+
+    def call(self, hook: str, arguments: Callable[[Stepper, Any, int], tuple[Any, ...]] = lambda *_: ()) -> list[Any]:
+        """Call one of the user's hooks on every particle, and log what they logged."""
+        if not self._overridden(hook):
+            return []
+        results: list[Any] = []
+        moment = self.trainer.current_epoch, self.supply.position.batch
+        for stepper, batches in zip_longest(self.steppers, self._batches):
+            results += stepper.call(hook, moment, partial(arguments, stepper, batches))
+        self._after(hook)
+        return results
+
+    def stepper(self, species: str) -> Stepper:
+        return next(each for each in self.steppers if each.name == species)
+
+    # The start and the end
+
+    def place(self, earlier: Saved | None) -> None:
+        """Put the particles where a checkpoint or an earlier fit left them, or else at their starts."""
+        resumed = self.supply.resumed
+        for stepper in self.steppers:
+            stepper.group.note_frozen()
+            if self.settings.gradient:
+                rest_untrained(stepper.group.face.table, stepper.group.face.trained_names())
+        self._earlier = earlier if resumed or resume.can_continue(self.steppers, earlier) else None
+        if not self._earlier and any(each.result for each in self._champions.values()) and self.world.rank == 0:
+            console.info("The particles of the earlier fit are not all here, so new ones start around its best.")
+        for stepper in self.steppers:
+            group, first_index = stepper.group, stepper.shard.first_index
+            with stepper.as_particles():
+                if self._earlier:
+                    resume.restore_group(stepper, self._earlier, resumed)
+                else:
+                    table, trained = group.face.table, group.face.trained_names()
+                    scatter(group.storage, table, self.settings.init, group.indices, first_index, trained, group.seed)
+            if resumed and group.face.vectorized is False and self.settings.execution == "auto":
+                stepper.loop("the checkpoint's run did", quietly=self.world.rank > 0)
+            stepper.settle()
+        self._fresh = bool(resumed and earlier and earlier["fresh"])
+        self._reseed("start")
+
+    def start(self) -> None:
+        """Settle what the fitness is, and score the start unless a checkpoint has done that."""
+        supply, earlier, self._earlier = self.supply, self._earlier, None
+        self.call("on_train_start")
+        batches, origin, self._fitness_digest = supply.fitness_batches()
+        for stepper in self.steppers:
+            scorer = plan.scorer(stepper, self.settings, batches, origin)
+            self._fitness_digest += f" {scorer.fitness.describe()}"
+            self.islands.append(Island(stepper, stepper.shard, scorer, self._champions[stepper.name], self.settings))
+            if earlier:
+                resume.restore_island(self.islands[-1], earlier, supply.resumed)
+        self._last_step = self.trainer.global_step
+        if supply.resumed and earlier:
+            resume.settle_trainer(self.trainer, earlier)
+            if supply.feed is not None and supply.has_data and self.settings.gradient:
+                supply.feed.note_resume()
+        if not (supply.resumed and earlier and earlier["fitness_digest"] == self._fitness_digest):
+            self._score_start()
+        self.started = True
+        self._tell("on_swarm_start")
+
+    def finish(self) -> None:
+        self.call("on_train_end")
+        self.refresh(scheduled=False)
+        if self.trainer.global_step % self.settings.every_n_steps or not self.settings.gradient:
+            self._report()
+
+    def export(self) -> Saved:
+        """This rank's particles, and all that the ranks have in common, as plain data. Tensors may be views."""
+        position = self.supply.position
+        accumulating = not position.last and position.batch % self.trainer.accumulate_grad_batches != 0
+        metrics = {name: each for name, each in lightning.latest_metrics(self.trainer).items() if torch.is_tensor(each)}
+        return resume.export(self.islands, accumulating) | {
+            "seed": self.supply.seed,
+            "position": asdict(position),
+            "fresh": self._fresh,
+            "fitness_digest": self._fitness_digest,
+            "metrics": on_cpu(metrics),
+        }
+
+    def close(self) -> None:
+        self.steppers, self.islands = [], []
+        return_freed_memory(self.world.device.type)
+
+    def _score_start(self) -> None:
+        if self.supply.resumed and self.world.rank == 0:
+            console.info("The fitness or its batches differ from the checkpoint's, so its best is scored again.")
+        for island in self.islands:
+            island.rescore()
+        self.score(scheduled=True)
+        self._report()
+        for island in self.islands:
+            if island.rule and island.view:
+                island.rule.begin(island.view)
+
+    def _check_alive(self) -> None:
+        if all(island.view is None for island in self.islands):
             remedy = "check the model's start and the fitness"
-            if any(each.lineage.best for each in self.species):
+            if any(island.champion.best for island in self.islands):
                 remedy = "lower the learning rate or clip gradients. best_module() still gives the best so far"
             step = self.trainer.global_step
             raise RuntimeError(
                 f"All particles have a loss, weights or fitness that is not finite at step {step}; {remedy}."
             )
 
-    def refresh(self, scheduled: bool) -> None:
-        """Score the particles unless the leaders are up to date."""
-        if not self.fresh:
-            self.assess(scheduled)
-        for each in self.species if scheduled else ():
-            each.lineage.best = each.lineage.result
+    def _overridden(self, *hooks: str) -> bool:
+        return any(overrides(each.group.face.module, hook) for each in self.steppers for hook in hooks)
 
-    def move(self) -> None:
-        self.tell("on_before_move")
-        for each in self.species:
-            if each.view is None:
-                rank_zero_warn(f"All particles of {each.name!r} died; they restart from that species' best so far.")
-            each.move()
-        # A gradient fit validates the leader that it just found. Without gradients, the move itself is the progress.
-        self.fresh = self.settings.gradient
-        self.tell("on_after_move")
+    def _after(self, purpose: str) -> Tensor | None:
+        """The user's code has run on the particles."""
+        self._fresh, loss = False, self._log.flush()
+        self._reseed(purpose)
+        return loss
 
-    def tell(self, event: str) -> None:
+    def _reseed(self, purpose: str) -> None:
+        """Leave a random state that is the same on every rank, for whatever Lightning runs next."""
+        seed_all(derive(self.supply.seed, "after", purpose, self.supply.position.total), self.world.device)
+
+    def _count_manual_steps(self) -> None:
+        """One model took as many optimizer steps as the busiest particle."""
+        steps = max(seat.strategy.take_steps() for each in self.steppers for seat in each.group.seats)
+        for _ in range(self.world.maximum(steps)):
+            lightning.count_manual_step(self.trainer)
+
+    def _report(self) -> None:
+        best = self.settings.sign * fittest(*(each.result for each in self._champions.values())).cost
+        log_scoring(self.trainer, [Report(island) for island in self.islands], best)
+
+    def _tell(self, event: str) -> None:
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, SwarmObserver):
-                getattr(callback, event)(self.trainer, self.species)
-
-    def pass_on_validation(self, lineage: Lineage) -> None:
-        """What validation hooks changed on the face, such as a history or a loss weight, is for every particle."""
-        if changes := lineage.face_changes():
-            colony = next(each.colony for each in self.species if each.lineage is lineage)
-            with colony.as_particles():
-                for module in colony.cohort.modules:
-                    attributes.assign(module, changes, self.world.device)
-
-    def note_resume(self) -> None:
-        if self._feed is not None and self.has_data and self.settings.gradient:
-            self._feed.note_resume()
-
-    def reseed(self, purpose: str) -> None:
-        """Leave a random state that is the same on every rank, for whatever Lightning runs next."""
-        seed_all(derive(self.seed, "after", purpose, self.position.total), self.world.device)
-
-    def _with_batches(self) -> Iterator[tuple[Evolution, Batches]]:
-        for each, span in zip(self.species, self._spans, strict=True):
-            yield each, self.batches if len(self.species) == 1 else self.batches.select(span)
-
-    def _probe(self, each: Evolution, batches: Batches, batch_idx: int) -> None:
-        each.colony.choose_path(batches, batch_idx)
-        for name, paths in each.space.paths.items() if len(each.colony.cohort) else ():
-            ends = each.space.search[name].at(0.25), each.space.search[name].at(0.75)
-            with alone(self.trainer):
-                if not step_reads(each.colony.cohort, batches.of(0), batch_idx, paths, ends):
-                    rank_zero_warn(
-                        f"The searched {name!r} made no difference to the first training step. Unless it matters only "
-                        "later, search the attribute that the step reads, such as 'criterion.label_smoothing'."
-                    )
-
-    def _data_position(self) -> tuple[int, int]:
-        if self.position.epoch >= self.trainer.current_epoch:
-            return self.position.epoch, self.position.batch
-        return self.trainer.current_epoch, 0
-
-    def _validates(self) -> bool:
-        return lightning.validation_source(self.trainer).is_defined() and bool(self.trainer.limit_val_batches)
-
-    def _fitness_batches(self) -> tuple[list[FitnessBatch], str]:
-        trainer = self.trainer
-        if not self._validates():
-            sample = self._training_sample
-            return ([FitnessBatch(None)], "") if sample is None else (prepared(trainer, sample), "training")
-        with alone(trainer):
-            loaders = lightning.validation_source(trainer).dataloader()
-            batches = validation_batches(trainer, loaders, self.settings.fitness_batches)
-        if not batches:
-            raise ValueError("The validation loader is empty; give it data, or leave it out to score on training data.")
-        return batches, "validation"
+                getattr(callback, event)(self.trainer, [Report(island) for island in self.islands])

@@ -1,81 +1,110 @@
-"""Builds one species' part of a fit on this rank."""
+"""Builds the parts of a fit on this rank."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import optim
 
-from lightning_particles.fit.face import Lineage
-from lightning_particles.fit.island import Evolution
 from lightning_particles.fit.settings import Settings
-from lightning_particles.particles import share_table
+from lightning_particles.fit.supply import Supply
+from lightning_particles.fitness.batches import FitnessBatch
+from lightning_particles.fitness.scorer import Scorer
+from lightning_particles.fitness.sources import resolve
 from lightning_particles.population import memory
+from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import Role, assign_roles
-from lightning_particles.population.shard import Shard
 from lightning_particles.population.start import check_init
 from lightning_particles.population.storage import checksums, named_tensors
 from lightning_particles.population.world import World
+from lightning_particles.replica.face import Face
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.rules import PSO
-from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.rules.view import SEARCH
+from lightning_particles.runtime.lightning import rank_zero_warn
+from lightning_particles.runtime.process import console
 from lightning_particles.search.space import SearchSpace
-from lightning_particles.steps.group import Cohort
+from lightning_particles.steps.group import Group
 from lightning_particles.steps.logs import TrainingLog
-from lightning_particles.steps.stepper import Colony, console
+from lightning_particles.steps.stepper import Stepper
 
 # The Python objects of one layer of one particle, measured roughly.
 _LAYER_BYTES = 3000
 
 
-def assemble(
-    trainer: Trainer,
-    lineages: Sequence[Lineage],
-    shards: Mapping[str, Shard],
-    settings: Settings,
-    seed: int,
-    world: World,
-    log: TrainingLog,
-) -> list[Evolution]:
-    plans, needed = [], 0
-    for lineage in lineages:
-        face = lineage.face
-        _equalise(lineage, world)
-        roles = assign_roles(lineage.table, face)
-        check_init(settings.init, lineage.table, face)
-        face.trainer.optimization = shown = Optimization.of(face) if settings.gradient else Optimization()
-        plans.append((lineage, roles, shown, SearchSpace(settings.search, face, shown)))
-        needed += len(shards[lineage.name].rows) * _particle_bytes(lineage, roles, shown, settings)
+def steppers(faces: Sequence[Face], settings: Settings, supply: Supply, log: TrainingLog) -> list[Stepper]:
+    """One for each group. Nothing is allocated before all are known to fit in memory."""
+    world, plans, needed = supply.world, [], 0
+    for face in faces:
+        module = face.module
+        _equalise(face, world)
+        roles = assign_roles(face.table, module)
+        check_init(settings.init, face.table, module)
+        module.trainer.optimization = Optimization.of(module) if settings.gradient else Optimization()
+        plans.append((face, roles, supply.shards[face.name], SearchSpace(settings.search, module, face.optimization)))
+        needed += len(supply.shards[face.name].rows) * _particle_bytes(face, roles, settings)
     total = sum(settings.particles.values())
-    sharing = trainer.num_devices if world.device.type == "cpu" else 1
+    sharing = supply.trainer.num_devices if world.device.type == "cpu" else 1
     if problem := next(filter(None, world.gather_objects(memory.shortage(needed, total, world.device, sharing))), None):
         raise MemoryError(problem)
     if world.rank == 0:
-        counts = ", ".join(f"{settings.particles[each.name]} of {type(each.face).__name__}" for each in lineages)
+        counts = ", ".join(f"{settings.particles[each.name]} of {type(each.module).__name__}" for each in faces)
         console.info(f"Population: {counts}; about {memory.format_bytes(needed)} a rank with optimizer and rule state.")
-    species = []
-    for lineage, roles, shown, space in plans:
-        name, shard = lineage.name, shards[lineage.name]
-        lineage.start_state()
-        cohort = Cohort(trainer, lineage.face, roles, shard.indices, seed, settings.gradient)
-        for module in cohort.modules:
-            share_table(module, lineage.table)
-        colony = Colony(name, cohort, lineage.face, shown, shard.total, world, log, settings.execution)
-        species.append(Evolution(lineage, colony, shard, world, settings.rule[name], space))
-        lineage.table.roles = roles
-    return species
+    result = []
+    for face, roles, shard, space in plans:
+        face.start()
+        group = Group(face, roles, shard.indices, supply.seed)
+        if space.search:
+            starts = space.starts(shard.total, derive(supply.seed, "rule", shard.first_index))
+            group.storage.stacked[SEARCH] = starts[shard.span].to(world.device)
+        result.append(Stepper(group, shard, space, world, log, settings.execution))
+        face.table.roles = roles
+    return result
+
+
+def scorer(stepper: Stepper, settings: Settings, batches: list[FitnessBatch], origin: str) -> Scorer:
+    """Rows are scored together only where they step together, since looped particles may differ in anything."""
+    group, space, speaks = stepper.group, stepper.space, stepper.world.rank == 0
+
+    def on_refusal(reason: str) -> None:
+        if not settings.gradient:
+            stepper.loop(reason, quietly=not speaks)
+        elif speaks:
+            console.info(f"Scoring the particles of {stepper.name!r} one by one, because {reason}.")
+
+    module, find = group.face.module, partial(resolve, settings.fitness, batches, origin == "validation")
+    tensors = {name: tensor.detach() for name, tensor in named_tensors(module) if name not in group.frozen}
+    samples = {name: [dict.fromkeys(paths, at) for at in space.samples(name)] for name, paths in space.paths.items()}
+    low, high = ({path: at for each in samples.values() for path, at in each[end].items()} for end in range(2))
+    result = Scorer(group.trainer, derive(group.seed, "fitness"), find, module, tensors, list(low), on_refusal)
+    fitness = result.fitness
+    for name, ends in samples.items() if settings.gradient else ():
+        if result.depends_on(*ends):
+            rank_zero_warn(
+                f"The fitness, {fitness.describe()}, depends directly on the searched {name!r}. If that is a "
+                "weight or smoothing of the loss, the search will favour whichever value makes the number small; "
+                "use a fitness that does not read it."
+            )
+    if stepper.together:
+        result.probe(low, high)
+    if speaks:
+        count, goal = len(fitness.batches), "lower" if settings.mode == "min" else "higher"
+        on = f" on {count} {origin} batch{'es' * (count != 1)}" if origin else ""
+        console.info(f"The fitness of {stepper.name!r} is {fitness.describe()}{on}; {goal} is better.")
+    return result
 
 
 @torch.no_grad()
-def _equalise(lineage: Lineage, world: World) -> None:
+def _equalise(face: Face, world: World) -> None:
     """An unseeded script builds another model on each rank. Only the tensors that differ travel."""
     if world.size == 1:
         return
-    tensors = dict(named_tensors(lineage.face))
-    sums = world.gather_objects(checksums(lineage.face, list(tensors)).tolist())
+    tensors = dict(named_tensors(face.module))
+    sums = world.gather_objects(checksums(face.module, list(tensors)).tolist())
     if len({len(each) for each in sums}) > 1:
-        raise RuntimeError(f"The ranks built different models for {lineage.name!r}; build the same one on every rank.")
+        raise RuntimeError(f"The ranks built different models for {face.name!r}; build the same one on every rank.")
     for tensor, column in zip(tensors.values(), zip(*sums, strict=True), strict=True):
         if len(set(column)) > 1:
             dense = tensor.detach().contiguous()
@@ -83,18 +112,18 @@ def _equalise(lineage: Lineage, world: World) -> None:
             tensor.copy_(dense)
 
 
-def _particle_bytes(lineage: Lineage, roles: Mapping[str, Role], shown: Optimization, settings: Settings) -> int:
+def _particle_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:
     moments = {
         id(parameter): 2
         if isinstance(optimizer, optim.Adam | optim.NAdam | optim.RAdam)
         else int(bool(group.get("momentum")))
-        for optimizer in shown.optimizers
+        for optimizer in face.optimization.optimizers
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
-    keeps_state = isinstance(settings.rule[lineage.name], PSO)
-    size = _LAYER_BYTES * len(list(lineage.face.modules())) + sum(each.nbytes for each in lineage.face.buffers())
-    for (name, parameter), config in zip(lineage.face.named_parameters(), lineage.table.configs, strict=True):
+    keeps_state = isinstance(settings.rule[face.name], PSO)
+    size = _LAYER_BYTES * len(list(face.module.modules())) + sum(each.nbytes for each in face.module.buffers())
+    for (name, parameter), config in zip(face.module.named_parameters(), face.table.configs, strict=True):
         trained = parameter.requires_grad and id(parameter) in moments
         if roles[name] is Role.OWN:
             copies = 1 + (1 + moments[id(parameter)] if trained else 0) + 2 * (keeps_state and config.operational)

@@ -1,19 +1,58 @@
-"""The names under which a fit logs the swarm."""
+"""What loggers and the package's callbacks see of a fit."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from lightning_particles.fit.island import Evolution
-from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.fit.island import Island
+from lightning_particles.runtime.lightning import Callback, Trainer
 
 
-def report(trainer: Trainer, species: Sequence[Evolution], best_fitness: float) -> None:
+class Report:
+    """A read-only window on one island. Its tensors may be views, and must not be edited."""
+
+    # See `Island`.
+    _SHOWN = frozenset({"name", "shard", "world", "face", "rule", "space", "sign", "fitness", "view", "moves"})
+
+    def __init__(self, island: Island) -> None:
+        self._island, self.cost, self.blocks = island, island.cost, island.blocks
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._SHOWN:
+            raise AttributeError(name)
+        return getattr(self._island, name)
+
+    @property
+    def deaths(self) -> int:
+        """Between a scoring and its move: the restarts so far, and those that the move will make."""
+        return self._island.restarts + int(self.fitness.isnan().sum())
+
+    def fitness_now(self) -> Tensor:
+        """Score every particle again, with no effect on the fit. This is collective."""
+        return self.world.gather_rows(self._island.score(), self.shard)
+
+
+class SwarmObserver(Callback):
+    """Every rank gets each call, so an observer may use collectives. It must change nothing."""
+
+    def on_swarm_start(self, trainer: Trainer, species: Sequence[Report]) -> None:
+        """The particles are in place, new or resumed. Resumed ones have not been scored."""
+
+    def on_before_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
+        """A swarm step has scored the particles."""
+
+    def on_after_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
+        """It has restarted the dead ones, and the rule has moved them all."""
+
+
+def log_scoring(trainer: Trainer, species: Sequence[Report], best_fitness: float) -> None:
     """Log the latest scoring. It goes straight to the loggers, since `log_every_n_steps` would drop most of them."""
     fitness = torch.cat([each.fitness for each in species])
-    costs = torch.cat([each.judge.cost(each.fitness) for each in species])
+    costs = torch.cat([each.cost(each.fitness) for each in species])
     metrics = {
         "swarm/best_fitness": best_fitness,
         "swarm/mean_fitness": float(fitness.nanmean()),

@@ -13,7 +13,7 @@ from lightning_particles.fitness.sources import FitnessFunction
 from lightning_particles.population.start import INITS, Init
 from lightning_particles.rules import SwarmRule
 from lightning_particles.runtime.lightning import LightningModule
-from lightning_particles.search.space import Distribution, LogUniform, Uniform
+from lightning_particles.search.distributions import Distribution, LogUniform, Uniform
 
 DEFAULT_SPECIES = "model"
 DEFAULT_INTERVAL = 50
@@ -80,6 +80,11 @@ class Settings:
             raise TypeError(f"seed must be a whole number or None, got {self.seed!r}.")
         if not self.gradient and not any(self.rule.values()):
             raise ValueError("With gradient=False and rule=None nothing would move; pass a rule, such as PSO().")
+
+    @property
+    def sign(self) -> float:
+        """Turns a fitness into a cost, of which lower is better, and back."""
+        return 1.0 if self.mode == "min" else -1.0
 
     def encoded(self) -> dict[str, Any]:
         return {field.name: encode(getattr(self, field.name)) for field in dataclasses.fields(self)}

@@ -1,10 +1,11 @@
-"""Evaluate many sets of weights on scratch copies of the model, so that scoring leaves no trace."""
+"""Rows in, numbers out. Scoring runs on scratch copies of the model, and so leaves no trace."""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,104 +13,127 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
+from lightning_particles.fitness.sources import Fitness
 from lightning_particles.population.keys import keyed
 from lightning_particles.population.storage import is_inexact, stand_ins
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.replica.seat import Seat, alone, plain_copy
+from lightning_particles.replica.seat import Seat, plain_copy
+from lightning_particles.replica.state import State
 from lightning_particles.runtime.lightning import LightningModule, Trainer
+from lightning_particles.runtime.process import alone
 from lightning_particles.steps.probe import jittered, tolerance
-from lightning_particles.steps.vectorized import batched, tuned_slots
-from lightning_particles.vmap.axis import NotVectorizable, reason_for, tensor_slots
-from lightning_particles.vmap.draws import KeyedDraws
-from lightning_particles.vmap.lowering import Lowering
-from lightning_particles.vmap.metrics import MetricRouter
+from lightning_particles.vmap.axis import NotVectorizable, reason_for
+from lightning_particles.vmap.call import Host
 
-Evaluate = Callable[[LightningModule, Seat], Any]
+Changes = Mapping[str, Any]
 
 
 class Scorer:
-    """Runs `evaluate(module, seat)` with the same random draws every time."""
+    """Measures one model's fitness, with the same random draws every time.
 
-    def __init__(self, trainer: Trainer, key: int) -> None:
-        self._trainer, self._key = trainer, key
-        self._device = trainer.strategy.root_device
+    Args:
+        find: Settles what the fitness is, on a scratch copy.
+        module: The model, of which `tensors` are those in which rows differ.
+        searched: The attributes in which rows that are scored together may differ.
+        on_refusal: Is told, once, why rows cannot be scored together.
+    """
 
-    def one(
-        self, evaluate: Evaluate, source: LightningModule, tensors: Mapping[str, Tensor], changes: Mapping[str, Any]
-    ) -> Any:
-        """Evaluate a copy of `source` that has these tensors and attributes."""
-        module, seat = self._scratch(source, {name: tensor.clone() for name, tensor in tensors.items()}, changes)
-        with keyed(self._key, self._device), alone(self._trainer), torch.no_grad():
-            return evaluate(module, seat)
-
-    def many(
+    def __init__(
         self,
-        evaluate: Evaluate,
-        source: LightningModule,
+        trainer: Trainer,
+        key: int,
+        find: Callable[[LightningModule, Seat], Fitness],
+        module: LightningModule,
+        tensors: Mapping[str, Tensor],
+        searched: Sequence[str],
+        on_refusal: Callable[[str], None],
+    ) -> None:
+        self._trainer, self._key, self._device = trainer, key, trainer.strategy.root_device
+        self._module, self._tensors, self._on_refusal = module, tensors, on_refusal
+        self._searched, self._refused = searched, False
+        self.fitness: Fitness = self._one(find, module, tensors, {})
+
+    def score(
+        self,
+        modules: Sequence[LightningModule],
         stacked: Mapping[str, Tensor],
-        changes: Mapping[str, Any],
-        tuned: Mapping[str, list[float]],
+        changes: Sequence[Changes],
+        together: bool,
     ) -> Tensor:
-        """Evaluate every row of `stacked` at once, or raise NotVectorizable. `tuned` has an attribute for each row."""
-        size = len(next(iter(stacked.values())))
+        """The fitness of each module with its row of `stacked` and its changes of attributes, in float64 on the CPU."""
+        if modules and together:
+            with self._unless_refused() as allowed:
+                if allowed:
+                    return self._many(modules[0], stacked, changes)
+        rows = enumerate(zip(modules, changes, strict=True))
+        scores = [self._one(self.fitness, each, _row(stacked, row), own) for row, (each, own) in rows]
+        return torch.stack(scores).cpu().double() if scores else torch.zeros(0, dtype=torch.float64)
+
+    def depends_on(self, one: Changes, other: Changes) -> bool:
+        first, second = (self._one(self.fitness, self._module, self._tensors, each) for each in (one, other))
+        return bool(first.isfinite() and first != second)
+
+    def probe(self, one: Changes, other: Changes) -> None:
+        """Refuse to score together unless that gives the same numbers for two rows, and leaves them as they are."""
+        parameters = dict(self._module.named_parameters())
+        stacked = {
+            name: torch.stack([tensor, jittered(tensor) if name in parameters and is_inexact(tensor) else tensor])
+            for name, tensor in self._tensors.items()
+        }
+        before = {name: stack.clone() for name, stack in stacked.items()}
+        expected = self.score([self._module] * 2, stacked, [one, other], together=False)
+        with self._unless_refused():
+            found = self._many(self._module, stacked, [one, other])
+            if not attributes.same(stacked, before):
+                raise NotVectorizable("evaluating the model changes its parameters")
+            relative = 10 * tolerance(str(self._trainer.precision), self._device)
+            if not torch.allclose(found, expected, relative, 1e-7, equal_nan=True):
+                raise NotVectorizable("a trial under vmap did not reproduce the fitness")
+
+    @contextmanager
+    def _unless_refused(self) -> Iterator[bool]:
+        try:
+            yield not self._refused
+        except NotVectorizable as error:
+            self._refused = True
+            self._on_refusal(str(error))
+
+    def _one(self, evaluate: Callable[..., Any], source: Any, tensors: Mapping[str, Tensor], changes: Changes) -> Any:
+        with self._scratch(source, {name: tensor.clone() for name, tensor in tensors.items()}, changes) as seat:
+            return evaluate(seat.model, seat)
+
+    def _many(self, source: LightningModule, stacked: Mapping[str, Tensor], changes: Sequence[Changes]) -> Tensor:
+        size, first = len(changes), changes[0]
         # If the model reaches a weight by a way that vmap does not cover, it finds NaN and not some particle's value.
         poisoned = {
             name: stack.new_full((), math.nan).expand(stack.shape[1:]) if is_inexact(stack) else stack[0].clone()
             for name, stack in stacked.items()
         }
-        module, seat = self._scratch(source, poisoned, changes)
-        buffers = {name: stacked[name].clone() for name, _ in module.named_buffers()}
-        parameters = {name: stack.detach() for name, stack in stacked.items() if name not in buffers}
-        router = MetricRouter(module, _metric_twins(source, size))
-        searched = tuned_slots(module, tuned, self._device)
-        try:
-            with keyed(self._key, self._device), alone(self._trainer), torch.no_grad():
-                draws = KeyedDraws(lambda row: self._key, size, self._device)
-                with batched(tensor_slots(module), parameters | buffers, searched, router, size) as (level, _):
-                    with Lowering(level, draws):
-                        value = evaluate(module, seat)
-                    scores = level.unwrap(value).reshape(size)
-                draws.check_none_escaped()
-        except Exception as error:
-            raise NotVectorizable(reason_for(error, "the fitness")) from error
-        return scores.detach().cpu().double()
+        with self._scratch(source, poisoned, first) as seat:
+            tensors = {name: stack.detach() for name, stack in stacked.items()}
+            tensors |= {name: stacked[name].clone() for name, _ in seat.model.named_buffers()}
+            host = Host(seat.model, size, _metric_twins(source, size), self._device)
+            host.tune({path: [each[path] for each in changes] for path in self._searched})
+            try:
+                scores, _ = host.call(lambda _: self.fitness(seat.model, seat), None, tensors, lambda row: self._key)
+            except Exception as error:
+                raise NotVectorizable(reason_for(error, "the fitness")) from error
+        return scores.detach().reshape(size).cpu().double()
 
-    def probe(
-        self,
-        evaluate: Evaluate,
-        source: LightningModule,
-        tensors: Mapping[str, Tensor],
-        tuned: Mapping[str, list[float]],
-    ) -> None:
-        """Raise NotVectorizable unless `many` agrees with `one` near these tensors, and leaves them as they are."""
-        parameters = dict(source.named_parameters())
-        stacked = {
-            name: torch.stack([tensor, jittered(tensor) if name in parameters and is_inexact(tensor) else tensor])
-            for name, tensor in tensors.items()
-        }
-        before = {name: stack.clone() for name, stack in stacked.items()}
-        rows = [({name: stack[row] for name, stack in stacked.items()}, row) for row in range(2)]
-        expected = [
-            float(self.one(evaluate, source, own, {path: values[row] for path, values in tuned.items()}))
-            for own, row in rows
-        ]
-        found = self.many(evaluate, source, stacked, {}, tuned)
-        if not attributes.same(stacked, before):
-            raise NotVectorizable("evaluating the model changes its parameters")
-        relative = 10 * tolerance(str(self._trainer.precision), self._device)
-        if not torch.allclose(found, torch.tensor(expected).double(), relative, 1e-7, equal_nan=True):
-            raise NotVectorizable("a trial under vmap did not reproduce the fitness")
-
-    def _scratch(
-        self, source: LightningModule, tensors: Mapping[str, Tensor], changes: Mapping[str, Any]
-    ) -> tuple[LightningModule, Seat]:
+    @contextmanager
+    def _scratch(self, source: LightningModule, tensors: Mapping[str, Tensor], changes: Changes) -> Iterator[Seat]:
         module = plain_copy(source, stand_ins(source, tensors))
-        attributes.assign(module, changes, self._device)
+        State(attributes=changes).write(module)
         _reset_metrics(module)
-        seat = Seat(self._trainer, module, speaks=False, optimization=Optimization.of, rehearsal=True)
+        seat = Seat(self._trainer, module.eval(), speaks=False, optimization=Optimization.of, rehearsal=True)
         seat.training, seat.validating, seat.evaluating = False, True, True
-        return module.eval(), seat
+        with keyed(self._key, self._device), alone(self._trainer), torch.no_grad():
+            yield seat
+
+
+def _row(stacked: Mapping[str, Tensor], row: int) -> dict[str, Tensor]:
+    return {name: stack[row] for name, stack in stacked.items()}
 
 
 def _reset_metrics(module: nn.Module) -> None:

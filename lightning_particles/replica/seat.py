@@ -17,16 +17,16 @@ from torchmetrics.metric import jit_distributed_available
 
 from lightning_particles.particles import copy_module
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.lightning import (
     DummyLogger,
     LightningModule,
     LightningOptimizer,
     Trainer,
-    is_overridden,
-    is_param_in_hook_signature,
+    overrides,
 )
-from lightning_particles.vmap.axis import placed
+from lightning_particles.runtime.process import never_distributed
 
 _LOG_OPTIONS = (
     *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
@@ -45,35 +45,6 @@ class Entry:
     options: dict[str, Any]
     metric: Metric | None = None
     metric_path: str | None = None
-
-
-def overrides(owner: Any, hook: str) -> bool:
-    """Whether a module or data module has its own version of a hook."""
-    # The quick test first, since this runs several times in each step.
-    inherited = hook not in vars(owner) and getattr(type(owner), hook) is getattr(LightningModule, hook)
-    return not inherited and is_overridden(hook, owner)
-
-
-def takes_batch_idx(step: Callable[..., Any]) -> bool:
-    return is_param_in_hook_signature(step, "batch_idx", min_args=2)
-
-
-def never_distributed() -> bool:
-    return False
-
-
-@contextmanager
-def _hidden_process_group() -> Iterator[None]:
-    real, torch.distributed.is_initialized = torch.distributed.is_initialized, never_distributed
-    try:
-        yield
-    finally:
-        torch.distributed.is_initialized = real
-
-
-def alone(trainer: Trainer) -> AbstractContextManager[None]:
-    """Hide the process group from user code. A metric that synced would mix particles, and hang on uneven shards."""
-    return _hidden_process_group() if trainer.world_size > 1 else nullcontext()
 
 
 class Seat:
@@ -164,7 +135,7 @@ class Seat:
             )
 
 
-class SoloStrategy(lightning.WrapsOptimizers):
+class SoloStrategy:
     """The `self.trainer.strategy` of one copy: no collectives, and the copy's own optimization hooks."""
 
     world_size = 1
@@ -172,7 +143,7 @@ class SoloStrategy(lightning.WrapsOptimizers):
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
         self.model = self.lightning_module = seat.model
-        self.steps = 0
+        self._steps = 0
         # Wraps each update. It yields a function to call once the gradients are final.
         self.around_update: Callable[[Optimizer], AbstractContextManager[Callable[[], None]]] | None = None
         self._wrapped: list[LightningOptimizer] = []
@@ -180,11 +151,13 @@ class SoloStrategy(lightning.WrapsOptimizers):
     def __getattr__(self, name: str) -> Any:
         if name == "seat":
             raise AttributeError(name)
+        if name == lightning.WRAPPED_OPTIMIZERS:
+            return self.wrapped_optimizers()
         return getattr(self.seat.real.strategy, name)
 
     def wrapped_optimizers(self) -> list[LightningOptimizer]:
         if [each.optimizer for each in self._wrapped] != self.seat.optimizers:
-            self._wrapped = [self.wrap(optimizer) for optimizer in self.seat.optimizers]
+            self._wrapped = [lightning.wrap_optimizer(optimizer, self) for optimizer in self.seat.optimizers]
         return self._wrapped
 
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
@@ -210,8 +183,13 @@ class SoloStrategy(lightning.WrapsOptimizers):
                 return loss
 
             result = optimizer.step(closure=full_closure, **kwargs)
-        self.steps += 1
+        self._steps += 1
         return result
+
+    def take_steps(self) -> int:
+        """The optimizer steps since the last call."""
+        steps, self._steps = self._steps, 0
+        return steps
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         pass

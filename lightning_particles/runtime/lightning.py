@@ -6,6 +6,7 @@
 # ruff: noqa: F401
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -30,6 +31,21 @@ from torch.optim import Optimizer
 FRAMEWORK_ATTRIBUTES = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name"}
 HPARAMS = "_hparams"
 TRAINER = "_trainer"
+CURRENT_HOOK = "_current_fx_name"
+# Where `LightningModule.optimizers()` looks on the strategy.
+WRAPPED_OPTIMIZERS = "_lightning_optimizers"
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    """Whether a module or data module has its own version of a hook."""
+    # The quick test first, since this runs several times in each step.
+    inherited = hook not in vars(owner) and getattr(type(owner), hook) is getattr(LightningModule, hook)
+    return not inherited and is_overridden(hook, owner)
+
+
+def takes_batch_idx(step: Callable[..., Any]) -> bool:
+    return is_param_in_hook_signature(step, "batch_idx", min_args=2)
 
 
 def configured_optimizers(module: LightningModule) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
@@ -37,18 +53,8 @@ def configured_optimizers(module: LightningModule) -> tuple[list[Optimizer], lis
     return _init_optimizers_and_lr_schedulers(module)
 
 
-class WrapsOptimizers:
-    """Base of a strategy's stand-in: `LightningModule.optimizers()` reads this attribute of the strategy."""
-
-    @property
-    def _lightning_optimizers(self) -> list[LightningOptimizer]:
-        return self.wrapped_optimizers()
-
-    def wrapped_optimizers(self) -> list[LightningOptimizer]:
-        raise NotImplementedError
-
-    def wrap(self, optimizer: Optimizer) -> LightningOptimizer:
-        return LightningOptimizer._to_lightning_optimizer(optimizer, self)  # type: ignore[arg-type]
+def wrap_optimizer(optimizer: Optimizer, strategy: Any) -> LightningOptimizer:
+    return LightningOptimizer._to_lightning_optimizer(optimizer, strategy)
 
 
 def train_source(trainer: Trainer) -> Any:
@@ -118,9 +124,6 @@ def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None
     module._log_hyperparams = True
 
 
-CURRENT_HOOK = "_current_fx_name"
-
-
 def log_again(module: LightningModule, name: str, value: Tensor, batch_size: int | None) -> bool:
     """Repeat an earlier `log` call of this hook with a new value, or return False if Lightning has more to do.
 
@@ -173,3 +176,14 @@ def settle_resumed_loops(trainer: Trainer, mid_epoch: bool, stepped_batches: int
     # Lightning counts the last batch once more if it resumes at a validation.
     counted_again = mid_epoch and validation_is_due(trainer) and not is_accumulating(trainer)
     loop._batches_that_stepped = stepped_batches - counted_again
+
+
+def split_output(output: Any) -> tuple[Tensor | None, dict[str, Any]]:
+    """The loss that `training_step` returned, and whatever came with it."""
+    if output is None or isinstance(output, Tensor):
+        return output, {}
+    if isinstance(output, Mapping) and output.get("loss") is not None:
+        return output["loss"], {key: value for key, value in output.items() if key != "loss"}
+    raise TypeError(
+        f"training_step must return a tensor, a dict with the key 'loss', or None; got {type(output).__name__}."
+    )

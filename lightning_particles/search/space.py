@@ -1,12 +1,9 @@
-"""Hyperparameters that each particle carries, and where in the model they apply."""
+"""Where in the model each searched name applies."""
 
 from __future__ import annotations
 
 import difflib
-import math
-import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,51 +12,8 @@ from torch import Tensor, nn
 from lightning_particles.population.keys import derive
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.search.distributions import Distribution, is_number
 from lightning_particles.search.tuning import Tuning
-
-
-@dataclass(frozen=True)
-class Distribution:
-    """A range of values, onto which a position from 0 to 1 is mapped."""
-
-    low: float
-    high: float
-
-    def __post_init__(self) -> None:
-        if not all(_is_number(end) and math.isfinite(end) for end in (self.low, self.high)):
-            raise TypeError(f"low and high must be finite numbers, got {self.low!r} and {self.high!r}.")
-        if not self.low < self.high:
-            raise ValueError(f"low must be below high, got low={self.low} and high={self.high}.")
-
-    def at(self, position: float) -> float:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class Uniform(Distribution):
-    """
-    >>> Uniform(0.0, 0.2).at(0.5)
-    0.1
-    """
-
-    def at(self, position: float) -> float:
-        return min(float(self.high), self.low + (self.high - self.low) * position)
-
-
-@dataclass(frozen=True)
-class LogUniform(Distribution):
-    """
-    >>> round(LogUniform(1e-4, 1e-2).at(0.5), 9)
-    0.001
-    """
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.low <= 0:
-            raise ValueError(f"LogUniform needs low above 0, got {self.low}; use Uniform for a range that includes 0.")
-
-    def at(self, position: float) -> float:
-        return min(float(self.high), self.low * (self.high / self.low) ** position)
 
 
 class SearchSpace:
@@ -69,8 +23,8 @@ class SearchSpace:
         self.search = dict(search)
         self.paths: dict[str, list[str]] = {}
         groups = optimization.groups
-        settings = {key for group in groups for key, value in group.items() if _is_number(value)}
-        numeric = [path for path, value in attributes.values(module).items() if _is_number(value)]
+        settings = {key for group in groups for key, value in group.items() if is_number(value)}
+        numeric = [path for path, value in attributes.values(module).items() if is_number(value)]
         for name in search.keys() - settings:
             self.paths[name] = [path for path in (name, f"hparams.{name}") if path in numeric]
             if not self.paths[name]:
@@ -107,9 +61,9 @@ class SearchSpace:
         """One particle's values."""
         return {name: each.at(column[0]) for (name, each), column in self._columns(position[None])}
 
+    def samples(self, name: str) -> tuple[float, float]:
+        """Two values that are well apart."""
+        return self.search[name].at(0.25), self.search[name].at(0.75)
+
     def _columns(self, positions: Tensor) -> Any:
         return zip(self.search.items(), positions.nan_to_num(0.5).clamp(0, 1).mT.tolist(), strict=True)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_particles.population.world import World, widest_float
-from lightning_particles.replica.seat import Entry, alone
+from lightning_particles.replica.seat import Entry
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.lightning import LightningModule, Trainer
+from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.runtime.process import alone
 from lightning_particles.vmap.metrics import metric_at
 
 # Values that travel with the logs but go to no logger.
@@ -69,7 +70,7 @@ class TrainingLog:
                     metric_at(module, str(entry.metric_path)).reset()
         self._epoch_metrics.clear()
 
-    def flush(self, swarm: LightningModule) -> Tensor | None:
+    def flush(self) -> Tensor | None:
         """Log the means, which leave out values that are not finite, and return the loss's. All ranks call this."""
         wide = widest_float(self._world.device)
         columns = {name: parts[0] if len(parts) == 1 else torch.cat(parts) for name, parts in self._values.items()}
@@ -86,7 +87,7 @@ class TrainingLog:
         means = dict(zip(names, (sums / counts).to(torch.get_default_dtype()).unbind(), strict=True))
         if means.pop(_STOP, None) is not None:
             self._trainer.should_stop = True
-        loss = means.pop(LOSS, None)
+        loss, swarm = means.pop(LOSS, None), self._trainer.lightning_module
         for name, value in means.items():
             options = self._options[name]
             if not lightning.log_again(swarm, name, value, options.get("batch_size")):

@@ -1,4 +1,4 @@
-"""Try one step on throw-away particles, to see whether the vectorized path gives the loop's result."""
+"""Try one step on throw-away particles, to see whether a path gives the loop's result."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.storage import is_inexact
 from lightning_particles.search.tuning import Tuning
-from lightning_particles.steps.group import Cohort
-from lightning_particles.steps.loop import loop_step
-from lightning_particles.steps.vectorized import VectorizedSteps
+from lightning_particles.steps.group import Group
+from lightning_particles.steps.loop import Loop
+from lightning_particles.steps.path import Path
+from lightning_particles.steps.vectorized import stacked
 from lightning_particles.vmap.axis import NotVectorizable
 
 # Ties in ReLU and max-pooling fall differently after rounding, which moves gradients far more than it moves values.
@@ -46,45 +47,35 @@ def jittered(stack: Tensor) -> Tensor:
     return stack * (1 + 0.05 * noise.to(stack))
 
 
-def probe(cohort: Cohort, batches: Batches, batch_idx: int) -> frozenset[str]:
-    """Return the buffers that a step changes. Raise NotVectorizable if the two paths disagree."""
-    batches.stack()
-    own = Batches(separate=[batches.of(0), batches.of(len(cohort) - 1)])
+def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> frozenset[str]:
+    """Return the buffers that a step changes. Raise NotVectorizable if the path and the loop disagree."""
+    stacked(batches)
+    own = Batches(separate=[batches.of(0), batches.of(len(group) - 1)])
     pair = batches if batches.stacked is None and batches.separate is None else own
-    looped, vectorized = _pair(cohort, cohort.tuning), _pair(cohort, cohort.tuning)
-    steps = VectorizedSteps(vectorized, frozenset())
+    looped, tried = Loop(_pair(group, group.tuning)), path(_pair(group, group.tuning))
     with _WithoutDropout():
-        expected = _observe(looped, loop_step(looped, pair, batch_idx, update=False))
-        output, entries = steps.step(pair, batch_idx, update=False)
-    steps.release()
-    found = _tensors(vectorized) | {f"the logged {entry.name!r}": entry.value for entry in entries}
-    if "loss" in output:
-        found["the loss"] = output["loss"]
-    _compare(expected, found, tolerance(str(cohort.trainer.precision), cohort.device))
-    return frozenset(
-        name
-        for name, buffer in cohort.modules[0].named_buffers()
-        if not torch.equal(looped.storage.stacked[name][0], buffer)
-    )
+        expected, found = (_observe(each, pair, batch_idx, update=False) for each in (looped, tried))
+    _compare(expected, found, tolerance(str(group.trainer.precision), group.device))
+    after = looped.group.storage.stacked
+    return frozenset(name for name, each in group.modules[0].named_buffers() if not torch.equal(after[name][0], each))
 
 
-def step_reads(cohort: Cohort, batch: Any, batch_idx: int, paths: list[str], values: tuple[float, float]) -> bool:
+def step_reads(group: Group, batch: Any, batch_idx: int, paths: list[str], values: tuple[float, float]) -> bool:
     """Whether giving these attributes one value or the other changes a training step."""
-    seen = []
+    seen, update = [], not group.modules[0].automatic_optimization
     for value in values:
-        pair = _pair(cohort, Tuning(attributes={path: [value] * 2 for path in paths}))
-        update = not pair.modules[0].automatic_optimization
-        observed = _observe(pair, loop_step(pair, Batches(batch), batch_idx, update))
+        pair = _pair(group, Tuning(attributes={path: [value] * 2 for path in paths}))
+        observed = _observe(Loop(pair), Batches(batch), batch_idx, update)
         seen.append({name: tensor for name, tensor in observed.items() if not name.startswith("the logged")})
     return seen[0].keys() != seen[1].keys() or not all(torch.equal(seen[0][name], seen[1][name]) for name in seen[0])
 
 
-def _pair(cohort: Cohort, tuning: Tuning) -> Cohort:
+def _pair(group: Group, tuning: Tuning) -> Group:
     def ends(values: list[float]) -> list[float]:
         return [values[0], values[-1]]
 
-    roles = cohort.storage.roles
-    pair = Cohort(cohort.trainer, cohort.modules[0], roles, range(2), cohort.seed, optimize=True, rehearsal=True)
+    roles = group.storage.roles
+    pair = Group(group.face, roles, range(2), group.seed, rehearses=group.modules[0])
     settings, tuned = (
         {key: ends(values) for key, values in each.items()} for each in (tuning.settings, tuning.attributes)
     )
@@ -95,14 +86,15 @@ def _pair(cohort: Cohort, tuning: Tuning) -> Cohort:
     return pair
 
 
-def _observe(pair: Cohort, outputs: list[dict[str, Any]]) -> dict[str, Any]:
-    observed = _tensors(pair)
-    logged = [{entry.name: entry.value for entry in seat.take_entries()} for seat in pair.seats]
-    for name in logged[0].keys() | logged[1].keys():
-        observed[f"the logged {name!r}"] = _stack([each.get(name) for each in logged])
-    if any("loss" in output for output in outputs):
-        observed["the loss"] = _stack([output.get("loss") for output in outputs])
-    return {name: value for name, value in observed.items() if value is not None}
+def _observe(path: Path, batches: Batches, batch_idx: int, update: bool) -> dict[str, Any]:
+    outcome = path.step(batches, batch_idx, update)
+    path.release()
+    observed = _tensors(path.group) | {"the loss": _stack([outcome.outputs.of(row).get("loss") for row in range(2)])}
+    logged = [{entry.name: entry.value for entry in entries} for entries in outcome.entries]
+    for name in set().union(*logged):
+        values = [each.get(name) for each in logged]
+        observed[f"the logged {name!r}"] = values[0] if path.together else _stack(values)
+    return {name: value for name, value in observed.items() if isinstance(value, Tensor | float)}
 
 
 def _stack(values: list[Any]) -> Tensor | None:
@@ -111,7 +103,7 @@ def _stack(values: list[Any]) -> Tensor | None:
     return torch.stack([torch.as_tensor(value) for value in values])
 
 
-def _tensors(pair: Cohort) -> dict[str, Any]:
+def _tensors(pair: Group) -> dict[str, Any]:
     pair.storage.collect()
     found: dict[str, Any] = {f"the tensor {name!r}": stack for name, stack in pair.storage.stacked.items()}
     for name, _ in pair.modules[0].named_parameters():
@@ -122,7 +114,6 @@ def _tensors(pair: Cohort) -> dict[str, Any]:
 
 
 def _compare(expected: dict[str, Any], found: dict[str, Any], relative: float) -> None:
-    found = {name: value for name, value in found.items() if isinstance(value, Tensor | float)}
     gradients = [_norm(value) for name, value in expected.items() if name.startswith("the gradient")]
     for name in sorted(expected.keys() | found.keys()):
         if name not in expected or name not in found:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,24 +14,42 @@ from lightning_particles.runtime import pytorch
 from lightning_particles.search.tuning import Tuning, users
 from lightning_particles.vmap.axis import NotVectorizable
 
-# Their update is elementwise, so stacking changes nothing. It is also proportional to the rate.
-_PROPORTIONAL = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta),
-)
-_ELEMENTWISE = (*_PROPORTIONAL, optim.Rprop, optim.ASGD)
+
+@dataclass(frozen=True)
+class Stacking:
+    """An optimizer whose update is elementwise, so that stacking changes nothing.
+
+    Attributes:
+        proportional: Whether the update is proportional to the rate, which lets each particle have its own.
+        scalars: The keys of its state that hold one number for a whole tensor.
+        fuses: Whether its fused kernel is used unless the user chose another.
+    """
+
+    proportional: bool = True
+    scalars: tuple[str, ...] = ("step",)
+    fuses: bool = False
 
 
-def check_stackable(optimizer: optim.Optimizer, tuning: Tuning) -> None:
-    name = type(optimizer).__name__
-    if type(optimizer) not in _ELEMENTWISE:
+STACKINGS: dict[type[optim.Optimizer], Stacking] = {
+    **dict.fromkeys((optim.SGD, optim.Adamax, optim.RAdam, optim.RMSprop, optim.Adagrad, optim.Adadelta), Stacking()),
+    **dict.fromkeys((optim.Adam, optim.AdamW), Stacking(fuses=True)),
+    optim.NAdam: Stacking(scalars=("step", "mu_product")),
+    optim.Rprop: Stacking(proportional=False),
+    optim.ASGD: Stacking(proportional=False, scalars=("step", "eta", "mu")),
+}
+
+
+def _stacking(optimizer: optim.Optimizer, tuning: Tuning) -> Stacking:
+    name, stacking = type(optimizer).__name__, STACKINGS.get(type(optimizer))
+    if stacking is None:
         raise NotVectorizable(f"{name} is not known to treat stacked weights as it treats separate ones")
     if pytorch.has_step_hooks(optimizer):
         raise NotVectorizable("the optimizer has step hooks")
     if others := tuning.settings.keys() - {"weight_decay"}:
         raise NotVectorizable(f"one stacked update cannot give each particle its own {min(others)!r}")
-    if (tuning.settings or tuning.rate_factors) and type(optimizer) not in _PROPORTIONAL:
+    if (tuning.settings or tuning.rate_factors) and not stacking.proportional:
         raise NotVectorizable(f"one stacked {name} cannot give each particle its own rate or decay")
+    return stacking
 
 
 class StackedOptimizer:
@@ -50,7 +69,7 @@ class StackedOptimizer:
         leaves: Mapping[str, Tensor],
         tuning: Tuning,
     ) -> None:
-        check_stackable(optimizers[0], tuning)
+        self._stacking = _stacking(optimizers[0], tuning)
         self._members, self._leaves = optimizers, leaves
         self._parameters = [dict(module.named_parameters()) for module in modules]
         self._names = {id(parameter): name for name, parameter in self._parameters[0].items()}
@@ -133,7 +152,7 @@ class StackedOptimizer:
         groups = self._members[0].param_groups
         undecided = not any(group.get(key) for group in groups for key in ("foreach", "capturable", "differentiable"))
         if (
-            isinstance(self._optimizer, optim.Adam)
+            self._stacking.fuses
             and undecided
             and all(group["fused"] is None for group in groups)
             and all(each.is_floating_point() and each.device.type in ("cpu", "cuda") for each in self._stepped.values())
@@ -156,7 +175,7 @@ class StackedOptimizer:
             member.state.clear()
 
     def _stack(self, key: str, values: list[Any], tensor: Tensor) -> Any:
-        if isinstance(values[0], Tensor) and key not in ("step", "mu_product", "eta", "mu"):
+        if isinstance(values[0], Tensor) and key not in self._stacking.scalars:
             return torch.stack(values)
         if any(value != values[0] for value in values):
             raise NotVectorizable(f"the particles' optimizers differ in {key!r}")

@@ -1,211 +1,196 @@
-"""The gradient side of one species on one rank: its steps and hooks, on whichever path is right."""
+"""Drives one group: its gradient steps and training hooks, on whichever path is right."""
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import LBFGS, Optimizer
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.population.world import World, as_rows
+from lightning_particles.population.shard import Shard
+from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
-from lightning_particles.replica.optimizers import Optimization, edits, rebuilt
-from lightning_particles.replica.seat import alone, overrides
-from lightning_particles.runtime.lightning import LightningModule
-from lightning_particles.search.tuning import Tuning
-from lightning_particles.steps.group import Cohort
+from lightning_particles.replica.optimizers import Optimization, edits
+from lightning_particles.rules.view import SEARCH
+from lightning_particles.runtime.lightning import overrides, rank_zero_warn
+from lightning_particles.runtime.process import alone, console
+from lightning_particles.search.space import SearchSpace
+from lightning_particles.steps.group import Group
 from lightning_particles.steps.logs import LOSS, TrainingLog
-from lightning_particles.steps.loop import loop_step
-from lightning_particles.steps.probe import probe
-from lightning_particles.steps.vectorized import VectorizedSteps, check_model
+from lightning_particles.steps.loop import Loop
+from lightning_particles.steps.path import Path
+from lightning_particles.steps.probe import probe, step_reads
+from lightning_particles.steps.shared import shared_optimizer, step_shared
+from lightning_particles.steps.vectorized import Vectorized
 from lightning_particles.vmap.axis import NotVectorizable
 
-# A child of Lightning's logger, so that it is shown and silenced with Lightning's own lines.
-console = logging.getLogger("lightning.pytorch.particles")
+# The fastest first. A group that one cannot follow goes on to the next, and the last follows anything.
+PATHS: tuple[type[Path], ...] = (Vectorized, Loop)
 
 
-class Colony:
-    """Drives a cohort.
-
-    Args:
-        face: The species' module on display. It takes no steps.
-        shown: The face's optimizers, which Lightning and callbacks see. Edits to their settings reach the particles.
-        total: The size of the species over all ranks.
+class Stepper:
+    """Only this knows the path.
 
     Attributes:
-        reason: Why the particles are looped over, or None while they can be vectorized.
-        sick: Turns NaN for a particle whose loss was not finite.
+        shard: Where the group's particles are among those of all ranks.
+        shown: The face's optimizers, which Lightning and callbacks see. Edits to their settings reach the particles.
     """
 
     def __init__(
-        self,
-        name: str,
-        cohort: Cohort,
-        face: LightningModule,
-        shown: Optimization,
-        total: int,
-        world: World,
-        log: TrainingLog,
-        execution: str,
+        self, group: Group, shard: Shard, space: SearchSpace, world: World, log: TrainingLog, execution: str
     ) -> None:
-        self.name, self.cohort, self.face, self.shown = name, cohort, face, shown
-        self._total, self._world, self._log, self._execution = total, world, log, execution
-        self.reason: str | None = None
-        self.sick = torch.zeros(len(cohort), device=cohort.device)
-        self.shared_optimizer = self._shared_optimizer()
-        self._steps: VectorizedSteps | None = None
-        self._changing_buffers: frozenset[str] | None = None
-        self._shown_settings = shown.settings()
-        self._outputs: list[dict[str, Any]] | dict[str, Any] = {}
+        self.group, self.shard, self.space, self.world = group, shard, space, world
+        self.name, self.shown = group.face.name, group.face.optimization
+        self.shared_optimizer = shared_optimizer(group)
+        self._log, self._execution, self._probed = log, execution, False
+        self._paths = list(PATHS)
+        self._path: Path | None = None
+        self._shown_settings = self.shown.settings()
+        self._outputs = Batches()
         if execution == "loop":
-            self.fall_back("execution='loop'", quietly=True)
-        elif shown.optimizers:
-            with self._falling_back(quietly=world.rank > 0):
-                check_model(face)
+            self.loop("execution='loop'", quietly=True)
+        while self.shown.optimizers and (reason := _refusal(self._paths[0].check, group.face.module)):
+            self._fall_back(reason, quietly=world.rank > 0)
 
-    def fall_back(self, reason: str, quietly: bool = False) -> None:
-        """Loop from here on."""
-        if self.reason is not None:
-            return
-        if self._execution == "vectorized":
-            raise RuntimeError(
-                f"execution='vectorized' cannot run {self.name!r}, because {reason}; use execution='auto'."
-            )
-        if not quietly:
-            console.info(f"Looping over the particles of {self.name!r}, because {reason}.")
-        self._release()
-        self.reason = reason
-        self.cohort.storage.align_rows()
+    @property
+    def together(self) -> bool:
+        return self._paths[0].together
 
-    def agree_on_path(self) -> None:
-        """If one rank loops, all do."""
-        if self._world.maximum(self.reason is not None):
-            self.fall_back("another rank has to", quietly=True)
+    def step(self, batches: Batches, batch_idx: int, update: bool) -> None:
+        """Take one gradient step with every particle. All ranks call this."""
+        group, first = self.group, not self._probed
+        if first:
+            self._probe(batches, batch_idx)
+        self._take_edits()
+        with alone(group.trainer):
+            while len(group) and (reason := _refusal(self._step, batches, batch_idx, update)):
+                self._fall_back(reason)
+        self._show_settings()
+        if update and self.shared_optimizer:
+            step_shared(self.shared_optimizer, group, self.world, self.shard.total)
+        group.keep_in_bounds()
+        if first:
+            group.check_storage()
 
-    def choose_path(self, batches: Batches, batch_idx: int) -> None:
-        """Probe on the first batch. All ranks call this."""
-        failure = None
-        if self.reason is None and len(self.cohort):
-            try:
-                with alone(self.cohort.trainer):
-                    self._changing_buffers = probe(self.cohort, batches, batch_idx)
-            except NotVectorizable as error:
-                failure = str(error)
-        if reason := next(filter(None, self._world.gather_objects(failure)), None):
-            self.fall_back(reason, quietly=self._world.rank > 0)
+    def call(self, hook: str, moment: tuple[int, ...], arguments: Callable[[int], tuple[Any, ...]]) -> list[Any]:
+        """Call a hook of the user's on every particle."""
+        group, results = self.group, []
+        if overrides(group.face.module, hook):
+            with self.as_particles(), alone(group.trainer):
+                for row, (module, seat) in enumerate(zip(group.modules, group.seats, strict=True)):
+                    group.seed_particle(row, hook, *moment)
+                    results.append(getattr(module, hook)(*arguments(row)))
+                    self._log.add(seat.take_entries(), group.modules, stepwise="batch" in hook)
+        return results
+
+    def output(self, row: int) -> dict[str, Any]:
+        """What one particle's last step returned."""
+        return self._outputs.of(row) or {}
+
+    def step_scheduler(self, position: int, metric: Any) -> None:
+        face = self.group.face.module
+        self._take_edits()
+        with self.as_particles() if overrides(face, "lr_scheduler_step") else nullcontext():
+            for module, optimization in (*zip(self.group.modules, self._live(), strict=False), (face, self.shown)):
+                module.lr_scheduler_step(optimization.schedulers[position].scheduler, metric)
+            self._show_settings()
+
+    def settle(self) -> None:
+        """Enforce the bounds and apply the searched values, after positions changed."""
+        self.group.keep_in_bounds()
+        if self.space.search:
+            self.group.tune(self.space.tuning(self.group.storage.stacked[SEARCH].clamp_(0, 1)))
+            if self._path:
+                self._path.retune()
 
     @contextmanager
     def as_particles(self) -> Iterator[None]:
         """Let the block treat every particle as a whole model, with its own optimizer state, gradients and metrics."""
+        group = self.group
         self._take_edits()
         self._release()
         yield
-        self.cohort.storage.collect()
+        group.storage.collect()
         self._show_settings()
-        if self.reason is None and len(self.cohort) > 1:
-            path = attributes.first_difference(self.cohort.modules, self.cohort.tuning.attributes)
+        if self.together and len(group) > 1:
+            path = attributes.first_difference(group.modules, group.tuning.attributes)
             if path is not None:
-                self.fall_back(f"the particles differ in self.{path}")
-
-    def tune(self, tuning: Tuning) -> None:
-        self.cohort.tune(tuning)
-        if self._steps:
-            self._steps.retune()
-
-    def call(self, hook: str, moment: tuple[int, ...], arguments: Callable[[int], tuple[Any, ...]]) -> list[Any]:
-        """Call a hook of the user's on every particle."""
-        results = []
-        if overrides(self.face, hook):
-            with self.as_particles(), alone(self.cohort.trainer):
-                for row, (module, seat) in enumerate(zip(self.cohort.modules, self.cohort.seats, strict=True)):
-                    self.cohort.seed_particle(row, hook, *moment)
-                    results.append(getattr(module, hook)(*arguments(row)))
-                    self._log.add(seat.take_entries(), self.cohort.modules, stepwise="batch" in hook)
-        return results
-
-    def train(self, batches: Batches, batch_idx: int, update: bool) -> None:
-        """Take one gradient step with every particle. All ranks call this."""
-        self._take_edits()
-        with alone(self.cohort.trainer):
-            losses = (
-                self._vectorized_step(batches, batch_idx, update) if self.reason is None and len(self.cohort) else None
-            )
-            if self.reason is not None:
-                losses = self._loop_step(batches, batch_idx, update)
-        if losses is not None:
-            self.sick.add_(losses, alpha=0)
-        self._show_settings()
-        if update and self.shared_optimizer:
-            self._step_shared(self.shared_optimizer)
+                self.loop(f"the particles differ in self.{path}")
 
     def flush_metrics(self) -> None:
-        """Bring the particles' own metric objects up to date."""
-        if self._steps:
-            self._steps.flush_metrics()
+        if self._path:
+            self._path.flush_metrics()
 
-    def output(self, row: int) -> dict[str, Any]:
-        """What one particle's last step returned."""
-        return self._outputs[row] if isinstance(self._outputs, list) else Batches(stacked=self._outputs).of(row)
+    def loop(self, reason: str, quietly: bool = False) -> None:
+        """Loop from here on."""
+        while self.together:
+            self._fall_back(reason, quietly)
 
-    def step_scheduler(self, position: int, metric: Any) -> None:
-        self._take_edits()
-        with self.as_particles() if overrides(self.face, "lr_scheduler_step") else nullcontext():
-            for module, optimization in (
-                *zip(self.cohort.modules, self._live(), strict=False),
-                (self.face, self.shown),
-            ):
-                module.lr_scheduler_step(optimization.schedulers[position].scheduler, metric)
-            self._show_settings()
+    def agree_on_path(self) -> None:
+        """All ranks take the slowest path that any needs."""
+        fewest = -self.world.maximum(-len(self._paths))
+        while len(self._paths) > fewest:
+            self._fall_back("another rank has to", quietly=True)
 
     def keep_shown_settings(self) -> None:
         """Leave the edits made so far on display, without passing them to the particles."""
         self._shown_settings = self.shown.settings()
 
-    def _vectorized_step(self, batches: Batches, batch_idx: int, update: bool) -> Tensor | None:
-        with self._falling_back():
-            if self._steps is None:
-                self._steps = VectorizedSteps(self.cohort, self._changing_buffers or frozenset())
-            output, entries = self._steps.step(batches, batch_idx, update)
-            self._outputs = output
-            self._log.add(entries, self.cohort.modules, stepwise=True, rows=len(self.cohort))
-            if "loss" in output:
-                self._log.put(LOSS, output["loss"], {}, len(self.cohort))
-                return output["loss"].reshape(-1)
-        return None
+    def _step(self, batches: Batches, batch_idx: int, update: bool) -> None:
+        group = self.group
+        self._path = self._path or self._paths[0](group)
+        outcome = self._path.step(batches, batch_idx, update)
+        self._outputs = outcome.outputs
+        for entries in outcome.entries:
+            self._log.add(entries, group.modules, stepwise=True, rows=len(group) // len(outcome.entries))
+        rows, losses = outcome.losses()
+        if losses is not None:
+            self._log.put(LOSS, losses, {}, len(losses))
+            if rows is not None:
+                losses = losses.new_zeros(len(group)).index_put_((torch.tensor(rows),), losses)
+            group.sick.add_(losses, alpha=0)
 
-    def _loop_step(self, batches: Batches, batch_idx: int, update: bool) -> Tensor | None:
-        self._outputs = outputs = loop_step(self.cohort, batches, batch_idx, update)
-        for seat in self.cohort.seats:
-            self._log.add(seat.take_entries(), self.cohort.modules, stepwise=True)
-        rows = [row for row, output in enumerate(outputs) if "loss" in output]
-        if not rows:
-            return None
-        losses = torch.stack([outputs[row]["loss"].mean() for row in rows])
-        self._log.put(LOSS, losses, {}, len(rows))
-        if len(rows) == len(outputs):
-            return losses
-        return losses.new_zeros(len(outputs)).index_put_((torch.tensor(rows),), losses)
+    def _probe(self, batches: Batches, batch_idx: int) -> None:
+        def attempt() -> None:
+            with alone(group.trainer):
+                group.changing_buffers = probe(self._paths[0], group, batches, batch_idx)
 
-    @contextmanager
-    def _falling_back(self, quietly: bool = False) -> Iterator[None]:
-        try:
-            yield
-        except NotVectorizable as error:
-            self.fall_back(str(error), quietly)
+        group, self._probed = self.group, True
+        while True:
+            self.agree_on_path()
+            failure = _refusal(attempt) if self.together and len(group) else None
+            if not (reason := next(filter(None, self.world.gather_objects(failure)), None)):
+                break
+            self._fall_back(reason, quietly=self.world.rank > 0)
+        for name, paths in self.space.paths.items() if len(group) else ():
+            with alone(group.trainer):
+                if not step_reads(group, batches.of(0), batch_idx, paths, self.space.samples(name)):
+                    rank_zero_warn(
+                        f"The searched {name!r} made no difference to the first training step. Unless it matters only "
+                        "later, search the attribute that the step reads, such as 'criterion.label_smoothing'."
+                    )
+
+    def _fall_back(self, reason: str, quietly: bool = False) -> None:
+        if self._execution == "vectorized" and not self._paths[1].together:
+            raise RuntimeError(
+                f"execution='vectorized' cannot run {self.name!r}, because {reason}; use execution='auto'."
+            )
+        self._release()
+        del self._paths[0]
+        if not self.together:
+            self.group.storage.align_rows()
+            if not quietly:
+                console.info(f"Looping over the particles of {self.name!r}, because {reason}.")
 
     def _release(self) -> None:
-        if self._steps:
-            self._steps.release()
-            self._steps = None
+        if self._path:
+            self._path.release()
+            self._path = None
 
     def _live(self) -> list[Optimization]:
-        """While steps are vectorized, the first particle's optimizer and schedulers stand for all."""
-        return self.cohort.optimizations[: 1 if self._steps else None]
+        return self.group.optimizations[: 1 if self._path and self.together else None]
 
     def _take_edits(self) -> None:
         """Pass on what a callback or a validation hook did to the settings on display."""
@@ -216,35 +201,15 @@ class Colony:
             self._shown_settings = settings
 
     def _show_settings(self) -> None:
-        if len(self.cohort):
-            settings = self.cohort.optimizations[0].settings()
+        if len(self.group):
+            settings = self.group.optimizations[0].settings()
             self.shown.update([{key: value for key, value in each.items() if key != "name"} for each in settings])
         self.keep_shown_settings()
 
-    def _shared_optimizer(self) -> Optimizer | None:
-        shared = self.cohort.storage.shared
-        if not shared or not self.shown.optimizers:
-            return None
-        if not self.face.automatic_optimization or isinstance(self.shown.optimizers[0], LBFGS):
-            raise ValueError(
-                f"{next(iter(shared))!r} is trained once for the species (clone=False), which needs automatic "
-                "optimization and one gradient for each step; set clone=True for it, or freeze it."
-            )
-        return rebuilt(self.shown.optimizers[0], {id(self.face.get_parameter(name)): shared[name] for name in shared})
 
-    def _step_shared(self, optimizer: Optimizer) -> None:
-        """One step on the mean gradient of the healthy particles of all ranks."""
-        shared, gradients = self.cohort.storage.shared, self.cohort.shared_gradients
-        stacks = [
-            gradients[name] if name in gradients else tensor.new_zeros(len(self.cohort), *tensor.shape)
-            for name, tensor in shared.items()
-        ]
-        healthy = torch.stack([self.sick.isfinite(), *(as_rows(stack).isfinite().all(1) for stack in stacks)]).all(0)
-        used = self._world.all_reduce(torch.tensor([int(name in gradients) for name in shared])).tolist()
-        for tensor, mean, count in zip(
-            shared.values(), self._world.mean(stacks, healthy, self._total), used, strict=True
-        ):
-            tensor.grad = mean if count else None
-        Optimization([optimizer]).update(self.shown.settings())
-        optimizer.step()
-        gradients.clear()
+def _refusal(attempt: Callable[..., object], *args: Any) -> str | None:
+    try:
+        attempt(*args)
+    except NotVectorizable as error:
+        return str(error)
+    return None

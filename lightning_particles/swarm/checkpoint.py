@@ -17,10 +17,8 @@ from typing import Any, TypeVar
 import torch
 from typing_extensions import override
 
-from lightning_particles.fit.face import build_layers, check_structure
-from lightning_particles.population.storage import named_tensors
-from lightning_particles.replica import attributes
-from lightning_particles.replica.state import load_own_checkpoint
+from lightning_particles.replica.state import State
+from lightning_particles.replica.table import build_layers, check_structure
 from lightning_particles.runtime.lightning import LightningModule, TorchCheckpointIO
 
 FORMAT = 1
@@ -116,10 +114,7 @@ def load_best(path: str | os.PathLike[str], model: ModuleT, species: str | None 
     build_layers(model, parameters)
     check_structure(model, parameters, name)
     model.load_state_dict(weights)
-    with torch.no_grad():
-        for key, tensor in named_tensors(model):
-            if key not in weights and key in candidate["tensors"]:  # a buffer that is not persistent
-                tensor.copy_(candidate["tensors"][key])
-    load_own_checkpoint(model, None, checkpoint[KEY]["faces"][name] | {"extra_state": {}})
-    attributes.assign(model, candidate["attributes"], model.device)
+    unsaved = {key: tensor for key, tensor in candidate["tensors"].items() if key not in weights}  # not persistent
+    State(unsaved, module=checkpoint[KEY]["faces"][name] | {"extra_state": {}}).write(model)
+    State(attributes=candidate["attributes"]).write(model)
     return model

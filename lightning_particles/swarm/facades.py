@@ -1,32 +1,84 @@
-"""What the swarm's `configure_optimizers` gives Lightning."""
+"""The stand-ins for optimizers and schedulers that the swarm's `configure_optimizers` gives Lightning."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import fields
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
-from lightning_particles.replica.optimizers import SchedulerFacade, facade_for
-from lightning_particles.steps.stepper import Colony
+from torch.optim import Optimizer
+
+from lightning_particles.steps.stepper import Stepper
 
 
-def facades(colonies: Sequence[Colony], automatic: bool) -> tuple[list[Any], list[dict[str, Any]]]:
+def facades(steppers: Sequence[Stepper], automatic: bool) -> tuple[list[Any], list[dict[str, Any]]]:
     """With one optimizer for all species, Lightning keeps its own accumulation, clipping checks and step count."""
-    optimizers = [optimizer for colony in colonies for optimizer in colony.shown.optimizers]
-    for colony in colonies if len(colonies) > 1 else ():
-        for position, group in enumerate(colony.shown.groups):
+    optimizers = [optimizer for stepper in steppers for optimizer in stepper.shown.optimizers]
+    for stepper in steppers if len(steppers) > 1 else ():
+        for position, group in enumerate(stepper.shown.groups):
             # LearningRateMonitor needs the names to differ.
-            group["name"] = f"{colony.name}/{group.get('name', f'pg{position + 1}')}"
-        colony.keep_shown_settings()
+            group["name"] = f"{stepper.name}/{group.get('name', f'pg{position + 1}')}"
+        stepper.keep_shown_settings()
     if automatic:
-        joint = facade_for(optimizers)
+        joint = _facade_for(optimizers)
         facade_of = {id(optimizer): joint for optimizer in optimizers}
     else:
-        facade_of = {id(optimizer): facade_for([optimizer]) for optimizer in optimizers}
+        facade_of = {id(optimizer): _facade_for([optimizer]) for optimizer in optimizers}
     schedulers = []
-    for colony in colonies:
-        for position, config in enumerate(colony.shown.schedulers):
+    for stepper in steppers:
+        for position, config in enumerate(stepper.shown.schedulers):
             keys = [field.name for field in fields(config)] if automatic else ["name"]
-            facade = SchedulerFacade(facade_of[id(config.scheduler.optimizer)], colony.name, position)
+            facade = SchedulerFacade(facade_of[id(config.scheduler.optimizer)], stepper.name, position)
             schedulers.append({key: getattr(config, key) for key in keys} | {"scheduler": facade})
     return [joint] if automatic else list(facade_of.values()), schedulers
+
+
+class OptimizerFacade(Optimizer):
+    """Shows Lightning and its callbacks real parameter groups. The particles step inside the closure."""
+
+    def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
+        self.param_groups, self.defaults, self.state = groups, defaults, defaultdict(dict)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return closure() if closure else None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise RuntimeError(
+            "A callback cannot add a parameter group to a swarm, because each particle has its own optimizer; "
+            "add it in a hook of the model, through self.optimizers()."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OptimizerFacade, ([], {})
+
+
+def _facade_for(optimizers: Sequence[Optimizer]) -> OptimizerFacade:
+    """One facade over these optimizers, under their class name, which `LearningRateMonitor` logs."""
+    name = "+".join(dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)) or "NoOptimizer"
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return type(name, (OptimizerFacade,), {})(groups, dict(optimizers[0].defaults) if len(optimizers) == 1 else {})
+
+
+@dataclass(eq=False)
+class SchedulerFacade:
+    """Stands for one scheduler of one species. Its state is saved with the particles."""
+
+    optimizer: Optimizer
+    species: str
+    position: int
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass

@@ -1,28 +1,37 @@
-"""`SwarmModule`: its arguments, and when each kind of step happens."""
+"""`SwarmModule`: its arguments, what users ask of it, and Lightning's hooks, each of which passes the work on."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_particles.fit.face import Lineage
-from lightning_particles.fit.fit import Position
-from lightning_particles.fit.report import report
-from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, per_species, species_of
-from lightning_particles.population.keys import derive, seed_all
+from lightning_particles.fit.fit import Fit
+from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, species_of
+from lightning_particles.fit.supply import Supply, world_of
+from lightning_particles.particles.config import ParamConfig
+from lightning_particles.replica.table import SwarmSpecies, setting
 from lightning_particles.rules import PSO, SwarmRule
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.lightning import LightningModule
-from lightning_particles.search.space import Distribution
-from lightning_particles.swarm.lifecycle import Lifecycle, global_seed
+from lightning_particles.runtime.heap import return_freed_memory
+from lightning_particles.runtime.lightning import Callback, LightningModule, TorchCheckpointIO, Trainer
+from lightning_particles.search.distributions import Distribution
+from lightning_particles.swarm import checkpoint as files
+from lightning_particles.swarm import refusals, saving
+from lightning_particles.swarm.facades import facades
+from lightning_particles.swarm.relay import Relay, relays_evaluation
+from lightning_particles.swarm.results import Results
 
 _DEFAULT_RULE = PSO()
 
 
-class SwarmModule(Lifecycle):
+@relays_evaluation
+class SwarmModule(LightningModule):
     """Trains a population of copies of an unmodified LightningModule, with gradient steps and swarm steps in turn.
 
     Args:
@@ -76,83 +85,276 @@ class SwarmModule(Lifecycle):
             execution=execution,
             seed=seed,
         )
-        self._seed = global_seed() if seed is None else int(seed)
-        self._adopt(models)
-        self._late_configs = self._configure(param_config or {}, final=False)
-        lightning.set_hyperparameters(self, self._settings.hyperparameters() | self._model_hyperparameters())
+        for name in models:
+            if isinstance(models[name], SwarmModule):
+                raise TypeError("model is already a SwarmModule; pass the plain model, or its best_module().")
+            if hasattr(self, name):
+                raise ValueError(f"The species name {name!r} is an attribute of every SwarmModule; choose another.")
+        self._results = results = Results(models, self._settings)
+        self._relay = Relay(self, results, _global_seed() if seed is None else int(seed))
+        self._supply: Supply | None = None
+        self._set_up = False  # whether a Trainer is between `setup` and `teardown`
+        shown = self._settings.hyperparameters()
+        for name, face in results.faces.items():
+            self.add_module(name, face.module)
+            own = {key: value for key, value in face.module.hparams.items() if isinstance(value, int | float | str)}
+            shown |= {f"{name}/{key}": value for key, value in own.items() if not key.startswith("_")}
+        self.automatic_optimization = results.modules[0].automatic_optimization or not gradient
+        self.prepare_data_per_node = results.modules[0].prepare_data_per_node
+        self._late_configs = results.configure(param_config or {}, final=False)
+        lightning.set_hyperparameters(self, shown)
 
-    # The algorithm: step, score, agree, move.
+    @property
+    def species(self) -> Mapping[str, SwarmSpecies]:
+        """Each species' table of parameter configs, by name. A single model is the species `"model"`."""
+        return MappingProxyType({name: face.table for name, face in self._results.faces.items()})
+
+    @property
+    def best_fitness(self) -> float:
+        return self._settings.sign * self._results.best()[1].cost
+
+    @property
+    def best_species(self) -> str:
+        return self._results.best()[0].name
+
+    @property
+    def best_hyperparameters(self) -> dict[str, float]:
+        """The searched values that the best candidate had when it was scored."""
+        return dict(self._results.best()[1].hyperparameters)
+
+    @property
+    def local_particles(self) -> list[int]:
+        """The global indices of the particles that this process holds."""
+        return self._results.local_particles()
+
+    @property
+    def vectorized(self) -> bool | None:
+        """Whether every species runs on the vectorized path. None before the first fit."""
+        self._results.note_paths()
+        paths = [face.vectorized for face in self._results.faces.values()]
+        return None if None in paths else all(paths)
+
+    def best_module(self, species: str | None = None) -> Any:
+        """An independent module of the user's class, in eval mode, that reproduces `best_fitness`.
+
+        It needs no collective. With `species`, it is the best of that species.
+        """
+        face, candidate = self._results.best(species)
+        return face.copy(candidate.tensors, candidate.attributes)
+
+    def particle(self, index: int) -> Any:
+        """A copy of one particle as a plain module in eval mode, by global index, on the rank that holds it."""
+        return self._results.particle(index)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The best's `forward`; during a validation, that of the weights being validated."""
+        return (self._relay.evaluated or self._results.show_best()).module(*args, **kwargs)
+
+    def set_param_config(
+        self, /, operational: bool | None = None, clone: bool | None = None, name: str | None = None, **tags: Any
+    ) -> None:
+        """Set switches and tags on the parameters under `name`. A switch left at None stays as it is."""
+        self.apply_param_config(setting(operational, clone, **tags), name)
+
+    def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
+        """Call `fn(param_id, config)` under `name`, in each species that has such parameters. An error undoes it."""
+        self._results.apply_param_config(fn, name)
+
+    def get_param_id(self, parameter: nn.Parameter | str) -> int:
+        """The id of a parameter in its species, given by its name or as the object in the model that was passed."""
+        *others, last = self.species.values()
+        for table in others:
+            with suppress(ValueError):
+                return table.get_param_id(parameter)
+        return last.get_param_id(parameter)
+
+    # A Trainer's run, in the order of its hooks
+
+    def configure_callbacks(self) -> list[Callback]:
+        own = self._results.modules[0].configure_callbacks()
+        return [*([own] if isinstance(own, Callback) else own), _BeforeCheckpoints()]
+
+    def prepare_data(self) -> None:
+        self._relay.seat_faces()
+        self._relay.on_all("prepare_data")
+
+    def setup(self, stage: str) -> None:
+        trainer, relay = self.trainer, self._relay
+        refusals.check_strategy(trainer)
+        self._park()
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = files.SafeCheckpointIO()
+        self._set_up = True
+        relay.seat_faces()
+        relay.on_all("setup", stage)
+        seed = _global_seed() if relay.seed is None else relay.seed
+        relay.seed = seed = world_of(trainer).share_object(int(torch.randint(2**62, ())) if seed is None else seed, 0)
+        if stage == "fit":
+            self._supply = Supply(self, self._results.modules[0], self._settings, seed)
+
+    def configure_model(self) -> None:
+        self._relay.on_all("configure_model")
+
+    def train_dataloader(self) -> Any:
+        assert self._supply is not None, "this hook belongs to Trainer.fit"
+        return self._supply.new_feed()
+
+    def configure_optimizers(self) -> Any:
+        results, supply = self._results, self._supply
+        assert supply is not None, "this hook belongs to Trainer.fit"
+        refusals.check_fit(self.trainer, results.modules, self._settings, supply.has_data)
+        for face in results.faces.values():
+            face.follow_structure()
+            face.forget_shown()
+        self._late_configs = results.configure({} if supply.resumed else self._late_configs, final=True)
+        results.show_best()
+        self._relay.seed = supply.seed
+        results.fit = Fit(list(results.faces.values()), results.champions, self._settings, supply)
+        return facades(results.fit.steppers, self.automatic_optimization)
+
+    def on_fit_start(self) -> None:
+        self._fit.call("on_fit_start")
+        self._relay.on_all("on_fit_start")
+        self._fit.place(self._results.parked)
+
+    def on_train_start(self) -> None:
+        self._fit.start()
+        self._results.parked = self._results.resume_point = None
+
+    def on_train_epoch_start(self) -> None:
+        self._fit.call("on_train_epoch_start")
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
+        return -1 if self._fit.start_batch(batch, batch_idx) else None
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        run = self._fit
-        loss = run.gradient_step(batch_idx) if self._settings.gradient else None
-        for _ in range(0 if self.automatic_optimization else run.take_manual_steps()):
-            lightning.count_manual_step(self.trainer)
+        loss = self._fit.step(batch_idx) if self._settings.gradient else None
         return torch.zeros((), device=self.device) if loss is None else loss
 
-    def _finish_batch(self, batch_idx: int) -> None:
-        run, trainer = self._fit, self.trainer
-        run.call("on_train_batch_end", lambda each, batches, row: (each.colony.output(row), batches.of(row), batch_idx))
-        last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
-        total = trainer.fit_loop.total_batch_idx + 1
-        run.position = Position(trainer.current_epoch, batch_idx + 1, total, last, validated=False)
-        interval = self._settings.every_n_steps
-        if trainer.global_step // interval > self._last_step // interval:
-            run.assess(scheduled=True)
-            report(trainer, run.species, self.best_fitness)
-            run.move()
-        self._last_step = trainer.global_step
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """The particles run their own backward passes."""
 
-    def _enter_evaluation(self) -> Lineage:
-        """During a fit the current leader is validated; otherwise the best."""
-        run = self._run
-        if run and run.started:
-            run.refresh(scheduled=lightning.validation_is_due(self.trainer))
-            run.position.validated = True
-            leading = [each for each in self._lineages.values() if each.leader]
-            lineage = min(leading, key=lambda each: each.leader.cost if each.leader else 0)
-            lineage.show(lineage.leader)
-        else:
-            lineage = self._show_best()
-        seed_all(derive(self._seed or 0, "evaluation", self.trainer.global_step), self.device)
-        return lineage
+    def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """The particles clip their own gradients."""
 
-    def _leave_evaluation(self, lineage: Lineage) -> None:
-        if self._run and not (self._run.resumed and self.trainer.sanity_checking):
-            self._run.pass_on_validation(lineage)
-        lineage.forget_shown()
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        self._fit.step_scheduler(scheduler.species, scheduler.position, metric)
+
+    def on_train_epoch_end(self) -> None:
+        self._fit.end_epoch()
+
+    def on_train_end(self) -> None:
+        self._fit.finish()
+
+    def on_fit_end(self) -> None:
+        self._fit.call("on_fit_end")
+
+    def teardown(self, stage: str) -> None:
+        self._relay.on_all("teardown", stage)
+        self._park()
+        self._results.show_best()
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints)]
+
+    # Saving and loading
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Each species' best weights under `<species>.<key>`."""
+        state = super().state_dict(*args, **kwargs)
+        saving.show_best_weights(self._results, state, kwargs.get("prefix", ""))
+        return state
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """This is how the result of a spawned fit reaches the launching process."""
+        return saving.summary(self._results)
+
+    def set_extra_state(self, state: Any) -> None:
+        saving.load_summary(self._results, state, by_hand=not self._set_up)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saving.save(self._results, self, checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saving.load(self._results, checkpoint, self._supply, by_hand=not self._set_up)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str],
+        map_location: Any = None,
+        *,
+        model: LightningModule | Mapping[str, LightningModule] | None = None,
+        weights_only: bool | None = True,
+        strict: bool = True,
+        **overrides: Any,
+    ) -> Self:
+        """Rebuild a swarm, with its settings, its best and all its particles, on the CPU or on `map_location`.
+
+        Args:
+            model: A new instance of what was trained. A checkpoint is plain data, and holds no classes.
+            overrides: Arguments of the constructor. To train on, pass your own functions and rules again.
+        """
+        if model is None:
+            raise TypeError("load_from_checkpoint needs model=MyModel(...), because a checkpoint holds no classes.")
+        checkpoint = files.read(checkpoint_path, weights_only)
+        arguments = {name: decode(value) for name, value in checkpoint[files.KEY]["settings"].items()}
+        if not isinstance(model, Mapping) and len(arguments["particles"]) == 1:
+            model = dict.fromkeys(arguments["particles"], model)
+        swarm = cls(model, **(arguments | overrides))
+        swarm.load_state_dict(checkpoint["state_dict"], strict=strict)
+        swarm.on_load_checkpoint(checkpoint)
+        return swarm if map_location is None else swarm.to(map_location)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._set_up and self.trainer.state.status == "running":
+            raise RuntimeError("A SwarmModule cannot be copied while it runs; use best_module() or particle(i).")
+        self._park()
+        return super().__getstate__()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A callback written for the plain model would otherwise set an attribute that no particle reads."""
         if name == lightning.CURRENT_HOOK:  # Lightning sets this some 45 times in each step
             vars(self)[name] = value
             return
-        faces = (lineage.face for lineage in vars(self).get("_lineages", {}).values())
+        modules = self._results.modules if "_results" in vars(self) else ()
         foreign = not name.startswith("_") and name not in vars(self) and not hasattr(type(self), name)
-        if foreign and not callable(value) and any(name in vars(face) for face in faces):
+        if foreign and not callable(value) and any(name in vars(module) for module in modules):
             raise AttributeError(
                 f"Setting {name!r} on the swarm would not reach its particles; set it in a hook of the model."
             )
         super().__setattr__(name, value)
 
-    def _adopt(self, models: Mapping[str, LightningModule]) -> None:
-        for name, model in models.items():
-            if isinstance(model, SwarmModule):
-                raise TypeError("model is already a SwarmModule; pass the plain model, or its best_module().")
-            if hasattr(self, name):
-                raise ValueError(f"The species name {name!r} is an attribute of every SwarmModule; choose another.")
-        self._lineages = {name: Lineage(name, model) for name, model in models.items()}
-        faces = [lineage.face for lineage in self._lineages.values()]
-        for name, face in zip(models, faces, strict=True):
-            self.add_module(name, face)
-        self.automatic_optimization = faces[0].automatic_optimization or not self._settings.gradient
-        self.prepare_data_per_node = faces[0].prepare_data_per_node
-        self._mirror_hooks()
+    @property
+    def _fit(self) -> Fit:
+        assert self._results.fit is not None, "this hook belongs to Trainer.fit"
+        return self._results.fit
 
-    def _model_hyperparameters(self) -> dict[str, Any]:
-        return {
-            f"{name}/{key}": value
-            for name, lineage in self._lineages.items()
-            for key, value in lineage.face.hparams.items()
-            if isinstance(value, int | float | str) and not key.startswith("_")
-        }
+    def _park(self) -> None:
+        self._results.park()
+        if self._supply:
+            self._supply.close()
+        self._supply, self._set_up = None, False
+
+
+class _BeforeCheckpoints(Callback):
+    """Lightning runs this after the other callbacks but before `ModelCheckpoint`, and the module's hooks after it."""
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if isinstance(pl_module, SwarmModule):
+            pl_module._fit.end_batch(batch_idx)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, SwarmModule):
+            pl_module._relay.end("on_validation_end")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if trainer.state.fn == "fit":
+            return_freed_memory(trainer.strategy.root_device.type)
+
+
+def _global_seed() -> int | None:
+    """What `seed_everything` was given."""
+    seed = os.environ.get("PL_GLOBAL_SEED")
+    return None if seed is None else int(seed)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from lightning_particles.fit.settings import Settings
-from lightning_particles.replica.seat import overrides
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import (
+    TRANSFER_HOOKS,
     Callback,
     LightningModule,
     SingleDeviceStrategy,
@@ -15,10 +16,10 @@ from lightning_particles.runtime.lightning import (
     callbacks,
     is_overridden,
     is_param_in_hook_signature,
+    overrides,
     rank_zero_warn,
 )
 
-TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 # They edit the weights or the data of the one model that they expect.
 _REFUSED_CALLBACKS = (
     *(callbacks.StochasticWeightAveraging, callbacks.WeightAveraging, callbacks.ModelPruning),
@@ -27,12 +28,12 @@ _REFUSED_CALLBACKS = (
 _GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 
 
-class ShardsParticles:
+class ShardsParticles(ABC):
     """Marks a strategy under which every rank holds other particles."""
 
+    @abstractmethod
     def ranks_are_together(self) -> bool:
         """False after an exception that did not strike all ranks at once, when a collective would hang."""
-        raise NotImplementedError
 
 
 def check_strategy(trainer: Trainer) -> None:

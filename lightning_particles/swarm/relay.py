@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from lightning_particles.fit.face import Lineage
-from lightning_particles.replica.seat import Entry, Seat, alone, never_distributed, overrides, takes_batch_idx
-from lightning_particles.runtime.lightning import LightningModule
-from lightning_particles.swarm.refusals import TRANSFER_HOOKS
+from lightning_particles.population.keys import derive, seed_all
+from lightning_particles.replica.face import Face
+from lightning_particles.replica.seat import Entry, Seat
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
+from lightning_particles.runtime.process import alone, never_distributed
+from lightning_particles.swarm.results import Results
 
 # Lightning does other things when a module lacks these, so the swarm has each only if the user's model does.
 _DATA_HOOKS = ("val_dataloader", "test_dataloader", "predict_dataloader", *TRANSFER_HOOKS)
@@ -18,122 +21,110 @@ _OPTIONAL_HOOKS = (
     *("prepare_data", "configure_model"),
 )
 
-
-def _to_shown(hook: str) -> Callable[..., Any]:
-    # Lightning looks for `dataloader_idx` in the signature, and then passes it by position.
-    def relayed(self: Relay, *args: Any, dataloader_idx: None = None) -> Any:
-        return self._on_face(hook, *args)
-
-    return relayed
+ModuleT = TypeVar("ModuleT", bound=LightningModule)
 
 
-class Relay(LightningModule):
-    """Every rank runs all batches on the same weights, so every rank logs the same values."""
+class Relay:
+    """Every rank runs all batches on the same weights, so every rank logs the same values.
 
-    _lineages: dict[str, Lineage]
-    _evaluated: Lineage | None = None
+    Attributes:
+        evaluated: The face that is being validated, tested or asked for predictions.
+    """
 
-    def _enter_evaluation(self) -> Lineage:
-        """Load the weights to evaluate into their species' face."""
-        raise NotImplementedError
-
-    def _leave_evaluation(self, lineage: Lineage) -> None:
-        raise NotImplementedError
-
-    def _mirror_hooks(self) -> None:
-        faces = [lineage.face for lineage in self._lineages.values()]
+    def __init__(self, swarm: LightningModule, results: Results, seed: int | None) -> None:
+        self._swarm, self._results, self.seed = swarm, results, seed
+        self.evaluated: Face | None = None
         for hook in _DATA_HOOKS:
-            if overrides(faces[0], hook):
-                vars(self)[hook] = partial(Relay._on_first_face, self, hook)
+            if overrides(results.modules[0], hook):
+                vars(swarm)[hook] = partial(self._on_first, hook)
         for hook in _OPTIONAL_HOOKS:
-            if not any(overrides(face, hook) for face in faces):
-                vars(self)[hook] = None
+            if not any(overrides(module, hook) for module in results.modules):
+                vars(swarm)[hook] = None
 
-    def _on_first_face(self, hook: str, *args: Any) -> Any:
+    def seat_faces(self) -> None:
+        trainer, self.evaluated = self._swarm.trainer, None
+        for module in self._results.modules:
+            Seat(trainer, module, trainer.is_global_zero).publish = self._log
+
+    def on_all(self, hook: str, *args: Any) -> None:
+        with alone(self._swarm.trainer):
+            for module in self._results.modules:
+                getattr(module, hook)(*args)
+
+    def on_evaluated(self, hook: str, *args: Any) -> Any:
+        self.evaluated = self.evaluated or self._enter()
+        with alone(self._swarm.trainer):
+            return getattr(self.evaluated.module, hook)(*args)
+
+    def begin(self, hook: str) -> None:
+        self.evaluated = self._enter()
+        self._swarm.eval()
+        self.on_evaluated(hook)
+
+    def step(self, hook: str, batch: Any, batch_idx: int, *loader: int) -> Any:
+        assert self.evaluated is not None
+        index = (batch_idx,) if takes_batch_idx(getattr(self.evaluated.module, hook)) else ()
+        return self.on_evaluated(hook, batch, *index, *loader)
+
+    def end(self, hook: str) -> None:
+        """What the hooks changed on the face, such as a history or a loss weight, is for every particle."""
+        self.on_evaluated(hook)
+        face, fit, self.evaluated = self.evaluated, self._results.fit, None
+        assert face is not None
+        if fit and not (fit.supply.resumed and fit.trainer.sanity_checking) and (changes := face.changes()).attributes:
+            stepper = fit.stepper(face.name)
+            with stepper.as_particles():
+                for module in stepper.group.modules:
+                    changes.write(module)
+        face.forget_shown()
+
+    def train(self, hook: str) -> None:
+        self._swarm.train()
+        self.on_all(hook)
+
+    def _enter(self) -> Face:
+        """During a fit the current leader is evaluated; otherwise the best."""
+        trainer = self._swarm.trainer
+        if fit := self._results.started:
+            fit.refresh(scheduled=lightning.validation_is_due(trainer))
+            fit.supply.position.validated = True
+        face = self._results.show_leader() if fit else self._results.show_best()
+        seed_all(derive(self.seed or 0, "evaluation", trainer.global_step), self._swarm.device)
+        return face
+
+    def _on_first(self, hook: str, *args: Any) -> Any:
         """Data comes from the first species."""
-        with alone(self.trainer):
-            return getattr(next(iter(self._lineages.values())).face, hook)(*args)
+        with alone(self._swarm.trainer):
+            return getattr(self._results.modules[0], hook)(*args)
 
-    def _seat_faces(self) -> None:
-        for lineage in self._lineages.values():
-            Seat(self.trainer, lineage.face, self.trainer.is_global_zero).publish = self._log_entry
-
-    def _log_entry(self, entry: Entry) -> None:
+    def _log(self, entry: Entry) -> None:
         if entry.metric is None:
-            self.log(entry.name, entry.value, **entry.options)
-        else:
-            # Lightning computes it later, outside `alone`.
-            for part in entry.metric.modules():
-                if hasattr(part, "distributed_available_fn"):
-                    vars(part)["distributed_available_fn"] = never_distributed
-            self.log(entry.name, entry.metric, metric_attribute=entry.metric_path, **entry.options)
-
-    def _on_face(self, hook: str, *args: Any) -> Any:
-        self._evaluated = self._evaluated or self._enter_evaluation()
-        with alone(self.trainer):
-            return getattr(self._evaluated.face, hook)(*args)
-
-    def _on_all_faces(self, hook: str, *args: Any) -> None:
-        with alone(self.trainer):
-            for lineage in self._lineages.values():
-                getattr(lineage.face, hook)(*args)
-
-    def _step(self, hook: str, batch: Any, batch_idx: int, dataloader_idx: int | None) -> Any:
-        assert self._evaluated is not None
-        index = (batch_idx,) if takes_batch_idx(getattr(self._evaluated.face, hook)) else ()
-        return self._on_face(hook, batch, *index, *(() if dataloader_idx is None else (dataloader_idx,)))
-
-    def _begin(self, hook: str) -> None:
-        self._evaluated = self._enter_evaluation()
-        self.eval()
-        self._on_face(hook)
-
-    def _end(self, hook: str) -> None:
-        self._on_face(hook)
-        assert self._evaluated is not None
-        self._leave_evaluation(self._evaluated)
-        self._evaluated = None
-
-    def prepare_data(self) -> None:
-        self._seat_faces()
-        self._on_all_faces("prepare_data")
-
-    def configure_model(self) -> None:
-        self._on_all_faces("configure_model")
-
-    def on_validation_model_eval(self) -> None:
-        self._begin("on_validation_model_eval")
-
-    def on_test_model_eval(self) -> None:
-        self._begin("on_test_model_eval")
-
-    def on_predict_model_eval(self) -> None:
-        self._begin("on_predict_model_eval")
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int | None = None) -> Any:
-        return self._step("validation_step", batch, batch_idx, dataloader_idx)
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int | None = None) -> Any:
-        return self._step("test_step", batch, batch_idx, dataloader_idx)
-
-    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int | None = None) -> Any:
-        return self._step("predict_step", batch, batch_idx, dataloader_idx)
-
-    def on_test_end(self) -> None:
-        self._end("on_test_end")
-
-    def on_predict_end(self) -> None:
-        self._end("on_predict_end")
-
-    def on_validation_model_train(self) -> None:
-        self.train()
-        self._on_all_faces("on_validation_model_train")
-
-    def on_test_model_train(self) -> None:
-        self.train()
-        self._on_all_faces("on_test_model_train")
+            self._swarm.log(entry.name, entry.value, **entry.options)
+            return
+        # Lightning computes it later, outside `alone`.
+        for part in entry.metric.modules():
+            if hasattr(part, "distributed_available_fn"):
+                vars(part)["distributed_available_fn"] = never_distributed
+        self._swarm.log(entry.name, entry.metric, metric_attribute=entry.metric_path, **entry.options)
 
 
-for _stage in ("validation", "test", "predict"):
-    for _event in ("start", "epoch_start", "epoch_end", "batch_start", "batch_end"):
-        setattr(Relay, f"on_{_stage}_{_event}", _to_shown(f"on_{_stage}_{_event}"))
+def relays_evaluation(kind: type[ModuleT]) -> type[ModuleT]:
+    """Give a class the hooks of validation, test and predict, each as a call of its `_relay`."""
+
+    def add(hook: str, method: Callable[..., Any]) -> None:
+        # Lightning looks for `dataloader_idx` in the signature, and then passes it by position.
+        def relayed(self: Any, *args: Any, dataloader_idx: None = None) -> Any:
+            return method(self._relay, hook, *args)
+
+        setattr(kind, hook, relayed)
+
+    for stage in ("validation", "test", "predict"):
+        add(f"on_{stage}_model_eval", Relay.begin)
+        add(f"{stage}_step", Relay.step)
+        for event in ("start", "epoch_start", "epoch_end", "batch_start", "batch_end"):
+            add(f"on_{stage}_{event}", Relay.on_evaluated)
+    for hook in ("on_test_end", "on_predict_end"):  # that of validation has to precede `ModelCheckpoint`
+        add(hook, Relay.end)
+    for hook in ("on_validation_model_train", "on_test_model_train"):
+        add(hook, Relay.train)
+    return kind

@@ -1,106 +1,123 @@
-"""What a user asks of a swarm: its results, its particles and its parameter configs."""
+"""What a swarm holds between fits, and what it can tell from that without a collective."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import Any
 
-from torch import nn
-
-from lightning_particles.fit import resume
-from lightning_particles.fit.face import EditsConfigs, Lineage, SwarmSpecies
-from lightning_particles.fit.fit import Run
+from lightning_particles.fit.champion import Champion
+from lightning_particles.fit.fit import Fit
+from lightning_particles.fit.resume import Saved
 from lightning_particles.fit.settings import Settings
-from lightning_particles.particles import ParamConfig
+from lightning_particles.particles.config import ParamConfig
 from lightning_particles.particles.species import undone_on_error
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.replica.state import load_own_checkpoint
-from lightning_particles.swarm.relay import Relay
+from lightning_particles.replica.face import Face
+from lightning_particles.replica.seat import unseat
+from lightning_particles.replica.table import setting
+from lightning_particles.runtime.lightning import LightningModule
 
 
-class Results(Relay, EditsConfigs):
-    _settings: Settings
-    _run: Run | None = None
-    # The population outside a fit, or on its way into one.
-    _parked: resume.State | None = None
+class Results:
+    """
+    Attributes:
+        fit: The one that is running.
+        parked: The population outside a fit, or on its way into one.
+        resume_point: See `Fit`.
+    """
 
-    @property
-    def species(self) -> Mapping[str, SwarmSpecies]:
-        """Each species' table of parameter configs, by name. A single model is the species `"model"`."""
-        return MappingProxyType({name: lineage.table for name, lineage in self._lineages.items()})
-
-    @property
-    def best_fitness(self) -> float:
-        cost = self._best()[1].cost
-        return cost if self._settings.mode == "min" else -cost
-
-    @property
-    def best_species(self) -> str:
-        return self._best()[0].name
+    def __init__(self, models: Mapping[str, LightningModule], settings: Settings) -> None:
+        self.settings = settings
+        self.faces = {name: Face(name, model) for name, model in models.items()}
+        self.champions = {name: Champion() for name in models}
+        self.fit: Fit | None = None
+        self.parked: Saved | None = None
+        self.resume_point: Saved | None = None
 
     @property
-    def best_hyperparameters(self) -> dict[str, float]:
-        """The searched values that the best candidate had when it was scored."""
-        return dict(self._best()[1].hyperparameters)
+    def modules(self) -> list[Any]:
+        return [face.module for face in self.faces.values()]
 
     @property
+    def started(self) -> Fit | None:
+        """The running fit, once its particles have been scored."""
+        return self.fit if self.fit and self.fit.started else None
+
+    @property
+    def scored(self) -> bool:
+        return any(champion.result for champion in self.champions.values())
+
+    def best(self, species: str | None = None) -> tuple[Face, Candidate]:
+        if species is not None and species not in self.faces:
+            raise ValueError(f"species={species!r} is not in this swarm; use one of {list(self.faces)}.")
+        results = [(name, each.result) for name, each in self.champions.items() if species in (None, name)]
+        scored = [(self.faces[name], result) for name, result in results if result is not None]
+        if not scored:
+            raise RuntimeError("No particle has been scored yet; call Trainer.fit, or load a checkpoint, first.")
+        return min(scored, key=lambda pair: pair[1].cost)
+
+    def show_best(self) -> Face:
+        """Before any fit, that is the first species as it was passed."""
+        for name, face in self.faces.items():
+            face.show(self.champions[name].result)
+        return self.best()[0] if self.scored else next(iter(self.faces.values()))
+
+    def show_leader(self) -> Face:
+        leaders = {name: champion.leader for name, champion in self.champions.items() if champion.leader}
+        name = min(leaders, key=lambda name: leaders[name].cost)
+        self.faces[name].show(leaders[name])
+        return self.faces[name]
+
     def local_particles(self) -> list[int]:
-        """The global indices of the particles that this process holds."""
-        if self._run and self._run.species:
-            return [index for each in self._run.species for index in each.shard.indices]
-        return sorted(self._parked["particles"]) if self._parked else []
-
-    @property
-    def vectorized(self) -> bool | None:
-        """Whether every species runs on the vectorized path. None before the first fit."""
-        self._note_paths()
-        paths = [lineage.vectorized for lineage in self._lineages.values()]
-        return None if None in paths else all(paths)
-
-    def best_module(self, species: str | None = None) -> Any:
-        """An independent module of the user's class, in eval mode, that reproduces `best_fitness`.
-
-        It needs no collective. With `species`, it is the best of that species.
-        """
-        lineage, candidate = self._best(species)
-        return lineage.module(candidate.tensors, candidate.attributes)
+        if self.fit:
+            return [index for stepper in self.fit.steppers for index in stepper.group.indices]
+        return sorted(self.parked["particles"]) if self.parked else []
 
     def particle(self, index: int) -> Any:
-        """A copy of one particle as a plain module in eval mode, by global index, on the rank that holds it."""
-        if index not in self.local_particles:
+        if index not in self.local_particles():
             raise IndexError(
-                f"index={index!r} is not among this process's particles, {self.local_particles}; use one of "
+                f"index={index!r} is not among this process's particles, {self.local_particles()}; use one of "
                 "local_particles during or after a fit, or load a checkpoint, which has them all."
             )
-        if self._run and self._run.species:
-            each = next(each for each in self._run.species if index in each.shard.indices)
-            with each.colony.as_particles():
-                lineage, state, shared = (
-                    each.lineage,
-                    each.export(index - each.shard.indices.start, False),
-                    each.storage.shared,
-                )
+        if self.fit:
+            stepper = next(each for each in self.fit.steppers if index in each.group.indices)
+            name, group = stepper.name, stepper.group
+            with stepper.as_particles():
+                saved, shared = group.read(index - group.indices.start), group.storage.shared
         else:
-            assert self._parked is not None
-            owners = [name for name, saved in self._parked["species"].items() for _ in range(saved["count"])]
-            lineage, state = self._lineages[owners[index]], self._parked["particles"][index]
-            shared = self._parked["species"][lineage.name]["shared"]
-        module = lineage.module(state["tensors"] | shared, state["attributes"])
-        load_own_checkpoint(module, None, state["module"])
-        return module
+            assert self.parked is not None
+            name = [name for name, each in self.parked["species"].items() for _ in range(each["count"])][index]
+            saved, shared = self.parked["particles"][index], self.parked["species"][name]["shared"]
+        return self.faces[name].copy(saved["tensors"] | shared, saved["attributes"], saved["module"])
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The best's `forward`; during a validation, that of the weights being validated."""
-        return (self._evaluated or self._show_best()).face(*args, **kwargs)
+    def note_paths(self) -> None:
+        for stepper in self.started.steppers if self.started else ():
+            stepper.group.face.vectorized = stepper.together
 
-    def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
-        """Call `fn(param_id, config)` under `name`, in each species that has such parameters. An error undoes it."""
+    def population(self) -> Saved | None:
+        """What a checkpoint holds of this rank's particles."""
+        if fit := self.started:
+            return fit.resume_point or fit.export()
+        return self.resume_point or self.parked
+
+    def park(self) -> None:
+        """Keep the population as plain data, and let go of everything that belongs to the Trainer."""
+        if fit := self.started:
+            self.note_paths()
+            self.parked, self.resume_point = fit.export(), fit.resume_point
+        if self.fit:
+            self.fit.close()
+        self.fit = None
+        for face in self.faces.values():
+            face.table.roles = None
+            unseat(face.module)
+
+    def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None) -> None:
         tables, errors = [], []
-        for lineage in self._lineages.values():
+        for face in self.faces.values():
             try:
-                lineage.table.select(name)
-                tables.append(lineage.table)
+                face.table.select(name)
+                tables.append(face.table)
             except ValueError as error:
                 errors.append(error)
         if not tables:
@@ -109,43 +126,13 @@ class Results(Relay, EditsConfigs):
             for table in tables:
                 table.apply_param_config(fn, name)
 
-    def get_param_id(self, parameter: nn.Parameter | str) -> int:
-        """The id of a parameter in its species, given by its name or as the object in the model that was passed."""
-        *others, last = self.species.values()
-        for table in others:
-            try:
-                return table.get_param_id(parameter)
-            except ValueError:
-                continue
-        return last.get_param_id(parameter)
-
-    def _has_best(self) -> bool:
-        return any(lineage.result for lineage in self._lineages.values())
-
-    def _best(self, species: str | None = None) -> tuple[Lineage, Candidate]:
-        if species is not None and species not in self._lineages:
-            raise ValueError(f"species={species!r} is not in this swarm; use one of {list(self._lineages)}.")
-        results = [(each, each.result) for name, each in self._lineages.items() if species in (None, name)]
-        scored = [(lineage, result) for lineage, result in results if result is not None]
-        if not scored:
-            raise RuntimeError("No particle has been scored yet; call Trainer.fit, or load a checkpoint, first.")
-        return min(scored, key=lambda pair: pair[1].cost)
-
-    def _show_best(self) -> Lineage:
-        """Before any fit, that is the first species as it was passed."""
-        for lineage in self._lineages.values():
-            lineage.show(lineage.result)
-        return self._best()[0] if self._has_best() else next(iter(self._lineages.values()))
-
-    def _note_paths(self) -> None:
-        for each in self._run.species if self._run and self._run.started else ():
-            each.lineage.vectorized = each.colony.reason is None
-
-    def _configure(self, configs: Mapping[str, Mapping[str, Any]], final: bool) -> dict[str, Mapping[str, Any]]:
+    def configure(self, configs: Mapping[str, Mapping[str, Any]], final: bool) -> dict[str, Mapping[str, Any]]:
         """Apply `param_config`, and return what must wait for layers that `setup` builds."""
         if not isinstance(configs, Mapping) or not all(isinstance(each, Mapping) for each in configs.values()):
             raise TypeError(f"param_config must look like {{'backbone.*': {{'operational': False}}}}, got {configs!r}.")
-        late = not final and any(lineage.builds_late for lineage in self._lineages.values())
+        late = not final and any(face.builds_late for face in self.faces.values())
         for name, options in configs.items():
-            ParamConfig(**options) if late else self.set_param_config(name=name, **options)
+            edit = setting(**options)
+            if not late:
+                self.apply_param_config(edit, name)
         return dict(configs) if late else {}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,6 +14,16 @@ from torch import Tensor
 from lightning_particles.population.keys import default_generators
 from lightning_particles.runtime import pytorch
 from lightning_particles.vmap.axis import NotVectorizable
+
+_RANDOM = re.compile(
+    "dropout|^rand|bernoulli|normal_?$|uniform|multinomial|poisson|exponential|geometric|cauchy|gumbel|rrelu"
+    "|binomial|_gamma|dirichlet|attention|fractional"
+)
+
+
+@lru_cache(maxsize=4096)
+def may_draw(name: str) -> bool:
+    return bool(_RANDOM.search(name))
 
 
 class KeyedDraws(pytorch.TorchDispatchMode):

@@ -12,8 +12,9 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
+from lightning_particles.replica.slots import Slot
 from lightning_particles.runtime import pytorch
-from lightning_particles.vmap.axis import Level, NotVectorizable, Slot
+from lightning_particles.vmap.axis import Level, NotVectorizable
 
 
 def metric_at(module: nn.Module, path: str) -> Any:

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.hparams import metadata
 
 from lightning_particles import LogUniform, PullToBest, SwarmModule, SwarmMonitor, SwarmRule
-from lightning_particles.fit.observer import SwarmObserver
+from lightning_particles.fit.report import SwarmObserver
 from tests.callbacks.events import Events, fit
 from tests.support.basics import Bowl, Net, distance
 
@@ -178,7 +178,7 @@ def test_a_csv_logger_gets_the_numbers():
 def test_the_monitor_lets_go_of_the_population():
     class Spy(SwarmObserver):
         def on_swarm_start(self, trainer, species):
-            self.species = weakref.ref(species[0])
+            self.species = weakref.ref(trainer.lightning_module._fit.islands[0])
 
     monitor, spy = SwarmMonitor(), Spy()
     fit(line_swarm(), monitor, spy, steps=2, data=False)

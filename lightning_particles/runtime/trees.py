@@ -1,0 +1,37 @@
+"""Nested containers of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from lightning_particles.runtime.pytorch import tree_map_only
+
+
+def is_flat(tree: Any) -> bool:
+    """Whether this is a plain sequence of tensors, as most batches are. Those need no walk through a tree."""
+    return type(tree) in (list, tuple) and all(isinstance(each, Tensor) for each in tree)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    return type(tree)(map(function, tree)) if is_flat(tree) else tree_map_only(Tensor, function, tree)
+
+
+def fresh(batch: Any) -> Any:
+    """A copy for one reader, since steps pop keys and scale inputs in place."""
+    if is_flat(batch):
+        return map_tensors(torch.clone, batch)
+    return apply_to_collection(batch, Tensor, torch.clone, allow_frozen=True)
+
+
+def on_cpu(tree: Any, copy: bool = False) -> Any:
+    """Without `copy`, tensors that are on the CPU stay views. NumPy numbers become Python's."""
+    tree = tree_map_only(np.generic, lambda number: number.item(), tree)
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=copy), tree)

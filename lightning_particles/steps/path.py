@@ -1,0 +1,68 @@
+"""What every way of taking a step provides."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_particles.data.batches import Batches
+from lightning_particles.replica.seat import Entry
+from lightning_particles.runtime.lightning import LightningModule
+from lightning_particles.steps.group import Group
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one step gave.
+
+    Attributes:
+        outputs: The dict that `on_train_batch_end` gets: stacked, or one for each row.
+        entries: What was logged: one list with a particle axis in its values, or one list for each row.
+    """
+
+    outputs: Batches
+    entries: list[list[Entry]]
+
+    def losses(self) -> tuple[list[int] | None, Tensor | None]:
+        """The rows that returned a loss, or None if all did, and those losses."""
+        if (outputs := self.outputs.separate) is None:
+            return None, self.outputs.stacked["loss"].reshape(-1) if "loss" in self.outputs.stacked else None
+        rows = [row for row, output in enumerate(outputs) if "loss" in output]
+        losses = torch.stack([outputs[row]["loss"].mean() for row in rows]) if rows else None
+        return None if len(rows) == len(outputs) else rows, losses
+
+
+class Path:
+    """May hold the group's gradients, optimizer state and metrics in a form of its own, until `release`.
+
+    `check`, the constructor and `step` raise NotVectorizable for what the path cannot follow, and then change nothing.
+
+    Attributes:
+        together: Whether the particles run as one, so that the first one's optimizer and schedulers stand for all.
+    """
+
+    together: ClassVar[bool]
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    @staticmethod
+    def check(module: LightningModule) -> None:
+        """Refuse what can be told without running a step."""
+
+    @abstractmethod
+    def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
+        """Without `update`, gradients only accumulate."""
+
+    def retune(self) -> None:
+        """Follow a change of the group's searched values."""
+
+    def flush_metrics(self) -> None:
+        """Bring the particles' own metric objects up to date."""
+
+    def release(self) -> None:
+        """Hand everything back to the particles. The path is spent afterwards."""

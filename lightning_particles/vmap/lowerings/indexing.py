@@ -1,0 +1,36 @@
+"""Lookups, views and properties of tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_particles.runtime.pytorch import is_batched
+from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.lowerings import lowers
+
+
+@lowers(F.embedding, sample=lambda op, random: op(random(9, 3).argmax(1), random(3, 2), padding_idx=1))
+def _embedding(level: Level, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
+    if padding_idx is None or not is_batched(weight):
+        return NotImplemented
+    # vmap joins the particles' tables, and then keeps the gradient from the first one's padding row alone.
+    rows = F.embedding(input, weight, **options)
+    return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
+
+
+@lowers(Tensor.view, sample=lambda op, random: op(F.linear(random(5, 3), random(4, 3)), -1))
+def _view(level: Level, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
+    # The layouts above are not the ones for which the model's `view` calls were written.
+    if kwargs or not is_batched(tensor) or isinstance(shape[0], torch.dtype):
+        return NotImplemented
+    return tensor.reshape(*shape)
+
+
+@lowers(Tensor.requires_grad.__get__, sample=lambda op, random: random(2) * op(random(2)))  # type: ignore[attr-defined]
+def _requires_grad(level: Level, tensor: Tensor) -> Any:
+    # A batched tensor always says False, which would empty a penalty over the trainable parameters.
+    return level.unwrap(tensor).requires_grad if is_batched(tensor) else NotImplemented

@@ -1,0 +1,57 @@
+"""Linear layers, and the calls that follow them and would be slow or wrong in their layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_particles.runtime.pytorch import is_batched
+from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.lowerings import lowers
+
+
+@lowers(F.linear, sample=lambda op, random: op(random(5, 3), random(4, 3), random(4)))
+def _linear(level: Level, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not is_batched(weight) or weight.dim() != 2:
+        return NotImplemented
+    # Features come before examples in memory, so the weights and their gradients are used as stored, with no copy.
+    weights = level.unwrap(weight)
+    size, outputs, inputs = weights.shape
+    biases, is_table = None if bias is None else level.unwrap(bias), input.dim() == 2
+    if is_batched(input):
+        columns = (level.unwrap(input) if is_table else level.unwrap(input).reshape(size, -1, inputs)).mT
+        result = torch.bmm(weights, columns) if biases is None else torch.baddbmm(biases.unsqueeze(2), weights, columns)
+    else:
+        rows, columns = weights.reshape(-1, inputs), (input if is_table else input.reshape(-1, inputs)).mT
+        result = torch.mm(rows, columns) if biases is None else torch.addmm(biases.reshape(-1, 1), rows, columns)
+        result = result.view(size, outputs, -1)
+    result = result.mT
+    return level.wrap(result if is_table else result.view(size, *input.shape[:-1], outputs))
+
+
+@lowers(F.cross_entropy, sample=lambda op, random: op(random(5, 3), random(5, 3).argmax(1), ignore_index=0))
+def _cross_entropy(level: Level, input: Tensor, target: Tensor, label_smoothing: Any = 0.0, **options: Any) -> Any:
+    if isinstance(label_smoothing, Tensor):
+        # A searched value. The loss is linear in it.
+        hard, flat = (_cross_entropy(level, input, target, value, **options) for value in (0.0, 1.0))
+        return hard + label_smoothing * (flat - hard)
+    if torch.is_autocast_enabled(input.device.type) and input.element_size() < 4:
+        input = input.float()  # vmap's decomposition skips autocast's promotion
+    plain = all(options.get(name) is None for name in ("weight", "size_average", "reduce"))
+    if not (plain and is_batched(input) and input.dim() == 2 and target.dtype == torch.int64):
+        return F.cross_entropy(input, target, label_smoothing=label_smoothing, **options)
+    ignored, reduction = options.get("ignore_index", -100), options.get("reduction", "mean")
+    logits, targets = level.unwrap(input).mT, level.unwrap(target)
+    losses = F.cross_entropy(logits, targets, ignore_index=ignored, reduction="none", label_smoothing=label_smoothing)
+    if reduction != "none":
+        losses = losses.sum(1)
+    return level.wrap(losses / (targets != ignored).sum(1) if reduction == "mean" else losses)
+
+
+@lowers(torch.argmax, Tensor.argmax, sample=lambda op, random: op(random(5, 3), 1))
+def _argmax(level: Level, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    # `argmax` is slow across the layout that `_linear` leaves. Both give the first of equal maxima.
+    return input.max(dim, keepdim).indices if dim is not None and is_batched(input) else NotImplemented
