@@ -1,7 +1,5 @@
 """What both callbacks need: a swarm to observe, and somewhere to write."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from typing_extensions import override

@@ -1,7 +1,5 @@
 """Two entries that TensorBoard's writer does not get right unaided."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tells a swarm that is in trouble from one that explores or has converged."""
 
-from __future__ import annotations
-
 from collections import deque
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """Markdown for TensorBoard's Text tab, in which no name can become markup."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

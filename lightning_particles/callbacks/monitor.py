@@ -1,7 +1,5 @@
 """`SwarmMonitor`: how each species fares, and what its swarm steps do."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The particles' paths: a record of bounded size, and its pictures."""
 
-from __future__ import annotations
-
 import colorsys
 from typing import Any
 

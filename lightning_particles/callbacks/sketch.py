@@ -1,7 +1,5 @@
 """A few numbers for each particle that keep the distances between particles (a count sketch: Charikar et al., 2002)."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """`SpeciesConfigLogger`: what the swarm may do to each parameter."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

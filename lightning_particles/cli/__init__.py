@@ -1,7 +1,5 @@
 """The `lightning-particles` command."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import os

@@ -1,7 +1,5 @@
 """`demo`: fit the digits config, and test its best model."""
 
-from __future__ import annotations
-
 import shlex
 import sys
 from importlib.resources import files

@@ -1,7 +1,5 @@
 """A mistake in a config or an argument gets a short message. A bug, the user's or ours, keeps its traceback."""
 
-from __future__ import annotations
-
 import dis
 import sys
 from collections.abc import Iterator

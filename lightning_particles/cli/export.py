@@ -1,7 +1,5 @@
 """`export`: a swarm's best model, as a checkpoint of the model's own class."""
 
-from __future__ import annotations
-
 import argparse
 import pickle
 import sys

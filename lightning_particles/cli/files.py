@@ -1,7 +1,5 @@
 """Read a config file as people and their editors save it."""
 
-from __future__ import annotations
-
 import codecs
 from pathlib import Path
 

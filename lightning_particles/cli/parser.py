@@ -1,7 +1,5 @@
 """Lightning's argument parser, with tolerant reading of files and short errors."""
 
-from __future__ import annotations
-
 import os
 from typing import Any, NoReturn
 
@@ -11,7 +9,7 @@ from typing_extensions import override
 
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.files import read_config
-from lightning_particles.cli.messages import condense
+from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.rules import SwarmRule
 from lightning_particles.search.distributions import Distribution
 
@@ -34,4 +32,4 @@ class ConfigParser(LightningArgumentParser):
         if not self.exit_on_error:  # jsonargparse tries the members of a union with parsers of this class
             super().error(message, ex)
         options = [name.removeprefix("--") for action in self._actions for name in action.option_strings]
-        raise UsageError(condense(message, options)) from ex
+        raise UsageError(with_suggestion(message, options)) from ex

@@ -1,7 +1,5 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI, with a `SwarmModule` as its model."""
 
-from __future__ import annotations
-
 import difflib
 import importlib
 import itertools
@@ -16,7 +14,7 @@ from typing_extensions import override
 
 import lightning_particles.demos  # noqa: F401 - a short class name is looked up among the imported subclasses
 from lightning_particles.cli.errors import PROGRAM, UsageError
-from lightning_particles.cli.messages import condense
+from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
 from lightning_particles.swarm.module import SwarmModule
 
@@ -81,7 +79,7 @@ class SwarmCLI(LightningCLI):
             if "Union subtypes" not in str(error):
                 raise
             # A constructor refused its arguments, and the parser went on to the other members of a union.
-            raise UsageError(condense(str(error), [])) from error
+            raise UsageError(with_suggestion(str(error), [])) from error
 
     def launch(self) -> None:
         path = self.config.ckpt_path

@@ -1,7 +1,5 @@
 """The loader that Lightning iterates in place of the user's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, islice
 from typing import Any

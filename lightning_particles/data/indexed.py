@@ -1,7 +1,5 @@
 """A DataLoader over an indexable data set, taken apart so that any particle's batch can be fetched by its key."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 

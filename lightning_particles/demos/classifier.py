@@ -1,7 +1,5 @@
 """A small classifier, written as for a plain Trainer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

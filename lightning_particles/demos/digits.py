@@ -4,8 +4,6 @@ They are the test part of "Optical Recognition of Handwritten Digits" by E. Alpa
 Machine Learning Repository: 1,797 images of 8x8 pixels.
 """
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 
 import torch

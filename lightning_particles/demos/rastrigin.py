@@ -1,7 +1,5 @@
 """A test function with many local minima, which needs no data."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

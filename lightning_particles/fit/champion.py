@@ -1,7 +1,5 @@
 """The best that an island has found. It is the same on every rank, and outlives a fit."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -13,7 +11,8 @@ from lightning_particles.runtime.trees import on_cpu
 
 @dataclass
 class Champion:
-    """
+    """What outlives the scorings.
+
     Attributes:
         best: The best candidate of the scheduled scorings.
         leader: The best of the latest scoring. That may be one off the schedule, for a checkpoint or an early stop,

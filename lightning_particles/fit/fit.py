@@ -1,7 +1,5 @@
 """The algorithm: one fit on one rank, and the order of all its collectives."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -91,7 +89,8 @@ class Fit:
         for island, own in zip(self.islands, scores, strict=True):
             island.agree(own, scheduled)
         self._fresh = True
-        self._check_alive()
+        if all(island.view is None for island in self.islands):
+            raise RuntimeError(self._obituary())
 
     # The rest of a batch and of an epoch
 
@@ -239,15 +238,11 @@ class Fit:
             if island.rule and island.view:
                 island.rule.begin(island.view)
 
-    def _check_alive(self) -> None:
-        if all(island.view is None for island in self.islands):
-            remedy = "check the model's start and the fitness"
-            if any(island.champion.best for island in self.islands):
-                remedy = "lower the learning rate or clip gradients. best_module() still gives the best so far"
-            step = self.trainer.global_step
-            raise RuntimeError(
-                f"All particles have a loss, weights or fitness that is not finite at step {step}; {remedy}."
-            )
+    def _obituary(self) -> str:
+        remedy, step = "check the model's start and the fitness", self.trainer.global_step
+        if any(island.champion.best for island in self.islands):
+            remedy = "lower the learning rate or clip gradients. best_module() still gives the best so far"
+        return f"All particles have a loss, weights or fitness that is not finite at step {step}; {remedy}."
 
     def _overridden(self, *hooks: str) -> bool:
         return any(overrides(each.group.face.module, hook) for each in self.steppers for hook in hooks)

@@ -1,7 +1,5 @@
 """The particles that one rule moves toward one best."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

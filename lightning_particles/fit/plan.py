@@ -1,7 +1,5 @@
 """Builds the parts of a fit on this rank."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import partial
 

@@ -1,7 +1,5 @@
 """What loggers and the package's callbacks see of a fit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A fit's population as plain data, and back: for checkpoints, and to keep it between fits."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

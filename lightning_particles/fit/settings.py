@@ -1,7 +1,5 @@
 """The arguments of `SwarmModule`: checked, and written to and read from checkpoints."""
 
-from __future__ import annotations
-
 import dataclasses
 import numbers
 from collections.abc import Mapping

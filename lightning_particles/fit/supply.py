@@ -1,7 +1,5 @@
 """Where a fit's batches come from. It precedes the particles, whose `configure_optimizers` may count the steps."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """The fixed batches on which the fitness is measured."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Rows in, numbers out. Scoring runs on scratch copies of the model, and so leaves no trace."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

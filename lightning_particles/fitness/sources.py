@@ -1,7 +1,5 @@
 """Where the fitness comes from: a function, a logged name or a loss."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

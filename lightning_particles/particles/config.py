@@ -1,7 +1,5 @@
 """What may happen to one parameter position."""
 
-from __future__ import annotations
-
 import copy
 import numbers
 from collections.abc import Mapping

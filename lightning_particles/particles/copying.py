@@ -4,8 +4,6 @@
 original's weights, and it raises on a non-leaf tensor.
 """
 
-from __future__ import annotations
-
 import copy
 import copyreg
 import functools

@@ -1,7 +1,5 @@
 """The private names of PyTorch that copying a module has to know. tests/particles/test_copying.py exercises each."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

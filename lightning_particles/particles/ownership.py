@@ -1,7 +1,5 @@
 """Decide which objects belong to a module, so that a copy needs its own, and which it only refers to."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import types

@@ -1,7 +1,5 @@
 """The table of one model structure: a name, a shape and a config for each parameter."""
 
-from __future__ import annotations
-
 import copy
 import difflib
 import re

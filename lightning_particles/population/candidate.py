@@ -1,7 +1,5 @@
 """One scored set of weights."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Refuse a population that cannot fit, before any of it is allocated."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch

@@ -1,7 +1,5 @@
 """How a parameter is stored, given its config and `requires_grad`."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from enum import Enum
 

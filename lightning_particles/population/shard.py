@@ -1,7 +1,5 @@
 """Which rank holds which particles."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate

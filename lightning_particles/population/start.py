@@ -1,7 +1,5 @@
 """Where the particles start."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any
 

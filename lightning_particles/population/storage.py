@@ -1,7 +1,5 @@
 """A shard's weights, stacked along a leading particle axis, and modules that are views of the rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from itertools import chain
 

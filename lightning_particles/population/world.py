@@ -1,7 +1,5 @@
 """Every collective. Each gives the same bits however the particles are split, and one process is a world of one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

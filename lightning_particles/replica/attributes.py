@@ -1,7 +1,5 @@
 """The Python state of a module: whatever it keeps beside parameters, buffers and metrics."""
 
-from __future__ import annotations
-
 import logging
 import operator
 from collections import deque

@@ -1,7 +1,5 @@
 """The copy of a model that Lightning sees."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """What a copy of the user's module finds around it: a Trainer in which it is the only model, on the only rank."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """The places where a module holds its values, and putting others there for a while."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any

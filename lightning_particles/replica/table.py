@@ -1,7 +1,5 @@
 """A species' table of parameter configs in a swarm, and the models that fit it."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The base of all rules."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from lightning_particles.population.candidate import Candidate

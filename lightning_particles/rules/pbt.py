@@ -1,7 +1,5 @@
 """Population based training (Jaderberg et al., 2017), with the best particle as the only parent."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

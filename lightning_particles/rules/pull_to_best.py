@@ -1,7 +1,5 @@
 """Leader SGD (Teng et al., 2019): every particle moves toward the one that leads."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from lightning_particles.rules.base import SwarmRule

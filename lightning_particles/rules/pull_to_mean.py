@@ -1,7 +1,5 @@
 """Elastic averaging (Zhang et al., 2015). At full strength it is local SGD."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from lightning_particles.population.candidate import Candidate

@@ -1,7 +1,5 @@
 """Coefficients that change as the fit goes on."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a rule sees of one species at a swarm step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 

@@ -3,8 +3,6 @@
 A population's tensors are many times one model's, so they pass thresholds that one model stays under.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import platform

@@ -4,8 +4,6 @@
 """
 
 # ruff: noqa: F401
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

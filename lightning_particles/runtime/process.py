@@ -1,7 +1,5 @@
 """What the package does to the process: its printed lines, and hiding the other ranks from user code."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """The private names of PyTorch and torchmetrics that the package uses. `tests/test_runtime.py` pins each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -1,7 +1,5 @@
 """The ranges that a search draws from."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from abc import abstractmethod

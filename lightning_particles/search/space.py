@@ -1,7 +1,5 @@
 """Where in the model each searched name applies."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Mapping
 from typing import Any

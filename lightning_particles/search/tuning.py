@@ -1,7 +1,5 @@
 """Searched values, in the form in which the steps apply them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field

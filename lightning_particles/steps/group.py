@@ -1,7 +1,5 @@
 """The particles of one shape on one rank."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

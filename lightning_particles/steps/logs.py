@@ -1,7 +1,5 @@
 """Turn the particles' `self.log` calls in training into one value a name: the mean over the whole population."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The reference path: each particle takes the step that Lightning would take for it alone."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial

@@ -1,7 +1,5 @@
 """What every way of taking a step provides."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar

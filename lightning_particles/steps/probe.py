@@ -1,7 +1,5 @@
 """Try one step on throw-away particles, to see whether a path gives the loop's result."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Parameters that a species trains once for all its particles (`clone=False`)."""
 
-from __future__ import annotations
-
 import torch
 from torch.optim import LBFGS, Optimizer
 

@@ -1,7 +1,5 @@
 """One optimizer update for a whole shard."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

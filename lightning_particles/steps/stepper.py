@@ -1,7 +1,5 @@
 """Drives one group: its gradient steps and training hooks, on whichever path is right."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any

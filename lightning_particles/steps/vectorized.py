@@ -1,7 +1,5 @@
 """The tuned path: the user's step runs once, under vmap, for the whole shard."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace

@@ -6,8 +6,6 @@ Format 1 is a Lightning checkpoint of plain data with two additions:
 - `swarm` holds the settings and, unless only weights were saved, the population by global particle index.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 from collections.abc import Mapping

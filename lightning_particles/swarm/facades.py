@@ -1,7 +1,5 @@
 """The stand-ins for optimizers and schedulers that the swarm's `configure_optimizers` gives Lightning."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -34,7 +32,17 @@ def facades(steppers: Sequence[Stepper], automatic: bool) -> tuple[list[Any], li
     return [joint] if automatic else list(facade_of.values()), schedulers
 
 
-class OptimizerFacade(Optimizer):
+class _Stateless:
+    """The state that a facade stands for is saved with the particles."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+class OptimizerFacade(_Stateless, Optimizer):
     """Shows Lightning and its callbacks real parameter groups. The particles step inside the closure."""
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
@@ -44,12 +52,6 @@ class OptimizerFacade(Optimizer):
         return closure() if closure else None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        pass
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -70,15 +72,9 @@ def _facade_for(optimizers: Sequence[Optimizer]) -> OptimizerFacade:
 
 
 @dataclass(eq=False)
-class SchedulerFacade:
-    """Stands for one scheduler of one species. Its state is saved with the particles."""
+class SchedulerFacade(_Stateless):
+    """Stands for one scheduler of one species."""
 
     optimizer: Optimizer
     species: str
     position: int
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass

@@ -1,7 +1,5 @@
 """`SwarmModule`: its arguments, what users ask of it, and Lightning's hooks, each of which passes the work on."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress

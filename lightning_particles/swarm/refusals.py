@@ -1,7 +1,5 @@
 """Refuse, before training, the Trainer set-ups under which a swarm would be wrong."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The hooks that a swarm passes to a face: set-up, loaders, validation, test and predict."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar

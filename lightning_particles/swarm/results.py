@@ -1,7 +1,5 @@
 """What a swarm holds between fits, and what it can tell from that without a collective."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,7 +17,8 @@ from lightning_particles.runtime.lightning import LightningModule
 
 
 class Results:
-    """
+    """The faces and champions, and the particles wherever they are.
+
     Attributes:
         fit: The one that is running.
         parked: The population outside a fit, or on its way into one.

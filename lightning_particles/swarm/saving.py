@@ -1,7 +1,5 @@
 """What a swarm puts into Lightning's checkpoint, and takes from it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

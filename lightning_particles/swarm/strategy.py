@@ -1,7 +1,5 @@
 """`particle_ddp`: Lightning's launchers and process group, with particles in place of data split over the ranks."""
 
-from __future__ import annotations
-
 import time
 import warnings
 from contextlib import suppress

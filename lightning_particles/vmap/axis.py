@@ -1,7 +1,5 @@
 """A vmap level in which a module's tensors stand for all particles at once."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,9 +35,9 @@ class Level:
     def wrap(self, stacked: Tensor, dim: int = 0) -> Tensor:
         return pytorch.add_batch_dim(stacked, dim, self.number)
 
-    def unwrap(self, tensor: Tensor, dim: int = 0) -> Tensor:
+    def unwrap(self, tensor: Tensor) -> Tensor:
         """A tensor that is the same for all particles is expanded."""
-        return pytorch.remove_batch_dim(tensor, self.number, self.size, dim)
+        return pytorch.remove_batch_dim(tensor, self.number, self.size, 0)
 
     def wrap_all(self, tree: Any) -> Any:
         return map_tensors(self.wrap, tree)

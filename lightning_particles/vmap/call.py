@@ -1,7 +1,5 @@
 """Run a function once, with one module standing for all rows. Steps and scoring both come through here."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Under vmap, give each particle the random numbers of its own key, whichever particles share its rank."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

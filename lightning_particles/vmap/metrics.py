@@ -1,7 +1,5 @@
 """Under vmap, send the calls of a torchmetrics object to each particle's own."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -24,11 +24,11 @@ def assert_same_weights(a, b):
 
 
 def refusal(capsys, *args):
-    """The message of a command that must fail: one line, and no traceback."""
+    """The message of a command that must fail: short, and no traceback."""
     capsys.readouterr()
     with pytest.raises(SystemExit) as stop:
         main(args)
     assert stop.value.code == 2
     message = capsys.readouterr().err.partition("lightning-particles: error: ")[2]
-    assert message.count("\n") == 1 and len(message) < 400, message
+    assert len(message) < 700 and "Traceback" not in message, message
     return message

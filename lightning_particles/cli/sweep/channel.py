@@ -1,7 +1,5 @@
 """The files through which a trial and its worker talk. Unlike a pipe, they reach rank 0 under every launcher."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from pathlib import Path

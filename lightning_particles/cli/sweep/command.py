@@ -1,7 +1,5 @@
 """`sweep`: claim a trial, run it, record it, and go on until the study is full."""
 
-from __future__ import annotations
-
 import math
 import shutil
 import sys

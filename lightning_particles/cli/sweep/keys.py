@@ -1,7 +1,5 @@
 """Dotted keys into a config of plain data, spelt as on the command line."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A sweep's config, checked before any trial runs."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import os

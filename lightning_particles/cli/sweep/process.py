@@ -1,7 +1,5 @@
 """Each trial has a process of its own, so that a crash, a leak or a process group cannot reach the next one."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

@@ -1,7 +1,5 @@
 """The end of a sweep: the ranked table, the best checkpoint and its config."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil

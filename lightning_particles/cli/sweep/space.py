@@ -1,7 +1,5 @@
 """The values that a sweep may give each key."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping

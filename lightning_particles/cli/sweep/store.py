@@ -5,8 +5,6 @@ are `slot` (a grid point, or the trial that it repeats), `worker`, `heartbeat`, 
 marked as failed and has no `error` was interrupted: it does not count, and its values run again.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import socket

@@ -3,8 +3,6 @@
 A lowering takes the level and the call's arguments, and returns NotImplemented to leave the call to vmap.
 """
 
-from __future__ import annotations
-
 import importlib
 import pkgutil
 from collections.abc import Callable

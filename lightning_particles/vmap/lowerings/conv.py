@@ -1,7 +1,5 @@
 """Convolutions, pooling and BatchNorm."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,7 +20,7 @@ def _channels_last(images: Tensor) -> Tensor:
 
 def _fold(level: Level, images: Tensor) -> Tensor:
     """`[batch, particles * channels, ...]`"""
-    return level.unwrap(images, 1).flatten(1, 2)
+    return level.unwrap(images).transpose(0, 1).flatten(1, 2)
 
 
 def _unfold(level: Level, images: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Lookups, views and properties of tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

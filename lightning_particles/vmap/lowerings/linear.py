@@ -1,7 +1,5 @@
 """Linear layers, and the calls that follow them and would be slow or wrong in their layout."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

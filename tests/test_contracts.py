@@ -1,0 +1,97 @@
+"""Each walks a registry and compares every entry with the loop, so a new entry needs no edit here."""
+
+from itertools import product
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_particles import LogUniform, SwarmModule
+from lightning_particles.steps import stepper
+from lightning_particles.steps.loop import Loop
+from lightning_particles.steps.stacked import STACKINGS
+from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.lowerings import LOWERINGS, SAMPLES
+from tests.support import zoo
+from tests.support.basics import Net, assert_same, built, loader, particles, trainer, val_loader
+
+ROWS = 3
+
+
+def name_of(entry):
+    return getattr(entry, "__qualname__", repr(entry))
+
+
+def sample_on(operator, tensors):
+    supply = iter(tensors)
+    return SAMPLES[operator](operator, lambda *shape: next(supply))
+
+
+def with_gradients(result, leaves):
+    if not result.requires_grad:
+        return [result]
+    weights = torch.linspace(-1, 2, result.numel(), dtype=result.dtype).view(result.shape)
+    return [result, torch.autograd.grad((result * weights).sum(), leaves, materialize_grads=True)]
+
+
+@pytest.mark.parametrize("operator", LOWERINGS, ids=name_of)
+def test_a_lowering_gives_the_loops_values_and_gradients(operator, monkeypatch):
+    """Each input either differs between the particles or is shared, in every combination."""
+    kernel, handled, shapes = LOWERINGS[operator], [], []
+
+    def watched(*args, **kwargs):
+        result = kernel(*args, **kwargs)
+        handled.append(result is not NotImplemented)
+        return result
+
+    monkeypatch.setitem(LOWERINGS, operator, watched)
+    SAMPLES[operator](operator, lambda *shape: shapes.append(shape) or torch.randn(shape))
+    torch.manual_seed(0)
+    for own in product([True, False], repeat=len(shapes)):
+        leaves = [torch.randn((ROWS,) * mine + shape).requires_grad_() for mine, shape in zip(own, shapes, strict=True)]
+
+        def inputs(row, own=own, leaves=leaves):
+            rows = iter(row)
+            return [next(rows) if mine else leaf for mine, leaf in zip(own, leaves, strict=True)]
+
+        stacks = [leaf for mine, leaf in zip(own, leaves, strict=True) if mine]
+        looped = torch.stack([sample_on(operator, inputs([each[row] for each in stacks])) for row in range(ROWS)])
+        host = Host(nn.Module(), ROWS, lambda path: [], torch.device("cpu"))
+        together, _ = host.call(lambda row, inputs=inputs: sample_on(operator, inputs(row)), stacks, {}, int)
+        assert_same(with_gradients(together, leaves), with_gradients(looped, leaves), exact=False, tolerance=1e-4)
+    assert any(handled), "the sample never reaches the kernel"
+
+
+def fitted(model, execution, accumulate=1, **options):
+    swarm = SwarmModule(model, ROWS, every_n_steps=3, execution=execution, seed=0, **options)
+    run = trainer(accumulate_grad_batches=accumulate, gradient_clip_val=1.0)
+    run.fit(swarm, loader(shuffle=True), val_loader())
+    states = {index: dict(state) for index, state in particles(swarm).items()}
+    return [states, dict(run.callback_metrics), swarm.best_hyperparameters]
+
+
+@pytest.mark.parametrize("kind", STACKINGS, ids=name_of)
+def test_a_stacked_optimizer_gives_the_loops_weights(kind):
+    class Model(Net):
+        def configure_optimizers(self):
+            return kind(self.parameters(), lr=0.02)
+
+        def on_train_epoch_end(self):
+            """A hook makes the stacked state go to the particles and back."""
+
+    searches = [{}, {"lr": LogUniform(5e-3, 5e-2), "weight_decay": LogUniform(1e-2, 1)}]
+    for search in searches[: 1 + STACKINGS[kind].proportional]:
+        results = [fitted(built(Model), execution, search=search) for execution in ("vectorized", "loop")]
+        assert_same(*results, exact=False)
+
+
+@pytest.mark.parametrize("model", [zoo.MetricObjects, zoo.BatchNormConv, zoo.EditsFromHooks, zoo.LateItem], ids=name_of)
+@pytest.mark.parametrize("path", [each for each in stepper.PATHS if each is not Loop], ids=name_of)
+def test_a_path_gives_the_loops_result_or_hands_over_to_it(path, model, monkeypatch):
+    """Hooks release it in the middle of an accumulation, and moves retune it."""
+    options, steps, step = {"accumulate": 2, "search": {"lr": LogUniform(5e-3, 5e-2)}}, [], path.step
+    expected = fitted(built(model), "loop", **options)
+    monkeypatch.setattr(stepper, "PATHS", (path, Loop))
+    monkeypatch.setattr(path, "step", lambda self, *args: steps.append(len(self.group)) or step(self, *args))
+    assert_same(fitted(built(model), "auto", **options), expected, exact=False)
+    assert steps.count(ROWS) == (4 if model is zoo.LateItem else 10)
