@@ -6,7 +6,9 @@ import pkgutil
 import re
 from collections.abc import Sequence
 
-_PADDING = re.compile(r"[\s-]*($|Does not validate|Subtypes:|Errors:|Given value( type|: Namespace)|Expected a path but)")
+_PADDING = re.compile(
+    r"[\s-]*($|Does not validate|Subtypes:|Errors:|Given value( type|: Namespace)|Expected a path but)"
+)
 
 
 def with_suggestion(message: str, options: Sequence[str]) -> str:

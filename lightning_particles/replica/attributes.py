@@ -3,7 +3,7 @@
 import logging
 import operator
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -26,14 +26,14 @@ _FOREIGN = (
     *(Tensor, Dataset, DataLoader, LightningDataModule, Trainer, Logger, logging.Logger),
     *(Optimizer, LRScheduler, ModuleType, Enum, type),
 )
-_SCALARS = (bool, int, float, str, type(None))
-_DEPTH = 4
+SCALARS = (bool, int, float, str, type(None))
+DEPTH = 4
 
 
 def plain(value: Any) -> Any:
     """A CPU copy that `torch.load(weights_only=True)` accepts. Raises TypeError if there is none."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     if kind is Tensor and not pytorch.is_batched(value):
         return value.detach().to("cpu", copy=True)
@@ -46,7 +46,7 @@ def plain(value: Any) -> Any:
     raise TypeError(f"{kind.__name__} is not plain data")
 
 
-def same(a: Any, b: Any, depth: int = _DEPTH) -> bool:
+def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
     """Whether two attribute values are equal, as far as that can be told."""
     if a is b:
         return True
@@ -55,7 +55,7 @@ def same(a: Any, b: Any, depth: int = _DEPTH) -> bool:
         return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
-    if isinstance(a, (*_SCALARS, set, np.generic)) and isinstance(b, (*_SCALARS, set, np.generic)):
+    if isinstance(a, (*SCALARS, set, np.generic)) and isinstance(b, (*SCALARS, set, np.generic)):
         return bool(a == b or (a != a and b != b))
     if type(a) is not type(b):
         return False
@@ -63,7 +63,7 @@ def same(a: Any, b: Any, depth: int = _DEPTH) -> bool:
         return a.keys() == b.keys() and all(same(a[key], b[key], depth - 1) for key in a)
     if depth and isinstance(a, list | tuple | deque):
         return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=True))
-    return not (depth and _is_record(a)) or same(vars(a), vars(b), depth - 1)
+    return not (depth and is_record(a)) or same(vars(a), vars(b), depth - 1)
 
 
 def holders(module: nn.Module) -> dict[str, dict[str, Any]]:
@@ -73,16 +73,16 @@ def holders(module: nn.Module) -> dict[str, dict[str, Any]]:
 
     def visit(prefix: str, holder: dict[str, Any], depth: int) -> None:
         found[prefix] = holder
-        for key, value in _own_items(holder) if depth else ():
-            if type(value) not in _SCALARS and id(value) not in seen:
+        for key, value in own_items(holder) if depth else ():
+            if type(value) not in SCALARS and id(value) not in seen:
                 seen.add(id(value))
                 if key == lightning.HPARAMS and isinstance(value, dict):
                     visit(f"{prefix}hparams.", value, 0)
-                elif _is_record(value):
+                elif is_record(value):
                     visit(f"{prefix}{key}.", vars(value), depth - 1)
 
-    for name, layer in _layers(module):
-        visit(f"{name}." if name else "", vars(layer), _DEPTH)
+    for name, layer in layers(module):
+        visit(f"{name}." if name else "", vars(layer), DEPTH)
     return found
 
 
@@ -93,7 +93,7 @@ def values(module: nn.Module) -> dict[str, Any]:
     return {
         prefix + key: value
         for prefix, holder in tables.items()
-        for key, value in _own_items(holder)
+        for key, value in own_items(holder)
         if id(value) not in inner and id(getattr(value, "__dict__", None)) not in inner
     }
 
@@ -137,85 +137,18 @@ def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None
     return None
 
 
-class Snapshot:
-    """Notices when a step changes Python state, and undoes it."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._containers: list[tuple[str, Any, list[Any], list[Any]]] = []
-        self._tensors: list[tuple[str, Tensor, int, Tensor]] = []
-        self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
-        self._seen = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
-        for name, layer in _layers(module):
-            self._watch_layer(f"{name}." if name else "", layer, _DEPTH)
-
-    def changed(self) -> str | None:
-        """The path of something that is no longer as it was."""
-        for path, container, keys, items in self._containers:
-            now = container.values() if isinstance(container, dict) else container
-            if len(now) != len(items) or not all(map(operator.is_, now, items)):
-                old = dict(zip(keys, items, strict=False))
-                names = container if isinstance(container, dict) else ()
-                return path + next((str(key) for key in names if old.get(key, self) is not container[key]), "")
-        for path, tensor, version, _ in self._tensors:
-            if pytorch.version(tensor) != version:
-                return path
-        return next((path for path, array, saved in self._arrays if not same(array, saved)), None)
-
-    def restore(self) -> None:
-        for _, container, keys, items in self._containers:
-            container.clear()
-            if isinstance(container, dict):
-                container.update(dict(zip(keys, items, strict=True)))
-            elif isinstance(container, set):
-                container.update(items)
-            else:
-                container.extend(items)
-        for _, tensor, version, saved in self._tensors:
-            if pytorch.version(tensor) != version:
-                tensor.detach().copy_(saved)
-        for _, array, saved_array in self._arrays:
-            array[...] = saved_array
-
-    def _watch_layer(self, prefix: str, layer: nn.Module, depth: int) -> None:
-        for table in (vars(layer), *pytorch.tensor_tables(layer)):
-            self._containers.append((prefix, table, list(table), list(table.values())))
-        self._watch_all(((prefix + key, value) for key, value in _own_items(vars(layer))), depth)
-
-    def _watch_all(self, named: Iterable[tuple[str, Any]], depth: int) -> None:
-        for path, value in named:
-            if depth and type(value) not in _SCALARS and id(value) not in self._seen:
-                self._seen.add(id(value))
-                self._watch(path, value, depth - 1)
-
-    def _watch(self, path: str, value: Any, depth: int) -> None:
-        if isinstance(value, Tensor):
-            self._tensors.append((path, value, pytorch.version(value), value.detach().clone()))
-        elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
-            self._arrays.append((path, value, value.copy()))
-        elif isinstance(value, nn.Module):
-            self._watch_layer(f"{path}.", value, depth)
-        elif isinstance(value, dict) or _is_record(value):
-            table = value if isinstance(value, dict) else vars(value)
-            self._containers.append((f"{path}.", table, list(table), list(table.values())))
-            self._watch_all(((f"{path}.{key}", item) for key, item in table.items()), depth)
-        elif isinstance(value, list | deque | set | tuple):
-            if not isinstance(value, tuple):
-                self._containers.append((path, value, [], list(value)))
-            self._watch_all(((path, item) for item in value), depth)
-
-
-def _layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, part in module.named_modules():
         if not isinstance(part, Metric | MetricCollection) and not is_compile_wrapper(type(part)):
             yield name, part
 
 
-def _own_items(holder: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def own_items(holder: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     skipped = _SKIPPED if "_modules" in holder else ()
     return ((key, value) for key, value in holder.items() if isinstance(key, str) and key not in skipped)
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     """Whether this is an ordinary helper object, whose fields are part of the model's state."""
     if isinstance(value, (*_FOREIGN, nn.Module, Mapping, list)) or not hasattr(value, "__dict__"):
         return False

@@ -104,5 +104,6 @@ class Group:
         """Python's and NumPy's draws are the same for all particles, since a vectorized step makes them once."""
         seed_all(derive(self.seed, *moment), self.device, self.key(row, *moment))
 
-    def step_arguments(self, batch: Any, batch_idx: int) -> tuple[Any, ...]:
-        return (batch, batch_idx) if self._passes_batch_idx else (batch,)
+    def training_step(self, row: int, batch: Any, batch_idx: int) -> Any:
+        """Every path calls the user's step through this."""
+        return self.modules[row].training_step(*((batch, batch_idx) if self._passes_batch_idx else (batch,)))

@@ -31,7 +31,7 @@ class Loop(Path):
 
 def _training_step(group: Group, row: int, batch: Any, batch_idx: int) -> Any:
     with group.trainer.precision_plugin.train_step_context():
-        return group.modules[row].training_step(*group.step_arguments(batch, batch_idx))
+        return group.training_step(row, batch, batch_idx)
 
 
 def _manual_step(group: Group, row: int, batch: Any, batch_idx: int, update: bool) -> dict[str, Any]:

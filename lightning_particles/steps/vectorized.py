@@ -18,6 +18,7 @@ from lightning_particles.runtime.lightning import LightningModule, overrides, sp
 from lightning_particles.runtime.trees import fresh
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.path import Outcome, Path
+from lightning_particles.steps.snapshot import Snapshot
 from lightning_particles.steps.stacked import StackedOptimizer, clip_each
 from lightning_particles.vmap.axis import NotVectorizable, reason_for
 from lightning_particles.vmap.call import Host
@@ -78,7 +79,7 @@ class Vectorized(Path):
     def retune(self) -> None:
         self._optimizer.tune(self.group.tuning)
         self._host.tune(self.group.tuning.attributes)
-        self._snapshot = attributes.Snapshot(self._module)
+        self._snapshot = Snapshot(self._module)
 
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         with self._rolled_back_on_error():
@@ -114,7 +115,7 @@ class Vectorized(Path):
 
         def step(own: Any) -> list[Any]:
             batch = shared if rows is None else own
-            loss, extra = split_output(self._module.training_step(*group.step_arguments(batch, batch_idx)))
+            loss, extra = split_output(group.training_step(0, batch, batch_idx))
             entries.extend(self._seat.take_entries())
             return [{} if loss is None else {"loss": loss, **extra}, *(entry.value for entry in entries)]
 
