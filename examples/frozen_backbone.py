@@ -63,7 +63,7 @@ def digit_loaders(quick: bool) -> list[DataLoader]:
     images, labels = load_digits(return_X_y=True)
     digits = torch.tensor(images, dtype=torch.float32).view(-1, 1, 8, 8) / 4 - 2
     order = torch.randperm(len(digits), generator=torch.Generator().manual_seed(0))
-    parts = order[:128].tensor_split([64, 96]) if quick else order.tensor_split([1216, 1408])
+    parts = order[:448].tensor_split([384, 416]) if quick else order.tensor_split([1216, 1408])
     return [
         DataLoader(TensorDataset(digits[part], torch.tensor(labels)[part]), BATCH_SIZE, shuffle=part is parts[0])
         for part in parts
@@ -72,7 +72,7 @@ def digit_loaders(quick: bool) -> list[DataLoader]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="a few batches, only to see that it runs")
+    parser.add_argument("--quick", action="store_true", help="a dozen batches, only to see that it learns")
     quick = parser.parse_args().quick
 
     L.seed_everything(0)

@@ -1,4 +1,4 @@
-"""The examples and the code in the docs run."""
+"""The examples and the code in the docs run, and learn what they claim to."""
 
 import re
 import runpy
@@ -8,23 +8,89 @@ from pathlib import Path
 
 import pytest
 
+from lightning_particles import PSO, load_best
+from lightning_particles.demos import Classifier, DigitsDataModule
+
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_an_example_runs_and_prints_a_figure(path, monkeypatch, capsys):
-    if "transformers" in path.read_text() and not find_spec("transformers"):
-        pytest.skip("needs the bench extra, and downloads a model")
-    monkeypatch.setattr(sys, "argv", [str(path), "--quick"])
-    runpy.run_path(str(path), run_name="__main__")
-    assert re.search(r"\d\.\d", capsys.readouterr().out)
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs an example briefly, and gives what it printed."""
+
+    def run(name):
+        monkeypatch.setattr(sys, "argv", [name, "--quick"])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    monkeypatch.setattr("logging.Logger.setLevel", lambda *_: None)  # an example must not silence later tests
+    return run
+
+
+def figures(label, text):
+    return [float(each) for each in re.findall(rf"{label} (-?\d+(?:\.\d+)?(?:e-\d+)?)", text)]
+
+
+def test_every_example_has_a_test():
+    for path in ROOT.glob("examples/*.py"):
+        assert f'example("{path.stem}")' in Path(__file__).read_text()
+
+
+def test_gradients_and_pso_together_fit_the_curve_better_than_either(example):
+    gradients, swarm, both = figures("mean squared error", example("curve_fit"))
+    # Predicting zero costs half the sum of the squared amplitudes, which is 2.1.
+    assert both < min(gradients, swarm) and max(gradients, swarm) < 1.5
+
+
+def test_the_custom_rule_beats_independent_particles(example):
+    printed = example("custom_rule")
+    independent, ruled = figures("test loss", printed)
+    assert ruled < independent and min(figures("accuracy", printed)) > 85
+
+
+def test_the_swarm_finds_a_threshold_that_raises_f1(example, monkeypatch):
+    class Still(PSO):
+        def move(self, swarm):
+            pass
+
+    printed = example("metric_without_gradient")
+    (fixed, moved), thresholds = figures("test F1", printed), figures("threshold", printed)
+    # Always saying yes scores 0.1.
+    assert moved > max(fixed, 0.1) + 0.05 and thresholds[0] == 0 > thresholds[1]
+
+    # The thresholds start spread out, so the best of them would pass the above without any move.
+    monkeypatch.setattr("lightning_particles.PSO", Still)
+    assert figures("threshold", example("metric_without_gradient"))[1] != thresholds[1]
+
+
+def test_tuning_in_one_fit_learns_and_leaves_the_values_that_were_drawn(example):
+    printed = example("tune_in_one_fit")
+    drawn, tuned = figures("test accuracy", printed)
+    assert min(drawn, tuned) > 40, "guessing gives 12.5%"
+    assert len(set(figures("weight_decay", printed))) == 2
+
+
+def test_the_optuna_objective_learns(example):
+    (loss,) = figures("Best validation loss", example("optuna_objective"))
+    assert loss < 0.6, "guessing costs 2.3"
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs the bench extra, and downloads a model")
+def test_heads_learn_vectorized_over_the_frozen_backbone(example):
+    printed = example("frozen_backbone")
+    (loss,) = figures("Best validation loss:", printed)
+    assert "Path: vectorized" in printed and loss < 1.8, "guessing costs 2.3"
 
 
 def test_the_readmes_code_trains_on_two_ranks(start):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     Path("readme.py").write_text(code)
     assert start("readme.py").wait(200) == 0
-    assert list(Path("lightning_logs").glob("*/checkpoints/*.ckpt"))
+    (path,) = Path("lightning_logs").glob("*/checkpoints/*.ckpt")
+    data = DigitsDataModule()
+    data.setup("test")
+    images, labels = next(iter(data.test_dataloader()))
+    assert (load_best(path, Classifier()).eval()(images).argmax(1) == labels).float().mean() > 0.9
 
 
 def test_the_links_in_the_docs_lead_somewhere():
