@@ -1,13 +1,15 @@
 """Searched values are really applied: each particle equals a plain fit that was given its values."""
 
+from dataclasses import dataclass
+
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn, optim
 
-from lightning_particles import LogUniform, SwarmModule, Uniform
-from lightning_particles.fit.report import SwarmObserver
+from lightning_particles import LogUniform, SwarmModule, SwarmRule, Uniform
 from tests.support.basics import Net, assert_same, built, loader, trainer, val_loader
 
 SCHEDULES = {
@@ -47,6 +49,11 @@ class Tunable(Net):
 class Logged(CSVLogger):
     def log_metrics(self, metrics, step=None):
         self.last = getattr(self, "last", {}) | metrics
+        self.first = metrics | getattr(self, "first", {})
+
+
+def values_of(logged, index):
+    return [logged[f"search_{name}/particle_{index:03}"] for name in SEARCH]
 
 
 @pytest.mark.parametrize("execution", ["vectorized", "loop"])
@@ -59,7 +66,7 @@ def test_each_particle_trains_with_the_values_that_were_logged_for_it(optimizer,
     )
     logger = Logged(".")
     trainer(logger=logger).fit(swarm, loader(), val_loader())
-    values = [[logger.last[f"search_{name}/particle_{index:03}"] for name in SEARCH] for index in range(3)]
+    values = [values_of(logger.last, index) for index in range(3)]
     assert sorted(int(3 * each[2]) for each in values) == [0, 1, 2], "one particle in each third of the range"
     for index, own in enumerate(values):
         plain = built(Tunable, optimizer, schedule, *own)
@@ -69,21 +76,59 @@ def test_each_particle_trains_with_the_values_that_were_logged_for_it(optimizer,
     assert swarm.best_module().hparams.penalty == swarm.best_hyperparameters["penalty"]
 
 
-def test_values_that_the_rule_moved_are_applied_alike_on_both_paths():
-    class Positions(SwarmObserver):
-        seen = ()
+# For each move and particle: positions in the ranges of SEARCH, and the values that they stand for.
+POSITIONS = [
+    [[0.0, 1.0, 0.5, 0.0], [1.0, 0.5, 0.0, 1.0], [0.5, 0.0, 1.0, 0.5]],
+    [[1.0, 0.0, 0.0, 0.5], [0.5, 1.0, 1.0, 0.0], [0.0, 0.5, 0.5, 1.0]],
+]
+VALUES = [
+    [[0.001, 1.0, 0.5, 0.0], [0.1, 0.1, 0.0, 0.3], [0.01, 0.01, 1.0, 0.15]],
+    [[0.1, 0.01, 0.0, 0.15], [0.01, 1.0, 1.0, 0.0], [0.001, 0.1, 0.5, 0.3]],
+]
 
-        def on_after_move(self, trainer, species):
-            self.seen += (species[0].search_positions(),)
 
+@dataclass(frozen=True)
+class Scripted(SwarmRule):
+    def move(self, swarm):
+        for block in swarm.blocks:
+            if block.searched:
+                block.position.copy_(torch.tensor(POSITIONS[swarm.step]))
+
+
+class SetsByHand(L.Callback):
+    def __init__(self, values_by_step):
+        self.values_by_step = values_by_step
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if values := self.values_by_step.get(trainer.global_step):
+            body, head = trainer.optimizers[0].param_groups
+            body["lr"], body["weight_decay"], module.hparams.penalty, module.criterion.label_smoothing = values
+            head["lr"] = body["lr"] / 2
+
+
+@pytest.mark.parametrize("execution", ["vectorized", "loop"])
+def test_each_particle_goes_on_with_the_values_that_the_rule_gave_it(execution):
+    swarm = SwarmModule(
+        built(Tunable), 3, rule=Scripted(), every_n_steps=4, init="copy", search=SEARCH, execution=execution, seed=0
+    )
+    logger = Logged(".")
+    trainer(logger=logger).fit(swarm, loader(), val_loader())
+    for index in range(3):
+        plain = built(Tunable, "AdamW", "none", *values_of(logger.first, index))
+        trainer(callbacks=[SetsByHand({4: VALUES[0][index], 8: VALUES[1][index]})]).fit(plain, loader())
+        assert_same(dict(swarm.particle(index).state_dict()), dict(plain.state_dict()), exact=False)
+        assert values_of(logger.last, index) == pytest.approx(VALUES[1][index])
+
+
+def test_values_that_pso_moved_are_applied_alike_on_both_paths():
     results = []
     for execution in ("vectorized", "loop"):
-        swarm, positions = (
-            SwarmModule(built(Tunable), 4, search=SEARCH, every_n_steps=3, execution=execution, seed=0),
-            Positions(),
-        )
-        trainer(callbacks=[positions]).fit(swarm, loader(shuffle=True), val_loader())
-        assert not torch.equal(positions.seen[0], positions.seen[-1])
+        swarm = SwarmModule(built(Tunable), 4, search=SEARCH, every_n_steps=3, execution=execution, seed=0)
+        logger = Logged(".")
+        trainer(logger=logger).fit(swarm, loader(shuffle=True), val_loader())
+        first, last = ([values_of(logged, index) for index in range(4)] for logged in (logger.first, logger.last))
+        assert first != last
+        assert [swarm.particle(index).hparams.penalty for index in range(4)] == [each[2] for each in last]
         results.append([dict(swarm.particle(2).state_dict()), swarm.best_hyperparameters])
     assert_same(*results, exact=False)
 
