@@ -1,5 +1,6 @@
 """Both callbacks only observe, and see the same swarm on any number of ranks."""
 
+import json
 import random
 from pathlib import Path
 
@@ -77,11 +78,27 @@ def test_a_plain_module_is_refused(kind):
         fit(Net(), kind())
 
 
-def test_without_a_logger_the_trainer_fits_and_then_tests_the_best_module():
-    swarm = SwarmModule(Net(), 2, every_n_steps=2)
-    fit(swarm, *both(), logger=False).test(swarm.best_module(), val_loader(), verbose=False)
+def collapsed():
+    """The monitor warns of this swarm at its first move, which shows that it watches even where nothing is logged."""
+    return SwarmModule(Net(), 2, gradient=False, init="copy", seed=0)
 
 
-def test_a_fast_dev_run_writes_nothing():
-    trainer(fast_dev_run=2, logger=True, callbacks=list(both())).fit(SwarmModule(Net(), 2, every_n_steps=1), loader())
-    assert not list(Path().iterdir())
+def test_without_a_logger_they_warn_and_write_the_configs_and_the_trainer_then_tests_the_best_module():
+    swarm = collapsed()
+    with pytest.warns(UserWarning, match="has collapsed"):
+        fitter = fit(swarm, *both(), logger=False)
+    (scores,) = fitter.test(swarm.best_module(), val_loader(), verbose=False)
+    assert scores["test_loss"] == pytest.approx(swarm.best_fitness, rel=1e-5)
+    assert [path.name for path in Path().iterdir()] == ["species_config.json"]
+    (record,) = json.loads(Path("species_config.json").read_text())
+    assert [each["name"] for each in record["parameters"]] == [name for name, _ in Net().named_parameters()]
+
+
+def test_a_fast_dev_run_is_watched_but_writes_nothing():
+    def written(**options):
+        with pytest.warns(UserWarning, match="has collapsed"):
+            trainer(logger=True, callbacks=list(both()), **options).fit(collapsed(), loader())
+        return [path.name for path in Path().rglob("*")]
+
+    assert written(fast_dev_run=2) == []
+    assert "species_config.json" in written(max_steps=2)
