@@ -172,6 +172,9 @@ def check_count(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if value < 1:
         raise ValueError(f"{name}={value} is too few; use {name}>=1.")
+    # Each particle has state in Python too, which the check of free memory does not see.
+    if value > (most := {"particles": 1_000_000}.get(name, 2**63 - 1)):
+        raise ValueError(f"{name}={value} is above the limit; use {name}<={most}.")
 
 
 def _check_choice(name: str, value: Any, choices: tuple[str, ...], more: str = "") -> None:
