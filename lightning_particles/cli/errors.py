@@ -1,19 +1,31 @@
 """A mistake in a config or an argument gets a short message. A bug, the user's or ours, keeps its traceback."""
 
 import dis
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.rank_zero import rank_zero_only
 
 PROGRAM = "lightning-particles"
-_REFUSALS = (ValueError, TypeError, FileNotFoundError, ModuleNotFoundError, MisconfigurationException)
+_REFUSALS = (ValueError, TypeError, FileNotFoundError, ModuleNotFoundError, MemoryError, MisconfigurationException)
 _LIBRARIES = ("lightning_particles", "lightning", "jsonargparse")
+_LINE_CHARACTERS, _MESSAGE_CHARACTERS = 600, 2000
 
 
 class UsageError(Exception):
     """Its message says all that the user needs."""
+
+
+class ConfigError(UsageError, ValueError):
+    """As a `ValueError`, it lets the parser keep the text of an argument that also takes a string."""
+
+
+@rank_zero_only
+def warn(message: str) -> None:
+    print(f"{PROGRAM}: warning:", _shown(message), file=sys.stderr)
 
 
 @contextmanager
@@ -24,8 +36,18 @@ def short_errors() -> Iterator[None]:
         if sys.flags.dev_mode or not _is_refusal(error):
             raise
         lines = [str(error), *getattr(error, "__notes__", ())]
-        print(f"{PROGRAM}: error:", "\n".join(lines), file=sys.stderr)
+        print(f"{PROGRAM}: error:", _shown("\n".join(lines)), file=sys.stderr)
         raise SystemExit(2) from None
+
+
+def _shown(message: str) -> str:
+    """A message may quote a value, which may be huge, or a URL with a password."""
+    lines = (_cut(line, _LINE_CHARACTERS) for line in re.sub(r"(://[^\s:/@]*:)\S*@", r"\1***@", message).split("\n"))
+    return _cut("\n".join(lines), _MESSAGE_CHARACTERS)
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]} ... {text[-length // 2 :]}"
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -1,55 +1,57 @@
-"""Read a config file as people and their editors save it."""
+"""The files of one command line: each `--config`, and the sections that they name."""
 
-import codecs
-from pathlib import Path
+from typing import Any
 
+import jsonargparse
 import yaml
+from yaml.reader import Reader, ReaderError
 
-from lightning_particles.cli.errors import UsageError
-
-
-def read_config(path: str) -> str:
-    """The file's text, once it is known to be YAML with one meaning."""
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise UsageError(f"The config {path!r} cannot be read: {error.strerror}.") from error
-    text = _decode(data, path)
-    try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
-        raise UsageError(f"{path}{line} is not valid YAML: {error.problem}{hint}.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not a text file; pass a YAML config.") from error
-    if not isinstance(root, yaml.MappingNode):
-        raise UsageError(f"{path} holds no keys; a config has sections such as 'model:' and 'trainer:'.")
-    _check_nodes(root, path, set())
-    return text
+from lightning_particles.cli import documents, limits
+from lightning_particles.cli.errors import ConfigError, warn
 
 
-def _decode(data: bytes, path: str) -> str:
-    # Windows PowerShell writes UTF-16 for `--print_config > config.yaml`.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line} is not UTF-8; save the file as UTF-8.") from error
+class _FileText(str):
+    name: str
 
 
-def _check_nodes(node: yaml.Node, path: str, visited: set[int]) -> None:
-    """YAML lets the later of two equal keys win, so a second `trainer:` would silently drop the first."""
-    if id(node) in visited or isinstance(node, yaml.ScalarNode):
-        return
-    visited.add(id(node))
-    lines: dict[str, int] = {}
-    for child in node.value:
-        if isinstance(node, yaml.MappingNode):
-            key, child = child
-            name, line = str(key.value), key.start_mark.line + 1
-            if name in lines and name != "<<":
-                raise UsageError(f"{path} has the key {name!r} on lines {lines[name]} and {line}; merge the two.")
-            lines[name] = line
-        _check_nodes(child, path, visited)
+class Files:
+    """They share the limits, since files that name each other can multiply as aliases do."""
+
+    def __init__(self) -> None:
+        self._count, self._bytes, self._warned = 0, 0, set[str]()
+
+    def read(self, path: jsonargparse.Path) -> str:
+        with path.open("rb") as stream:
+            data = stream.read(limits.CONFIG_BYTES + 1)
+        if self._bytes + len(data) > limits.CONFIG_BYTES:
+            raise ConfigError(
+                f"{path} takes the config past {limits.CONFIG_BYTES:,} bytes; "
+                "keep data in a file that your classes read."
+            )
+        if self._count == limits.CONFIG_FILES:
+            raise ConfigError(f"{path} takes the config past {limits.CONFIG_FILES} files; merge some of them.")
+        try:
+            text = _FileText(Reader(data).prefix(len(data)).strip("\ufeff\0"))
+        except ReaderError as error:
+            raise ConfigError(f"{path} is not UTF-8 text, at position {error.position}; save it as UTF-8.") from error
+        self._count, self._bytes, text.name = self._count + 1, self._bytes + len(data), str(path)
+        return text
+
+    def load(self, text: str, path: str = "") -> Any:
+        """jsonargparse calls this for files and for values, and gives `path` for a whole config."""
+        name = getattr(text, "name", "The value")
+        try:
+            value, empty = documents.load(str(text), name)
+        except yaml.MarkedYAMLError as error:
+            if not isinstance(text, _FileText):
+                raise  # so the value is a plain string
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            hint = "; indent with spaces, not tabs" if "\n\t" in text else ""
+            raise ConfigError(f"{name}{line} is not valid YAML: {error.problem}{hint}.") from error
+        if path and not isinstance(value, dict):
+            raise ConfigError(f"{name} holds no keys; a config has sections such as 'model:' and 'trainer:'.")
+        if places := [place for place in empty if place not in self._warned]:
+            self._warned.update(places)
+            for place in places[:10]:
+                warn(f"{place} has no value, and is read as null; write null, or remove it to keep the default.")
+        return value

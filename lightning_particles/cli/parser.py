@@ -1,31 +1,52 @@
-"""Lightning's argument parser, with tolerant reading of files and short errors."""
+"""Lightning's argument parser, with this package's reading of YAML and short errors."""
 
-import os
 from typing import Any, NoReturn
 
 import jsonargparse
+import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
 
+from lightning_particles.cli import documents, limits
 from lightning_particles.cli.errors import UsageError
-from lightning_particles.cli.files import read_config
+from lightning_particles.cli.files import Files
 from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.rules import SwarmRule
+from lightning_particles.runtime.parsing import files_read_by, keep_quoted_strings
 from lightning_particles.search.distributions import Distribution
+
+_TOO_DEEP = f"The config is nested more than {limits.CONFIG_DEPTH} levels deep; flatten it."
+# A mode of our own leaves other parsers in the process as they are.
+_MODE = "lightning_particles"
+jsonargparse.set_loader(_MODE, Files().load, (yaml.YAMLError,))
+jsonargparse.set_dumper(_MODE, documents.dump)
+keep_quoted_strings()
 
 
 class ConfigParser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Otherwise a dataclass in a type hint stands for itself alone, and `rule: PSO` is refused.
         jsonargparse.set_parsing_settings(subclasses_enabled=[SwarmRule, Distribution])
+        kwargs["parser_mode"] = _MODE
         super().__init__(*args, **kwargs)
 
+    def parse_command_line(self, args: list[str]) -> jsonargparse.Namespace:
+        if any(each.startswith("--") and each.partition("=")[0].count(".") >= limits.CONFIG_DEPTH for each in args):
+            raise UsageError(_TOO_DEEP)
+        files = Files()
+        jsonargparse.set_loader(_MODE, files.load, (yaml.YAMLError,))
+        try:
+            with files_read_by(lambda path: files.read(path)):
+                return self.parse_args(args)
+        except RecursionError as error:  # through a chain of files
+            raise UsageError(_TOO_DEEP) from error
+
     @override
-    def parse_path(self, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> jsonargparse.Namespace:
-        text = read_config(os.fspath(path))
-        # A section may be another file, named relative to this one.
-        with jsonargparse.Path(path, mode="fr").relative_path_context():
-            return self.parse_string(text, os.path.basename(path), *args, **kwargs)
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        """jsonargparse writes comments, and the header with Lightning's version, only in its own modes."""
+        if kwargs.get("with_comments"):
+            return super().dump(*args, **kwargs | {"format": "yaml"})
+        return "".join(f"# {line}\n" for line in self.dump_header or ()) + super().dump(*args, **kwargs)
 
     @override
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:

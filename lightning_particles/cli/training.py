@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 import lightning_particles.demos  # noqa: F401 - a short class name is looked up among the imported subclasses
+from lightning_particles.cli import limits
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
@@ -58,13 +59,17 @@ class SwarmCLI(LightningCLI):
 
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(args)
+        assert isinstance(parser, ConfigParser)
+        self.config = parser.parse_command_line(args)
 
     @override
     def before_instantiate_classes(self) -> None:
         path = self.config.ckpt_path
         if path and path != "last" and "://" not in path and not get_filesystem(path).isfile(path):
             raise UsageError(f"ckpt_path={path!r} is not a file; pass a .ckpt that a fit wrote.")
+        devices = str(self.config.trainer.devices)
+        if devices.isdecimal() and int(devices) > limits.DEVICES:  # on the CPU, Lightning starts a process for each
+            raise UsageError(f"trainer.devices={devices} is above the limit; use at most {limits.DEVICES} a node.")
         # The parser reads any dict without 'class_path' as species by name.
         for name in self.config.model.model if isinstance(self.config.model.model, dict) else ():
             if difflib.get_close_matches(str(name), ["class_path"], cutoff=0.8):
@@ -104,7 +109,7 @@ class _SaveConfig(SaveConfigCallback):
             system = get_filesystem(folder)
             system.makedirs(folder, exist_ok=True)
             paths = (f"{folder}/config{f'-v{count}' if count else ''}.yaml" for count in itertools.count())
-            text = self.parser.dump(self.config, skip_none=False)
+            text = self.parser.dump(self.config, skip_unset=False)
             system.write_text(next(path for path in paths if not system.exists(path)), text, encoding="utf-8")
 
 

@@ -173,7 +173,7 @@ def check_count(name: str, value: Any) -> None:
     if value < 1:
         raise ValueError(f"{name}={value} is too few; use {name}>=1.")
     # Each particle has state in Python too, which the check of free memory does not see.
-    if value > (most := {"particles": 1_000_000}.get(name, 2**63 - 1)):
+    if int(value) > (most := {"particles": 1_000_000}.get(name, 2**63 - 1)):
         raise ValueError(f"{name}={value} is above the limit; use {name}<={most}.")
 
 

@@ -1,9 +1,15 @@
+import pickle
+import threading
+import time
+import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
 from lightning_particles.cli import main
+from lightning_particles.cli.sweep.trial import run_trial
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,6 +27,36 @@ def weights(path):
 
 def assert_same_weights(a, b):
     torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
+
+
+def arguments():
+    """What each `Labelled` so far was built with."""
+    found = []
+    with Path("arguments").open("rb") as file:
+        while file.peek():
+            found.append(pickle.load(file))
+    assert b"lightning_particles" not in Path("arguments").read_bytes()
+    return found
+
+
+@contextmanager
+def trial_thread(folder):
+    def target():
+        try:
+            run_trial(folder)
+        except Exception:
+            (folder / "output.log").write_text(traceback.format_exc())
+
+    thread = threading.Thread(target=target, daemon=True)
+    thread.start()
+    yield lambda: None if thread.is_alive() else 0
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def refusal(capsys, *args):

@@ -1,8 +1,10 @@
 """A user's own module. It must not import lightning_particles: one test loads it where that is impossible."""
 
 import os
+import pickle
 import time
 from pathlib import Path
+from typing import Any, Literal
 
 import lightning as L
 import torch
@@ -60,6 +62,37 @@ class Epochs(L.Callback):
 
     def on_train_epoch_start(self, trainer, pl_module):
         Path(trainer.default_root_dir, f"rank{trainer.global_rank}-epoch{trainer.current_epoch}").touch()
+
+
+class Gate(L.Callback):
+    """Tells which worker's trial has started, and holds it until the file `go` exists."""
+
+    def on_train_start(self, trainer, pl_module):
+        Path(f"started-{os.environ['WORKER']}").touch()
+        while not Path("go").exists():
+            time.sleep(0.05)
+
+
+class Labelled(Line):
+    """Writes down its arguments, with their types."""
+
+    def __init__(
+        self,
+        text: str = "",
+        optional: str | None = None,
+        either: float | bool | str = 0,
+        anything: Any = None,
+        untyped=None,
+        choice: Literal["1", 1] = 1,
+        items: list[int | str] | None = None,
+        bag: dict | None = None,
+        **more,
+    ):
+        super().__init__()
+        given = {"text": text, "optional": optional, "either": either, "anything": anything, "untyped": untyped}
+        given |= {"choice": choice, "items": items, "bag": bag, **more}
+        with Path("arguments").open("ab") as file:
+            pickle.dump(given, file)
 
 
 def largest_error(module, batch):

@@ -32,7 +32,7 @@ WRONG_FILES = {
     b"trainer: {devices: 1}\nmodel: {}\ntrainer: {max_epochs: 1}": "'trainer' on lines 1 and 3",
     b"model:\n\tparticles: 3": "line 2 is not valid YAML",
     b"# nothing\n": "holds no keys",
-    b"model: {}\n# caf\xe9": "line 2 is not UTF-8",
+    b"model: {}\n# caf\xe9": "wrong.yaml is not UTF-8 text, at position 15",
 }
 
 

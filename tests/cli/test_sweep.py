@@ -1,11 +1,11 @@
+import json
 import os
 import sqlite3
 import subprocess
 import sys
-import threading
 import time
-import traceback
-from contextlib import closing, contextmanager
+import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import optuna
@@ -20,25 +20,11 @@ from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.sweep import command, process, store
 from lightning_particles.cli.sweep.keys import with_values
 from lightning_particles.cli.sweep.plan import Plan
-from lightning_particles.cli.sweep.trial import run_trial
-from tests.cli.helpers import ROOT, assert_same_weights, fit, refusal
+from tests.cli.helpers import ROOT, arguments, assert_same_weights, fit, refusal, trial_thread, wait_for
 from tests.cli.my_model import Line
 
 FOLDER = Path("mes études") / "a"
 ARGS = ["--config", "line.yaml", f"--sweep.dir={FOLDER}"]
-
-
-@contextmanager
-def trial_thread(folder):
-    def target():
-        try:
-            run_trial(folder)
-        except Exception:
-            (folder / "output.log").write_text(traceback.format_exc())
-
-    thread = threading.Thread(target=target, daemon=True)
-    thread.start()
-    yield lambda: None if thread.is_alive() else 0
 
 
 @pytest.fixture(autouse=True)
@@ -63,13 +49,6 @@ def study():
 
 def states():
     return [trial.state.name for trial in study().trials]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 200
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_grid_ranks_its_trials_and_fit_reproduces_the_best(capsys):
@@ -112,6 +91,26 @@ def test_a_format_1_store_opens_and_goes_on():
     first, _, third, last = study().trials
     assert third.value == pytest.approx(first.value + 10, abs=1e-4)
     assert last.params == {"model.model.offset": 10, "model.model.trouble": "raise"}
+
+
+def test_points_that_an_earlier_release_left_queued_run_once():
+    """It queued each point before claiming it, and two workers could queue the same one."""
+    FOLDER.mkdir(parents=True)
+    shared = store.Store(Plan(grid("{model.particles: [2, 3, 4]}")))
+    for point in ({"model.particles": 3}, {"model.particles": 3}):
+        shared.study.enqueue_trial(point, {"slot": json.dumps(point)})
+    while trial := shared.claim():
+        shared.study.tell(trial, 1.0)
+    assert [each.params["model.particles"] for each in shared.trials()] == [3, 2, 4]
+
+
+def test_a_worker_that_vanished_while_claiming_holds_no_one_up(monkeypatch):
+    monkeypatch.setattr(store, "_TURN_SECONDS", 0.2)
+    FOLDER.mkdir(parents=True)
+    shared = store.Store(Plan(grid("{model.particles: [2, 3]}")))
+    shared.study.ask()
+    assert shared.claim().params == {"model.particles": 2}
+    assert states() == ["FAIL", "RUNNING"]
 
 
 @pytest.mark.parametrize(
@@ -256,7 +255,7 @@ def test_keys_reach_into_lists_and_names_with_dots():
     [
         ("{model.partcles: [2]}", "did you mean 'model.particles'?"),
         ("{model.rule.socal: [1]}", "did you mean 'social'?"),
-        ("{model.particles: [2, many]}", "expected a whole number"),
+        ("{model.particles: [2, many]}", "Expected a <class 'int'>"),
         ("{model.particles: [2, 2]}", "twice"),
         ("{model.particles: 2}", "must be a list"),
         ("{model.model.lr: {low: 0, high: 1, log: true}}", "low above 0"),
@@ -264,11 +263,42 @@ def test_keys_reach_into_lists_and_names_with_dots():
         ("{model.fitness: [a, b]}", "set sweep.metric"),
         ("{particles: [2]}", "no key of a fit"),
         ("{}", "empty"),
+        (str({f"model.param_config.x.tag_{count}": [1, 2, 3] for count in range(40)}), "more than 1,000,000 points"),
+        pytest.param(f"{{model.seed: {list(range(10_001))}}}", "more than 10,000 values", id="a long list"),
+        pytest.param(f"{{model{'.a' * 100}: [1]}}", "64 levels", id="a deep key"),
+        pytest.param(f"{{model.seed: {{low: 0, high: {10**400}}}}}", "within 1e300", id="a huge end"),
+        ("{model.model.lr: {low: 0, high: 1, step: 1e-12}}", "must be a list"),
     ],
 )
 def test_a_wrong_space_is_refused_before_any_trial(space, expected, capsys):
     assert expected in refusal(capsys, "sweep", *grid(space))
     assert not FOLDER.exists()
+
+
+def test_counts_have_limits(capsys):
+    assert "use 1 to 1,000,000" in refusal(capsys, "sweep", *grid("{model.seed: [2]}"), f"--sweep.trials={10**12}")
+    assert "2**53" in refusal(capsys, "sweep", *ARGS, f"--sweep.space={{model.seed: {{low: 0, high: {10**30}}}}}")
+
+
+def test_the_largest_grid_is_never_built():
+    args = grid({f"model.param_config.x.tag_{count}": list(range(10)) for count in range(6)})
+    plan = Plan(args)
+    FOLDER.mkdir(parents=True)
+    shared = store.Store(plan)
+    tracemalloc.start()
+    try:
+        point = shared.claim().params
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert plan.trials == 10**6 and list(point.values()) == [0] * 6 and peak < 20e6
+
+
+def test_a_quoted_choice_stays_a_string():
+    args = grid("""{model.model.anything: ["1e-3", 1e-3, "1", 1, "null"]}""")
+    main(["sweep", *args, "--model.model=my_model.Labelled", "--model.model.text=1e-3", "--trainer.max_steps=1"])
+    assert repr([each["anything"] for each in arguments()]) == repr(["1e-3", 0.001, "1", 1, "null"])
+    assert {each["text"] for each in arguments()} == {"1e-3"}
 
 
 def test_a_key_left_empty_is_refused(capsys):

@@ -7,12 +7,13 @@ import time
 from pathlib import Path
 
 import optuna
-import yaml
 from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import Trial, TrialState
 
+from lightning_particles.cli import documents
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.sweep.channel import CONFIG, LOG, POLL_SECONDS, Channel
+from lightning_particles.cli.sweep.database import short_database_errors
 from lightning_particles.cli.sweep.plan import Plan
 from lightning_particles.cli.sweep.process import failure, trial_process
 from lightning_particles.cli.sweep.results import conclude, shown, trial_folder
@@ -27,7 +28,11 @@ def run(command: str, args: list[str]) -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     plan = Plan(args)
     plan.folder.mkdir(parents=True, exist_ok=True)
-    store = Store(plan)
+    with short_database_errors():
+        _work(plan, Store(plan))
+
+
+def _work(plan: Plan, store: Store) -> None:
     if finished := sum(each.state.is_finished() for each in store.trials()):
         print(f"Resuming: {finished} of {plan.trials} trials are finished.")
     while trial := store.claim():
@@ -44,7 +49,7 @@ def run(command: str, args: list[str]) -> None:
             raise SystemExit(130) from None
         _status("")
         print(f"    {outcome} ({time.monotonic() - started:.0f} s)", flush=True)
-    conclude(plan, store.trials())
+    conclude(plan, store.trials)
 
 
 def _run_and_record(plan: Plan, store: Store, trial: Trial) -> str:
@@ -65,13 +70,14 @@ def _run_and_record(plan: Plan, store: Store, trial: Trial) -> str:
         Channel(folder).clear()
     state = TrialState.PRUNED if value is None else TrialState.COMPLETE
     recorded = store.study.tell(trial, value, state, skip_if_finished=True)
+    if recorded.state != state:
+        raise UpdateFinishedTrialError
     return f"{state.name.lower()}: {plan.options.metric} = {shown(recorded.value)}"
 
 
 def _attend(plan: Plan, trial: Trial, folder: Path) -> float | None:
     """Run the trial and answer its reports. The value is None if it was pruned."""
-    config = yaml.safe_dump(plan.config(trial.params), sort_keys=False, allow_unicode=True)
-    (folder / CONFIG).write_text(config, encoding="utf-8")
+    (folder / CONFIG).write_text(documents.dump(plan.config(trial.params)), encoding="utf-8")
     channel, metric = Channel(folder), plan.options.metric
     channel.send("task", {"metric": metric, "point": trial.params})
     reports, heartbeat = 0, 0.0

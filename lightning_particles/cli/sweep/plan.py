@@ -1,21 +1,19 @@
 """A sweep's config, checked before any trial runs."""
 
-import dataclasses
-import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
 
+from lightning_particles.cli import documents, limits
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.sweep.channel import BEST_FITNESS
 from lightning_particles.cli.sweep.keys import flat, value_at, with_values
-from lightning_particles.cli.sweep.space import Choices, Range, read_axis
+from lightning_particles.cli.sweep.space import Choices, Grid, Range, read_space
 from lightning_particles.cli.training import SwarmCLI
 
 DEFAULT_TRIALS = 20
@@ -74,7 +72,7 @@ class Plan:
         cli = _SweepParser("sweep", args)
         self._parser = cli.parser
         self.base = self._plain(cli.config)
-        self._written = dict(flat(yaml.safe_load(self._parser.dump(cli.config, skip_none=False, skip_default=True))))
+        self._written = dict(flat(self._dumped(cli.config, skip_default=True)))
         self.options = options = SweepOptions(**cli.config.sweep.as_dict())
         for name in ("sampler", "metric", "dir"):  # the parser lets null through for any type
             if not getattr(options, name):
@@ -82,16 +80,15 @@ class Plan:
         self.folder = Path(os.path.abspath(os.path.expanduser(options.dir)))
         if self.base["trainer"]["num_nodes"] != 1:
             raise UsageError("A trial runs on one node; use trainer.num_nodes=1, and one worker on each node.")
-        if not options.space:
-            raise UsageError("sweep.space is empty; add a key to search, as in 'model.particles: [4, 8]'.")
-        if options.trials is not None and options.trials < 1:
-            raise UsageError(f"sweep.trials={options.trials} is too few; use sweep.trials>=1.")
-        self.axes = {str(key): self._axis(str(key), written) for key, written in options.space.items()}
+        if options.trials is not None and not 1 <= options.trials <= limits.TRIALS:
+            raise UsageError(f"sweep.trials={options.trials} is out of range; use 1 to {limits.TRIALS:,}.")
+        axes = read_space(options.space)
+        self.grid = Grid(axes) if options.sampler == "grid" else None
+        self.axes = {key: self._checked_axis(key, axis) for key, axis in axes.items()}
         self.mode = self._mode()
-        self.grid = self._grid() if options.sampler == "grid" else None
         self.trials = options.trials or DEFAULT_TRIALS
         if self.grid is not None:
-            self.trials = min(options.trials or len(self.grid), len(self.grid))
+            self.trials = min(options.trials or self.grid.size, self.grid.size)
         self.seed = int(self.base["seed_everything"])
 
     def config(self, point: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,16 +106,18 @@ class Plan:
         """Whether this key of the fit's config has its default value."""
         return key not in self._written and not key.startswith("sweep.")
 
+    def _dumped(self, config: Any, **options: bool) -> dict[str, Any]:
+        return documents.load(self._parser.dump(config, skip_unset=False, **options), "The config")[0]
+
     def _plain(self, config: Any) -> dict[str, Any]:
-        plain = yaml.safe_load(self._parser.dump(config, skip_none=False))
+        plain = self._dumped(config)
         del plain["sweep"]
         return plain
 
     def _checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return self._plain(self._parser.parse_object(with_values(self.base, values) | {"sweep": {"space": {}}}))
 
-    def _axis(self, key: str, written: Any) -> Choices | Range:
-        axis = read_axis(key, written)
+    def _checked_axis(self, key: str, axis: Choices | Range) -> Choices | Range:
         if key.partition(".")[0] not in self.base:
             raise UsageError(f"sweep.space[{key!r}] is no key of a fit; start it with one of {list(self.base)}.")
         try:
@@ -128,7 +127,7 @@ class Plan:
         if isinstance(axis, Choices):
             return axis
         # The parser has made floats of whole numbers where the argument is a float, as for a dropout from 0 to 1.
-        return dataclasses.replace(axis, whole=all(type(value_at(each, key)) is int for each in configs))
+        return axis.as_whole(key) if all(type(value_at(each, key)) is int for each in configs) else axis
 
     def _mode(self) -> str:
         options, own = self.options, self.base["model"]["mode"]
@@ -141,11 +140,3 @@ class Plan:
         if options.mode not in (None, own):
             raise UsageError(f"sweep.mode={options.mode} would pick the worst fitness, as model.mode={own}; remove it.")
         return own
-
-    def _grid(self) -> list[dict[str, Any]]:
-        columns = []
-        for key, axis in self.axes.items():
-            if not isinstance(axis, Choices):
-                raise UsageError(f"sweep.sampler=grid needs a list for {key!r}; list its values, or use random or tpe.")
-            columns.append(axis.labels)
-        return [dict(zip(self.axes, labels, strict=True)) for labels in itertools.product(*columns)]

@@ -1,9 +1,9 @@
 """The end of a sweep: the ranked table, the best checkpoint and its config."""
 
-import os
 import shlex
 import shutil
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +30,15 @@ def shown(value: Any) -> str:
     return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
-def conclude(plan: Plan, trials: Sequence[FrozenTrial]) -> None:
-    sign = 1 if plan.mode == "min" else -1
-    ranked = sorted(trials, key=lambda each: (list(_STATES).index(each.state), sign * (each.value or 0), each.number))
+def conclude(plan: Plan, trials: Callable[[], Sequence[FrozenTrial]]) -> None:
+    ranked, copied = _ranked(plan, trials()), None
+    # Another worker may finish a better trial meanwhile, whose files this one must not leave overwritten.
+    while ranked[0].state == TrialState.COMPLETE and ranked[0].number != copied:
+        copied = ranked[0].number
+        if (source := trial_folder(plan, copied)).joinpath(CHECKPOINT).exists():
+            _copy(source / CHECKPOINT, plan.folder / "best.ckpt")
+            _copy(source / CONFIG, plan.folder / "best.yaml")
+        ranked = _ranked(plan, trials())
     print(f"\n{_table(plan, ranked)}\n")
     if any(each.state == TrialState.RUNNING for each in ranked):
         print("Other workers still have trials. If one has been killed, run this command again in five minutes.")
@@ -49,11 +55,14 @@ def conclude(plan: Plan, trials: Sequence[FrozenTrial]) -> None:
     if not (source / CHECKPOINT).exists():
         print(f"Its files are in {best.user_attrs['folder']} on {best.user_attrs['worker'][0]}.")
         return
-    _copy(source / CHECKPOINT, plan.folder / "best.ckpt")
-    _copy(source / CONFIG, plan.folder / "best.yaml")
     print(f"Checkpoint: {here / 'best.ckpt'}")
     print(f"Train it again with: {PROGRAM} fit --config {shlex.quote(str(here / 'best.yaml'))}")
     print(f"Compare the trials with: {tensorboard_command(here)}")
+
+
+def _ranked(plan: Plan, trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
+    sign = 1 if plan.mode == "min" else -1
+    return sorted(trials, key=lambda each: (list(_STATES).index(each.state), sign * (each.value or 0), each.number))
 
 
 def _table(plan: Plan, ranked: Sequence[FrozenTrial]) -> str:
@@ -68,6 +77,6 @@ def _table(plan: Plan, ranked: Sequence[FrozenTrial]) -> str:
 
 def _copy(source: Path, target: Path) -> None:
     """In one step, since several workers may end at once."""
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     shutil.copyfile(source, partial)
     partial.replace(target)

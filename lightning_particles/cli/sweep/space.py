@@ -1,27 +1,35 @@
 """The values that a sweep may give each key."""
 
+import itertools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from optuna import Trial
 
+from lightning_particles.cli import limits
 from lightning_particles.cli.errors import UsageError
+
+# Optuna subtracts the ends of a range, and stores whole numbers as floats.
+_LARGEST_END, _LARGEST_WHOLE_END = 1e300, 2**53
 
 
 @dataclass(frozen=True)
 class Choices:
     values: list[Any]
 
-    @property
+    @cached_property
     def labels(self) -> list[Any]:
         """What Optuna stores. A column of TensorBoard's table has one type, so a mixed list is all text."""
         kinds = {float if type(value) is int else type(value) for value in self.values}
         if kinds in ({float}, {bool}):
             return self.values
-        return [each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in self.values]
+        texts = [json.dumps(each, ensure_ascii=False) for each in self.values]
+        bare = [str(each) if isinstance(each, str) else text for each, text in zip(self.values, texts, strict=True)]
+        return bare if len(set(bare)) == len(bare) else texts  # "1" and 1 differ
 
     @property
     def examples(self) -> list[Any]:
@@ -41,6 +49,11 @@ class Range:
     log: bool = False
     whole: bool = False
 
+    def as_whole(self, key: str) -> "Range":
+        if max(-self.low, self.high) > _LARGEST_WHOLE_END:
+            raise UsageError(f"sweep.space[{key!r}] is too wide; a range of whole numbers must end within 2**53 of 0.")
+        return Range(self.low, self.high, self.log, whole=True)
+
     @property
     def examples(self) -> list[Any]:
         return [self.low, self.high]
@@ -54,7 +67,35 @@ class Range:
         return label
 
 
-def read_axis(key: str, written: Any) -> Choices | Range:
+class Grid:
+    """Every combination of the axes' labels, one at a time."""
+
+    def __init__(self, axes: Mapping[str, Choices | Range]) -> None:
+        self._columns = {}
+        for key, axis in axes.items():
+            if not isinstance(axis, Choices):
+                raise UsageError(f"sweep.sampler=grid needs a list for {key!r}; list its values, or use random or tpe.")
+            self._columns[key] = axis.labels
+        self.size = math.prod(map(len, self._columns.values()))
+        if self.size > limits.TRIALS:
+            raise UsageError(
+                f"The grid of sweep.space has more than {limits.TRIALS:,} points; "
+                "list fewer values, or use sweep.sampler=random or tpe."
+            )
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (dict(zip(self._columns, row, strict=True)) for row in itertools.product(*self._columns.values()))
+
+
+def read_space(space: Mapping[Any, Any]) -> dict[str, Choices | Range]:
+    if not space:
+        raise UsageError("sweep.space is empty; add a key to search, as in 'model.particles: [4, 8]'.")
+    if sum(len(each) if isinstance(each, list) else 2 for each in space.values()) > limits.CHOICES:
+        raise UsageError(f"sweep.space lists more than {limits.CHOICES:,} values; use {{low: ..., high: ...}}.")
+    return {str(key): _read_axis(str(key), written) for key, written in space.items()}
+
+
+def _read_axis(key: str, written: Any) -> Choices | Range:
     name = f"sweep.space[{key!r}]"
     if isinstance(written, list) and written:
         choices = Choices(written)
@@ -64,8 +105,8 @@ def read_axis(key: str, written: Any) -> Choices | Range:
     if not isinstance(written, Mapping) or written.keys() - {"log"} != {"low", "high"}:
         raise UsageError(f"{name} must be a list of values, or {{low: ..., high: ..., log: false}}; got {written!r}.")
     low, high, log = written["low"], written["high"], written.get("log", False)
-    if not all(type(end) in (int, float) and math.isfinite(end) for end in (low, high)) or not low < high:
-        raise UsageError(f"{name} needs two finite numbers with low below high; got {low!r} and {high!r}.")
+    if not all(type(end) in (int, float) and abs(end) <= _LARGEST_END for end in (low, high)) or not low < high:
+        raise UsageError(f"{name} needs two numbers within 1e300 of 0, with low below high; got {low!r} and {high!r}.")
     if not isinstance(log, bool):
         raise UsageError(f"{name} has log={log!r}; use true or false.")
     if log and low <= 0:

@@ -1,0 +1,62 @@
+"""What the command line needs of jsonargparse's private parts. Only the command line imports this."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from unittest.mock import patch
+
+import jsonargparse
+from jsonargparse import _typehints
+
+_adapt, _load = _typehints.adapt_typehints, _typehints.load_value
+
+
+class Quoted(str):
+    """A string that was written in quotes, and would mean something else without them."""
+
+
+def keep_quoted_strings() -> None:
+    """jsonargparse reads each string as YAML again wherever the type allows more than `str`. Exempt `Quoted`."""
+    _typehints.adapt_typehints = _adapt_unless_quoted  # type: ignore[assignment]
+    _typehints.load_value = _load_unless_quoted
+
+
+@contextmanager
+def files_read_by(read: Callable[[jsonargparse.Path], str]) -> Iterator[None]:
+    """jsonargparse has no hook for the files that a config names, and reads them whole."""
+    with patch.object(jsonargparse.Path, "read_text", read):
+        yield
+
+
+def _adapt_unless_quoted(value: Any, hint: Any, *args: Any, **options: Any) -> Any:
+    building = options.get("instantiate_classes")
+    if building and isinstance(value, jsonargparse.Namespace) and "dict_kwargs" in value:
+        value["dict_kwargs"] = _plain(value["dict_kwargs"])
+    if not isinstance(value, Quoted):
+        value = _adapt(value, hint, *args, **options)
+    elif not _takes(hint, value):
+        value = _adapt(str(value), hint, *args, **options)
+    return _plain(value) if building else value
+
+
+def _load_unless_quoted(value: str, *args: Any, **options: Any) -> Any:
+    return value if isinstance(value, Quoted) else _load(value, *args, **options)
+
+
+def _takes(hint: Any, text: str) -> bool:
+    origin, members = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return any(_takes(member, text) for member in members)
+    if origin is Annotated:
+        return members[0] is not str and _takes(members[0], text)  # a constraint on a str is still checked
+    return text in members if origin is Literal else hint is str or _typehints.accepts_any_value(hint)
+
+
+def _plain(value: Any) -> Any:
+    """The user's classes get a real `str`, which their checkpoints can hold."""
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(map(_plain, value))
+    return str(value) if isinstance(value, Quoted) else value
