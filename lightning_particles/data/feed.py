@@ -1,25 +1,29 @@
 """The loader that Lightning iterates in place of the user's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, DistributedSampler
-
 from lightning_particles.data.batches import Batches
-from lightning_particles.data.indexed import IndexedBatches, obstacle, shuffles
-from lightning_particles.population.keys import derive, seed_all
+from lightning_particles.data.indexed import IndexedBatches, obstacle
+from lightning_particles.data.orders import shuffles
+from lightning_particles.data.ranks import as_only_rank, digest_of, refuse_different, refuse_sharded
+from lightning_particles.data.sample import Sample, batch_limit, sample_indexed, sample_stream, spread
+from lightning_particles.data.streams import keeps_state, keyed_pass, unsharded
+from lightning_particles.population.keys import derive, keyed, seed_all
+from lightning_particles.population.world import World
 from lightning_particles.replica.attributes import same
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.lightning import CombinedLoader, Trainer, is_overridden, sized_len
-from lightning_particles.runtime.process import alone, console
+from lightning_particles.runtime.lightning import CombinedLoader, Trainer, is_overridden, rank_zero_warn, sized_len
+from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import fresh
 
 # The length of an epoch when there is no data.
 STEPS_WITHOUT_DATA = 100
-_CPU = torch.device("cpu")
-_END = object()
+# For each batch of the sample, this many are looked at.
+_SURVEYED = 32
+# How many batches of an indexable data set the ranks compare.
+_COMPARED = 4
 
 
 class Feed:
@@ -47,7 +51,7 @@ class Feed:
         self.loader = loader
         self._trainer, self._seed, self._position, self._transforms = trainer, seed, position, transforms
         self._combined = loader if isinstance(loader, CombinedLoader) else CombinedLoader(loader, "max_size_cycle")
-        _refuse_sharded(self._combined.flattened)
+        refuse_sharded(self._combined.flattened)
         self._sample_size, leaves = sample_size, self._combined.flattened
         self._heads = [list(islice(leaf, sample_size or 0)) if isinstance(leaf, Iterator) else leaf for leaf in leaves]
         self._combined.flattened = [
@@ -55,7 +59,10 @@ class Feed:
         ]
         self._obstacle = obstacle(loader)
         self._indexed = None if self._obstacle else IndexedBatches(loader, seed)
-        self._streams = streams if self._indexed and streams and shuffles(loader) else None
+        self._own_streams = streams if self._indexed else None
+        self._streams: Sequence[int] | None = None
+        self._world = World(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        self._compared = self._world.size == 1
         self._waiting: dict[int, Batches] = {}
         self._restored = False
         self._editors = [
@@ -71,6 +78,13 @@ class Feed:
             raise AttributeError(name)
         return getattr(self.loader, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name == "loader" or name.startswith("_")
+        object.__setattr__(self, name, value) if own else setattr(self.loader, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.loader[key]
+
     def __len__(self) -> int:
         length = lightning.combined_length(self._combined)
         if length is None:
@@ -80,7 +94,7 @@ class Feed:
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that the position is read at the first batch: Lightning calls iter() before it resumes.
         epoch, start = self._position()
-        source = self._indexed.epoch(epoch, start, self._streams) if self._indexed else self._replayed(epoch, start)
+        source = self._served(self._indexed, epoch, start) if self._indexed else self._replayed(epoch, start)
         for batch_idx, batches in enumerate(source, start):
             # Transfer hooks and callbacks come next, and must draw the same numbers on every rank.
             seed_all(derive(self._seed, "batch", epoch, batch_idx), self._trainer.strategy.root_device)
@@ -114,21 +128,43 @@ class Feed:
 
     def sample(self) -> list[Any]:
         """Batches to score on, for a fit without validation data."""
-        if self._indexed:
-            return [batches.shared for batches in islice(self._indexed.epoch(0, 0, None), self._sample_size)]
-        leaves = self._combined.flattened
-        if self._sample_size is None and any(sized_len(leaf) is None for leaf in leaves):
+        with keyed(self._seed, self._world.device), as_only_rank(self._trainer):
+            sample = self._sample()
+        if sample.gap and self._world.rank == 0:
+            console.info(
+                f"The fitness batches of the training loader {sample.gap}. If they do not stand for all the data, "
+                "give a validation loader or raise fitness_batches."
+            )
+        return [batch for _, batch in sample.batches]
+
+    def _sample(self) -> Sample:
+        count, leaves, trainer = self._sample_size, self._combined.flattened, self._trainer
+        if count is None and any(sized_len(leaf) is None for leaf in leaves):
             raise ValueError("fitness_batches=None needs a loader with a length; give a number of batches.")
+        horizon, length = _SURVEYED * (count or 1), sized_len(self)
+        # Of data that is served in order, a limit leaves the rest unseen.
+        limit = None if count is None else batch_limit(length, trainer.limit_train_batches)
+        if self._indexed:
+            whole = limit is None or shuffles(self.loader, 0)
+            return sample_indexed(self._indexed, len(self) if whole else limit or 0, count, horizon)
+
+        def begin() -> Iterator[Any]:
+            if state:
+                self.loader.load_state_dict(state["loader"])
+            return islice(keyed_pass(trainer, self._combined, self._seed, 0), limit or None)
+
         # Reading must cost training nothing: an iterator gives the head that was set aside, and a state is put back.
         state, self._combined.flattened = self.state_dict(), self._heads
-        batches = [batches.shared for batches in islice(self._passes(0), self._sample_size)]
+        sample = sample_stream(begin, self.loader, count, horizon)
         self._combined.flattened = leaves
         if state:
             self.loader.load_state_dict(state["loader"])
-        return batches
+        if any(head is not leaf and len(head) == count for head, leaf in zip(self._heads, leaves, strict=True)):
+            return Sample(sample.batches, f"are its first {count}, because an iterator can be read only once")
+        return sample
 
     def state_dict(self) -> dict[str, Any]:
-        stateful = self._obstacle and hasattr(self.loader, "state_dict") and hasattr(self.loader, "load_state_dict")
+        stateful = self._obstacle and keeps_state(self.loader)
         return {"loader": self.loader.state_dict()} if stateful else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -146,39 +182,37 @@ class Feed:
         if self._obstacle and not self.state_dict() and self._trainer.is_global_zero:
             console.info(
                 f"The training loader cannot be positioned, because {self._obstacle}, so its epoch is replayed. The "
-                "resume is exact only if its order depends on nothing but the global random state."
+                "resume is exact only if its order depends on nothing but random generators."
             )
+
+    def _served(self, indexed: IndexedBatches, epoch: int, start: int) -> Iterator[Batches]:
+        if not self._compared:
+            self._compare(indexed)
+        self._streams = self._own_streams if self._own_streams and shuffles(self.loader, epoch) else None
+        return unsharded(self._trainer, indexed.epoch(epoch, start, self._streams))
+
+    def _compare(self, indexed: IndexedBatches) -> None:
+        steps = spread(len(self), _COMPARED)
+        with as_only_rank(self._trainer):
+            one, other = (digest_of([each.shared for each in indexed.steps(0, steps, None)]) for _ in range(2))
+        if erratic := self._world.maximum(one != other):
+            rank_zero_warn(
+                "The training data set gives other values each time that it is read, whatever the seed, so the result "
+                "depends on the number of ranks. Draw from a global generator, or from one that the data set holds."
+            )
+        refuse_different(self._world, (len(self), sized_len(self.loader.dataset), None if erratic else one))
+        self._compared = True
 
     def _replayed(self, epoch: int, start: int) -> Iterator[Batches]:
         skipped, self._restored = 0 if self._restored else start, False
-        return islice(self._passes(epoch, start - skipped), skipped, None)
-
-    def _passes(self, epoch: int, first: int = 0) -> Iterator[Batches]:
-        seed_all(derive(self._seed, "data", epoch), _CPU)
-        for loader in self._combined.flattened:
-            lightning.set_sampler_epoch(loader, epoch)
-            lightning.seed_workers_as_rank_zero(loader)
-        # A data set that shards itself by rank must not: every rank needs all the data.
-        with alone(self._trainer):
-            iterator = iter(self._combined)
-        for batch_idx in count(first):
-            seed_all(derive(self._seed, "data", epoch, batch_idx), _CPU)
-            with alone(self._trainer):
-                item: Any = next(iterator, _END)
-            if item is _END:
-                return
-            yield Batches(item[0])
+        batches: Iterator[Any] = keyed_pass(self._trainer, self._combined, self._seed, epoch, start - skipped)
+        if not self._compared:
+            # On the batch that is served anyway, since reading a stream once more could change it.
+            first = list(islice(batches, 1))
+            refuse_different(self._world, (sized_len(self), len(first), digest_of(first)))
+            batches, self._compared = chain(first, batches), True
+        return map(Batches, islice(batches, skipped, None))
 
 
 def _unchanged(loader: Any) -> Any:
     return loader
-
-
-def _refuse_sharded(loaders: list[Any]) -> None:
-    for loader in loaders:
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler) if isinstance(loader, DataLoader) else None
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-            raise ValueError(
-                "The training loader has a DistributedSampler, but particle_ddp splits the particles and every "
-                "particle needs all the data; use shuffle=True in its place."
-            )

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.data.feed import STEPS_WITHOUT_DATA, Feed
+from lightning_particles.data.ranks import as_only_rank
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.batches import FitnessBatch, digest, prepared, validation_batches
 from lightning_particles.population.keys import derive, keyed
@@ -14,7 +16,6 @@ from lightning_particles.population.shard import split
 from lightning_particles.population.world import World
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, Trainer, overrides
-from lightning_particles.runtime.process import alone
 
 
 @dataclass
@@ -50,13 +51,17 @@ class Supply:
         self._source = type(source)(module if source.instance is swarm else source.instance, source.name)
         self.has_data = self._source.is_defined()
         source.instance = swarm
+        if self.world.size > 1:
+            # Validation logs are not reduced over the ranks, so it too needs all the data on each.
+            validation = lightning.validation_source(self.trainer)
+            validation.dataloader = as_only_rank(self.trainer)(partial(type(validation).dataloader, validation))
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         self.seed, self.position, self.resumed = saved["seed"], Position(**saved["position"]), True
 
     def new_feed(self) -> Feed:
         trainer, settings = self.trainer, self._settings
-        with alone(trainer):
+        with as_only_rank(trainer):
             loader = self._source.dataloader() if self.has_data else range(STEPS_WITHOUT_DATA)
         owners = [self._module, trainer.datamodule]  # type: ignore[attr-defined]
         transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
@@ -88,6 +93,7 @@ class Supply:
 
     def close(self) -> None:
         """The Trainer keeps the feed, which must not keep the population alive or stop a later spawn from pickling."""
+        vars(lightning.validation_source(self.trainer)).pop("dataloader", None)
         if self.feed is not None:
             self.feed.close()
 
@@ -104,9 +110,9 @@ class Supply:
         if not self._validates():
             sample = self._training_sample
             return ([FitnessBatch(None)], "") if sample is None else (prepared(trainer, sample), "training")
-        with alone(trainer):
+        with as_only_rank(trainer):
             loaders = lightning.validation_source(trainer).dataloader()
-            batches = validation_batches(trainer, loaders, self._settings.fitness_batches)
+        batches = validation_batches(trainer, loaders, self._settings.fitness_batches)
         if not batches:
             raise ValueError("The validation loader is empty; give it data, or leave it out to score on training data.")
         return batches, "validation"

@@ -1,18 +1,25 @@
 """The fixed batches on which the fitness is measured."""
 
-import hashlib
+import copy
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
-from torch import Tensor
 
+from lightning_particles.data.indexed import IndexedBatches, obstacle
+from lightning_particles.data.ranks import as_only_rank, digest_of
+from lightning_particles.data.sample import Sample, batch_limit, sample_indexed, sample_stream
+from lightning_particles.data.streams import keyed_pass, unsharded
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import CombinedLoader, Trainer, extract_batch_size, sized_len
+from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import fresh
+
+# A validation loader without a length is read this far. One that Lightning never runs may be endless.
+_LONGEST_STREAM = 10_000
 
 
 @dataclass(frozen=True)
@@ -26,49 +33,94 @@ class FitnessBatch:
 
 
 def validation_batches(trainer: Trainer, loaders: Any, count: int | None) -> list[FitnessBatch]:
-    """Up to `count` batches of each loader, spread evenly, since validation sets are often sorted by class."""
-    flat = (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, "sequential")).flattened
-    if isinstance(loaders, CombinedLoader) and len(flat) > 1 and not lightning.is_sequential(loaders):
-        return prepared(trainer, (item[0] for item in islice(iter(loaders), count)))
-    batches = []
-    for position, loader in enumerate(flat):
-        if isinstance(loader, Iterator):
-            raise TypeError("The validation loader is an iterator, which scoring would use up; pass a DataLoader.")
-        length, limit = sized_len(loader), trainer.limit_val_batches
-        if isinstance(limit, int):
-            length = min(limit, length or limit)
-        elif length:
-            length = max(1, int(length * limit))
-        items: Iterable[Any] = islice(loader, length or count)
-        if length and count and length > count:
-            chosen = {length * step // count for step in range(count)}
-            items = (item for index, item in enumerate(islice(items, max(chosen) + 1)) if index in chosen)
-        batches += prepared(trainer, items, position if len(flat) > 1 else None)
+    """Up to `count` batches that stand for each loader. Their draws follow from PyTorch's global generator."""
+    seed, batches = _drawn_seed(), []
+    for position, part in _parts(trainer, loaders):
+        with as_only_rank(trainer):
+            sample = part.sample(seed, count)
+        if sample.gap and trainer.is_global_zero:
+            console.info(
+                f"The fitness batches of the validation loader {sample.gap}. If they do not stand for all the data, "
+                "raise fitness_batches."
+            )
+        batches += [_prepared(trainer, batch, index, position) for index, batch in sample.batches]
     return batches
 
 
+def every_validation_batch(trainer: Trainer, loaders: Any) -> Iterator[FitnessBatch]:
+    """The batches that Lightning's validation would run, each loaded when it is asked for.
+
+    Loading reseeds the global generators, from a number that this draws from PyTorch's.
+    """
+    seed = _drawn_seed()
+    return (
+        _prepared(trainer, batch, index, position)
+        for position, part in _parts(trainer, loaders)
+        for index, batch in enumerate(part.read(seed))
+    )
+
+
 def prepared(trainer: Trainer, items: Iterable[Any], loader: int | None = None) -> list[FitnessBatch]:
-    """Move batches to the device. Transfer hooks see a validating Trainer, so that they do not augment."""
-    stage, trainer.validating = trainer.state.stage, True
-    try:
-        moved = [lightning.transfer_batch(trainer, fresh(item), loader or 0) for item in items]
-    finally:
-        trainer.state.stage = stage
-    return [FitnessBatch(data, index, loader, _size(data)) for index, data in enumerate(moved)]
+    """Move batches to the device."""
+    return [_prepared(trainer, item, index, loader) for index, item in enumerate(items)]
 
 
 def digest(batches: list[FitnessBatch]) -> str:
-    hasher = hashlib.blake2b(digest_size=16)
+    return digest_of([batch.data for batch in batches])
 
-    def feed(leaf: Any) -> None:
-        if isinstance(leaf, Tensor):
-            dense = leaf.detach().to_dense().cpu().reshape(-1).contiguous()
-            hasher.update(repr(leaf.shape).encode() + dense.view(torch.uint8).numpy().tobytes())
+
+class _Part:
+    """What validation goes through under one `dataloader_idx`: a loader, or several that are read side by side."""
+
+    def __init__(self, trainer: Trainer, loader: Any) -> None:
+        self._trainer, self._loader = trainer, loader
+        if isinstance(loader, CombinedLoader):
+            self._combined = copy.copy(loader)  # Lightning's limits and iterator stay with the original
         else:
-            hasher.update(repr(leaf).encode())
+            self._combined = CombinedLoader(range(0), "max_size_cycle")
+            self._combined.flattened = [loader]  # a list of batches is one loader, and must not be flattened
+        leaves = self._combined.flattened
+        if any(isinstance(leaf, Iterator) for leaf in leaves):
+            raise TypeError("The validation loader is an iterator, which scoring would use up; pass a DataLoader.")
+        limits = [batch_limit(sized_len(leaf), trainer.limit_val_batches) for leaf in leaves]
+        self._combined.limits = [math.inf if limit is None else limit for limit in limits]
+        self._limit = None if None in limits else max(limit or 0 for limit in limits)
 
-    apply_to_collection([batch.data for batch in batches], (Tensor, str, int, float), feed, allow_frozen=True)
-    return hasher.hexdigest()
+    def read(self, seed: int) -> Iterator[Any]:
+        if obstacle(self._loader):
+            return self._in_turn(seed)
+        steps = IndexedBatches(self._loader, seed).steps(0, range(self._limit or 0), None)
+        return (batches.shared for batches in unsharded(self._trainer, steps))
+
+    def sample(self, seed: int, count: int | None) -> Sample:
+        if obstacle(self._loader):
+            return sample_stream(lambda: self._in_turn(seed), self._loader, count, self._limit or _LONGEST_STREAM)
+        return sample_indexed(IndexedBatches(self._loader, seed), self._limit or 0, count, None)
+
+    def _in_turn(self, seed: int) -> Iterator[Any]:
+        return islice(keyed_pass(self._trainer, self._combined, seed, 0), self._limit)
+
+
+def _parts(trainer: Trainer, loaders: Any) -> list[tuple[int | None, _Part]]:
+    combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, "sequential")
+    if not lightning.is_sequential(combined):
+        return [(None, _Part(trainer, combined))]
+    flat = combined.flattened
+    return [(position if len(flat) > 1 else None, _Part(trainer, loader)) for position, loader in enumerate(flat)]
+
+
+def _drawn_seed() -> int:
+    return int(torch.randint(2**62, ()))
+
+
+def _prepared(trainer: Trainer, item: Any, index: int, loader: int | None) -> FitnessBatch:
+    """Transfer hooks see a validating Trainer, so that they do not augment."""
+    stage, trainer.validating = trainer.state.stage, True
+    try:
+        data = lightning.transfer_batch(trainer, fresh(item), loader or 0)
+    finally:
+        trainer.state.stage = stage
+    return FitnessBatch(data, index, loader, _size(data))
 
 
 def _size(batch: Any) -> int:

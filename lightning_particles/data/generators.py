@@ -1,0 +1,151 @@
+"""The random generators that a data set, a sampler or a collate function keeps for itself."""
+
+import pickle
+import random
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from logging import Logger
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from lightning_particles.population.keys import derive
+from lightning_particles.runtime.lightning import Trainer
+
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_OPAQUE = (str, bytes, int, float, type(None), Tensor, np.ndarray, ModuleType, Logger, Trainer, random.SystemRandom)
+# A longer container is taken for examples, and judged by its first item.
+_LONG = 64
+_DEEPEST = 40
+
+
+class Generators:
+    """All that can be reached from some objects, through attributes, containers, closures and globals."""
+
+    def __init__(self, *roots: Any) -> None:
+        self._found: list[Any] = []
+        self._seen: dict[int, Any] = {}
+        self._visit(roots, 0)
+        del self._seen
+        # Those that were seeded alike, as for an image and its mask, must go on drawing alike.
+        places: dict[bytes, int] = {}
+        self._places = [places.setdefault(_fingerprint(each), place) for place, each in enumerate(self._found)]
+
+    def keyed(self, key: int) -> "Loan":
+        return Loan(self._found, [derive(key, "own generator", place) for place in self._places])
+
+    def _visit(self, parts: Iterable[Any], depth: int) -> None:
+        for part in parts:
+            if isinstance(part, _OPAQUE) or id(part) in self._seen or depth > _DEEPEST:
+                continue
+            self._seen[id(part)] = part
+            if isinstance(part, _KINDS):
+                self._found.append(part)
+                continue
+            if isinstance(part, list | tuple | dict):
+                self._visit_items(part.values() if isinstance(part, dict) else part, depth + 1)
+            self._visit(_members(part), depth + 1)
+
+    def _visit_items(self, items: Any, depth: int) -> None:
+        before, head = len(self._found), list(islice(items, 1))
+        self._visit(head, depth)
+        if len(items) <= _LONG or len(self._found) > before or isinstance(head[0], Dataset) or callable(head[0]):
+            self._visit(items, depth)
+
+
+class Loan:
+    """Inside its block the generators follow the keys, and outside it they are as their owner left them.
+
+    A later block goes on where the one before it ended.
+    """
+
+    def __init__(self, generators: Sequence[Any], keys: Sequence[int]) -> None:
+        self._generators, self._keys = generators, keys
+        self._other: list[Any] | None = None
+
+    def __enter__(self) -> None:
+        if self._other is not None:
+            return self._swap()
+        self._other = [_state(each) for each in self._generators]
+        for generator, key in zip(self._generators, self._keys, strict=True):
+            _seed(generator, key)
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        states, self._other = self._other or [], [_state(each) for each in self._generators]
+        for generator, state in zip(self._generators, states, strict=True):
+            _setter(generator)(state)
+
+
+def _members(part: Any) -> Iterable[Any]:
+    if isinstance(part, FunctionType):
+        cells = [cell.cell_contents for cell in part.__closure__ or () if _is_filled(cell)]
+        return [*cells, *(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values(), *_globals(part)]
+    if isinstance(part, MethodType):
+        return part.__self__, part.__func__
+    if isinstance(part, partial):
+        return part.func, part.args, part.keywords
+    if isinstance(part, type):
+        own = [each for base in part.__mro__ for each in vars(base).values()]
+        named = [value for each in own if isinstance(each, FunctionType) for value in _globals(each)]
+        return [each for each in own if isinstance(each, _KINDS)] + named
+    members = [*getattr(part, "__dict__", {}).values()] if type(part).__dictoffset__ else []
+    for base in type(part).__mro__:
+        for slot in vars(base).values() if "__slots__" in vars(base) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):
+                    members.append(slot.__get__(part))
+    return [*members, type(part)]
+
+
+def _globals(function: FunctionType) -> list[Any]:
+    """The generators that a function names. Following its other globals would reach the whole program."""
+    names: list[str] = []
+    codes = [function.__code__]
+    for code in codes:
+        names += code.co_names
+        codes += [each for each in code.co_consts if isinstance(each, type(code))]
+    return [value for name in names if isinstance(value := function.__globals__.get(name), _KINDS)]
+
+
+def _is_filled(cell: Any) -> bool:
+    try:
+        return cell.cell_contents is not None
+    except ValueError:
+        return False
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _setter(generator: Any) -> Callable[[Any], object]:
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state")
+    return generator.setstate if isinstance(generator, random.Random) else generator.set_state
+
+
+def _seed(generator: Any, key: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    elif isinstance(generator, random.Random):
+        generator.seed(key)
+    else:
+        _setter(generator)(getattr(np.random, _state(generator)["bit_generator"])(key).state)
+
+
+def _fingerprint(generator: Any) -> bytes:
+    state = _state(generator)
+    return pickle.dumps(state.numpy() if isinstance(state, Tensor) else state)

@@ -1,0 +1,91 @@
+"""Every rank needs all the data, since the ranks split the particles."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_particles.population.world import World
+from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.runtime.process import alone
+
+_ONLY_RANK = {
+    **dict.fromkeys(("global_rank", "local_rank", "node_rank"), 0),
+    **dict.fromkeys(("world_size", "num_devices", "num_nodes", "num_processes"), 1),
+    "distributed_sampler_kwargs": {"num_replicas": 1, "rank": 0},
+}
+
+
+class _OnlyRank:
+    """A Trainer or a strategy as rank 0 of 1. `is_global_zero` stays true to the rank, as it guards writes."""
+
+    def __init__(self, real: Any, **own: Any) -> None:
+        vars(self).update(_ONLY_RANK, _real=real, **own)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_real":
+            raise AttributeError(name)
+        return getattr(self._real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._real, name, value)
+
+
+@contextmanager
+def as_only_rank(trainer: Trainer) -> Iterator[None]:
+    """Code that would shard its data by rank finds that there is one."""
+    with ExitStack() as stack:
+
+        def swap(owner: Any, name: str, value: Any) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        if trainer.world_size > 1:
+            stack.enter_context(alone(trainer))
+            swap(torch.distributed, "get_rank", lambda group=None: 0)
+            swap(torch.distributed, "get_world_size", lambda group=None: 1)
+            if (datamodule := trainer.datamodule) is not None:  # type: ignore[attr-defined]
+                swap(datamodule, "trainer", _OnlyRank(trainer, strategy=_OnlyRank(trainer.strategy)))
+        yield
+
+
+def refuse_sharded(loaders: list[Any]) -> None:
+    for loader in loaders:
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler) if isinstance(loader, DataLoader) else None
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+            raise ValueError(
+                "The training loader has a DistributedSampler, but particle_ddp splits the particles and every "
+                "particle needs all the data; use shuffle=True in its place."
+            )
+
+
+def refuse_different(world: World, summary: Any) -> None:
+    """Collective. The summary is of the training data."""
+    if any(other != summary for other in world.gather_objects(summary)):
+        raise RuntimeError(
+            "The ranks have different training data, but particle_ddp splits the particles and every particle needs "
+            "the same data. Do not shard it by rank in setup or in the script, and call seed_everything before "
+            "splitting or generating it."
+        )
+
+
+def digest_of(batches: Any) -> str:
+    hasher = hashlib.blake2b(digest_size=16)
+
+    def feed(leaf: Any) -> None:
+        if isinstance(leaf, Tensor):
+            dense = leaf.detach().to_dense().cpu().reshape(-1).contiguous()
+            hasher.update(repr(leaf.shape).encode() + dense.view(torch.uint8).numpy().tobytes())
+        elif isinstance(leaf, np.ndarray):
+            hasher.update(repr(leaf.shape).encode() + (b"" if leaf.dtype.hasobject else leaf.tobytes()))
+        else:
+            hasher.update(repr(leaf).encode())
+
+    apply_to_collection(batches, (Tensor, np.ndarray, str, int, float), feed, allow_frozen=True)
+    return hasher.hexdigest()
