@@ -40,6 +40,28 @@ def test_a_dispatch_mode_sees_the_particle_axis_first():
     assert mode.shape == (5, 2)
 
 
+def test_a_parameter_can_stand_for_a_stack_for_a_while():
+    parameter, stack = torch.nn.Parameter(torch.ones(2)), torch.randn(2, 3)
+    view = parameter[:1]
+    with pytorch.vmap_level(3) as level:
+        pytorch.swap_tensors(parameter, other := pytorch.add_batch_dim(stack, 1, level))
+        assert type(parameter) is torch.nn.Parameter and pytorch.batch_dim(parameter) == 1
+        assert pytorch.physical(parameter) is stack
+        with pytorch.outside_vmap():
+            stack.requires_grad_()
+        pytorch.swap_tensors(parameter, other)
+    view.sum().backward()
+    assert parameter.grad.tolist() == [1, 0] and pytorch.is_view(view) and not pytorch.is_view(parameter)
+
+
+def test_hook_tables():
+    layer = torch.nn.Sequential(torch.nn.Tanh())
+    layer.register_forward_pre_hook(print), layer.register_forward_hook(repr)
+    layer.register_full_backward_pre_hook(min), layer.register_full_backward_hook(max)
+    tables = (*pytorch.forward_hooks(layer), *pytorch.backward_hooks(layer), pytorch.children_table(layer))
+    assert [list(table.values()) for table in tables] == [[print], [repr], [min], [max], [layer[0]]]
+
+
 def test_tensors_and_trees():
     layer = torch.nn.BatchNorm1d(2)
     parameters, buffers = pytorch.tensor_tables(layer)

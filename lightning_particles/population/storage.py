@@ -1,6 +1,7 @@
 """A shard's weights, stacked along a leading particle axis, and modules that are views of the rows."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import chain
 
 import torch
@@ -11,6 +12,7 @@ from lightning_particles.population.roles import Role
 from lightning_particles.population.world import as_real, as_rows
 
 _ALIGNMENT = 64
+_ODD = 0x2545F4914F6CDD1D
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -110,7 +112,7 @@ class Storage:
 
 
 def checksums(module: nn.Module, names: list[str]) -> Tensor:
-    """A number for each named tensor that changes when the tensor does. It sums bits, so it is exact."""
+    """A number for each named tensor that changes when the tensor does. It sums bits, weighted by place."""
     tensors = dict(named_tensors(module))
     sums = [_bit_sum(as_real(tensors[name].detach()).reshape(-1)) for name in names]
     return torch.stack(sums).cpu() if sums else torch.zeros(0, dtype=torch.int64)
@@ -118,7 +120,18 @@ def checksums(module: nn.Module, names: list[str]) -> Tensor:
 
 def _bit_sum(flat: Tensor) -> Tensor:
     bits = flat.contiguous().view(torch.int32 if flat.element_size() >= 4 else torch.uint8)
-    return bits.sum(dtype=torch.int32).long()
+    total = torch.zeros((), dtype=torch.int64, device=flat.device)
+    weights = _place_weights(flat.device)
+    for block in bits.split(len(weights)):
+        # Integers wrap around, so the sum is the same in any order, and an odd factor loses nothing.
+        total = total * _ODD + (block * weights[: len(block)]).sum()
+    return total
+
+
+@cache
+def _place_weights(device: torch.device) -> Tensor:
+    weights = torch.randint(1 << 62, (1 << 16,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (2 * weights + 1).to(device)
 
 
 def _wide_sum(table: Tensor) -> Tensor:

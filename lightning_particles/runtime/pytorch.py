@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch._C import _functorch
 from torch._functorch import vmap as _vmap
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torchmetrics import Metric
@@ -20,6 +21,24 @@ add_batch_dim = _functorch._add_batch_dim
 remove_batch_dim = _functorch._remove_batch_dim
 is_batched = _functorch.is_batchedtensor
 without_function_modes = torch._C.DisableTorchFunction
+# Two Python objects trade the tensors that they stand for. Each keeps its identity, class and attributes.
+swap_tensors = torch._C._swap_tensor_impl
+batch_dim = _functorch.maybe_get_bdim
+
+
+def physical(tensor: Tensor) -> Tensor:
+    """The very tensor on which the kernels and autograd work. It has its particle axis at `batch_dim(tensor)`."""
+    return _functorch.get_unwrapped(tensor) if is_batched(tensor) else tensor
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Leave the innermost level for a block that works on physical tensors only."""
+    level = _functorch.pop_dynamic_layer_stack()
+    try:
+        yield
+    finally:
+        _functorch.push_dynamic_layer_stack(level)
 
 
 @contextmanager
@@ -35,12 +54,32 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def forward_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def backward_hooks(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    return module._backward_pre_hooks, module._backward_hooks
+
+
+def children_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def step_hooks(optimizer: Optimizer) -> tuple[dict[Any, Any], ...]:
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    return any((*step_hooks(optimizer), _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

@@ -45,8 +45,8 @@ def jittered(stack: Tensor) -> Tensor:
     return stack * (1 + 0.05 * noise.to(stack))
 
 
-def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> frozenset[str]:
-    """Return the buffers that a step changes. Raise NotVectorizable if the path and the loop disagree."""
+def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> Any:
+    """Raise NotVectorizable if the path and the loop disagree."""
     stacked(batches)
     own = Batches(separate=[batches.of(0), batches.of(len(group) - 1)])
     pair = batches if batches.stacked is None and batches.separate is None else own
@@ -54,8 +54,6 @@ def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> f
     with _WithoutDropout():
         expected, found = (_observe(each, pair, batch_idx, update=False) for each in (looped, tried))
     _compare(expected, found, tolerance(str(group.trainer.precision), group.device))
-    after = looped.group.storage.stacked
-    return frozenset(name for name, each in group.modules[0].named_buffers() if not torch.equal(after[name][0], each))
 
 
 def step_reads(group: Group, batch: Any, batch_idx: int, paths: list[str], values: tuple[float, float]) -> bool:

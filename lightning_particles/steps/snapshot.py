@@ -1,13 +1,15 @@
 """The Python state of the module on which a step runs for all particles."""
 
 import operator
+import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.attributes import DEPTH, SCALARS, is_record, layers, own_items, same
 from lightning_particles.runtime import pytorch
 
@@ -19,24 +21,40 @@ class Snapshot:
         self._containers: list[tuple[str, Any, list[Any], list[Any]]] = []
         self._tensors: list[tuple[str, Tensor, int, Tensor]] = []
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
+        self._generators: list[tuple[str, Callable[[], Any], Callable[[Any], Any], Any]] = []
+        # Most tables of hooks and of tensors' attributes are empty, and `any` checks all those at once.
+        self._empty: list[dict[Any, Any]] = []
+        self._empty_paths: list[str] = []
         self._seen = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
+        for name, tensor in named_tensors(module):
+            self._watch_table(f"{name}.", vars(tensor))
         for name, layer in layers(module):
             self._watch_layer(f"{name}." if name else "", layer, DEPTH)
 
     def changed(self) -> str | None:
         """The path of something that is no longer as it was."""
+        if any(self._empty):
+            tables = zip(self._empty_paths, self._empty, strict=True)
+            return next(_joined(path, next(iter(table))) for path, table in tables if table)
         for path, container, keys, items in self._containers:
             now = container.values() if isinstance(container, dict) else container
-            if len(now) != len(items) or not all(map(operator.is_, now, items)):
+            if len(now) != len(items) or not all(map(operator.is_, now, items)) or (keys and keys != list(container)):
                 old = dict(zip(keys, items, strict=False))
                 names = container if isinstance(container, dict) else ()
-                return path + next((str(key) for key in names if old.get(key, self) is not container[key]), "")
+                return _joined(path, next((key for key in names if old.get(key, self) is not container[key]), ""))
+        for path, read, _, state in self._generators:
+            if not same(read(), state):
+                return path
         for path, tensor, version, _ in self._tensors:
             if pytorch.version(tensor) != version:
                 return path
         return next((path for path, array, saved in self._arrays if not same(array, saved)), None)
 
     def restore(self) -> None:
+        for table in self._empty:
+            table.clear()
+        for _, _, write, state in self._generators:
+            write(state)
         for _, container, keys, items in self._containers:
             container.clear()
             if isinstance(container, dict):
@@ -52,9 +70,18 @@ class Snapshot:
             array[...] = saved_array
 
     def _watch_layer(self, prefix: str, layer: nn.Module, depth: int) -> None:
-        for table in (vars(layer), *pytorch.tensor_tables(layer)):
-            self._containers.append((prefix, table, list(table), list(table.values())))
+        for table in (vars(layer), *pytorch.tensor_tables(layer), pytorch.children_table(layer)):
+            self._watch_table(prefix, table)
+        for table in (*pytorch.forward_hooks(layer), *pytorch.backward_hooks(layer)):
+            self._watch_table(f"{prefix.rstrip('.')}'s hooks", table)
         self._watch_all(((prefix + key, value) for key, value in own_items(vars(layer))), depth)
+
+    def _watch_table(self, path: str, table: dict[Any, Any]) -> None:
+        if table:
+            self._containers.append((path, table, list(table), list(table.values())))
+        else:
+            self._empty.append(table)
+            self._empty_paths.append(path)
 
     def _watch_all(self, named: Iterable[tuple[str, Any]], depth: int) -> None:
         for path, value in named:
@@ -67,13 +94,30 @@ class Snapshot:
             self._tensors.append((path, value, pytorch.version(value), value.detach().clone()))
         elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
             self._arrays.append((path, value, value.copy()))
+        elif access := _state_access(value):
+            self._generators.append((path, *access, access[0]()))
         elif isinstance(value, nn.Module):
             self._watch_layer(f"{path}.", value, depth)
         elif isinstance(value, dict) or is_record(value):
             table = value if isinstance(value, dict) else vars(value)
-            self._containers.append((f"{path}.", table, list(table), list(table.values())))
+            self._watch_table(f"{path}.", table)
             self._watch_all(((f"{path}.{key}", item) for key, item in table.items()), depth)
         elif isinstance(value, list | deque | set | tuple):
             if not isinstance(value, tuple):
                 self._containers.append((path, value, [], list(value)))
             self._watch_all(((path, item) for item in value), depth)
+
+
+def _joined(path: str, key: Any) -> str:
+    return path if path.endswith("'s hooks") else f"{path}{key}".rstrip(".")
+
+
+def _state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to read and write the state of a random generator."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate, value.setstate
+    if isinstance(value, np.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, np.random.Generator):
+        return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
+    return None

@@ -9,26 +9,26 @@ import torch
 from torch import Tensor, nn
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.particles.internals import gradient_hooks
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica import attributes
 from lightning_particles.replica.seat import Entry
+from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import LightningModule, overrides, split_output
 from lightning_particles.runtime.trees import fresh
+from lightning_particles.steps.alike import check_alike
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.path import Outcome, Path
 from lightning_particles.steps.snapshot import Snapshot
 from lightning_particles.steps.stacked import StackedOptimizer, clip_each
 from lightning_particles.vmap.axis import NotVectorizable, reason_for
 from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.reasons import Refused
 
 _GRADIENT_HOOKS = (
     *("backward", "on_before_backward", "on_after_backward", "on_before_optimizer_step", "optimizer_step"),
     *("configure_gradient_clipping", "on_before_zero_grad", "optimizer_zero_grad"),
 )
-# A buffer up to this size is backed up in every step. A larger one is backed up if the probe saw it change.
-_SMALL_BUFFER = 1 << 14
 
 
 class Vectorized(Path):
@@ -52,7 +52,7 @@ class Vectorized(Path):
         self._module, self._seat = group.modules[0], group.seats[0]
         storage = group.storage
         self._parameters = [dict(module.named_parameters()) for module in group.modules]
-        self._check_alike()
+        check_alike(group, self._parameters)
         own = self._parameters[0]
         sources = storage.stacked | {name: one.expand(len(group), *one.shape) for name, one in storage.shared.items()}
         self.leaves = {
@@ -61,16 +61,13 @@ class Vectorized(Path):
             if name in sources
         }
         self._buffers = {name: storage.stacked[name] for name, _ in self._module.named_buffers()}
-        self._backed_up = [
-            stack
-            for name, stack in self._buffers.items()
-            if name in group.changing_buffers or stack[0].numel() <= _SMALL_BUFFER
-        ]
         stepped = {name: leaf for name, leaf in self.leaves.items() if name not in storage.shared}
         optimizers = [each.optimizers[0] for each in group.optimizations]
         self._optimizer = StackedOptimizer(group.modules, optimizers, stepped, group.tuning)
+        self._layout = _layout(optimizers[0])
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
         self._take_gradients()
+        self._stepped = False
         self._host = Host(
             self._module, len(group), lambda path: [each.get_submodule(path) for each in group.modules], group.device
         )
@@ -85,8 +82,12 @@ class Vectorized(Path):
         with self._rolled_back_on_error():
             output, entries, rebound = self._forward(batches, batch_idx)
             self._backward(output, batch_idx)
-        for name, value in rebound.items():
-            self._buffers[name].copy_(value.detach())
+        # One buffer may have been rebound to another's old value.
+        for name, value in [(name, value.detach().clone()) for name, value in rebound.items()]:
+            self._buffers[name].copy_(value)
+        if not self._stepped:
+            self._stepped = True
+            self._give_gradients(dict.fromkeys(self.leaves))
         if update:
             self._update()
         return Outcome(Batches(stacked=output), [entries])
@@ -101,35 +102,39 @@ class Vectorized(Path):
         schedule = self.group.optimizations[0].schedule_state()
         for optimization in self.group.optimizations[1:]:
             optimization.load_schedule_state(schedule)
-        for name, leaf in self.leaves.items():
-            if leaf.grad is not None:
-                for parameters, gradient in zip(self._parameters, leaf.grad.unbind(), strict=True):
-                    parameters[name].grad = gradient
+        if self._stepped:
+            self._give_gradients({name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None})
 
     def _forward(self, batches: Batches, batch_idx: int) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
         group, trainer = self.group, self.group.trainer
         moment = ("step", trainer.current_epoch, batch_idx)
         seed_all(derive(group.seed, *moment), group.device)
-        rows, entries = stacked(batches), []
+        rows = stacked(batches)
+        entries: list[Entry] = []
         shared = fresh(batches.shared) if rows is None else None
 
         def step(own: Any) -> list[Any]:
             batch = shared if rows is None else own
             loss, extra = split_output(group.training_step(0, batch, batch_idx))
-            entries.extend(self._seat.take_entries())
-            return [{} if loss is None else {"loss": loss, **extra}, *(entry.value for entry in entries)]
+            logged = self._seat.take_entries()
+            entries.extend(replace(entry, value=None) for entry in logged)
+            return [{} if loss is None else {"loss": loss, **extra}, *(entry.value for entry in logged)]
 
-        with trainer.precision_plugin.train_step_context():
-            tensors = self.leaves | self._buffers
+        optimizer, state = group.optimizations[0].optimizers[0], _HiddenState()
+        with trainer.precision_plugin.train_step_context(), placed([((vars(optimizer), "state"), state)]):
+            tensors = self.leaves | {name: stack.detach() for name, stack in self._buffers.items()}
             (output, *values), rebound = self._host.call(step, rows, tensors, lambda row: group.key(row, *moment))
         for name, new in rebound.items():
             old = self._buffers.get(name)
             if old is None or new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise NotVectorizable(f"training_step replaces {name!r}")
-        if (path := self._snapshot.changed()) is not None:
-            raise NotVectorizable(
-                f"training_step changes self.{path.rstrip('.')}, of which each particle needs its own"
-            )
+        if state.refusal:
+            raise state.refusal
+        if pytorch.has_step_hooks(optimizer) or self._layout != _layout(optimizer):
+            raise Refused("gives the optimizer a hook or other parameters", "do that in configure_optimizers")
+        if (path := self._snapshot.changed()) is not None or self._host.kept_rows:
+            what = "its module" if path is None else "self" + ("" if path.startswith("'") else ".") + path
+            raise Refused(f"changes {what}, of which each particle needs its own", "use a buffer or a metric")
         return output, [replace(entry, value=value) for entry, value in zip(entries, values, strict=True)], rebound
 
     def _backward(self, output: dict[str, Any], batch_idx: int) -> None:
@@ -137,26 +142,15 @@ class Vectorized(Path):
         earlier = [(leaf, leaf.grad) for leaf in self.leaves.values()] if batch_idx % accumulate else []
         for leaf in self.leaves.values():
             leaf.grad = None
-        try:
-            if "loss" in output:
-                loss = output["loss"] / accumulate if accumulate > 1 else output["loss"]
-                if loss.numel() != len(self.group):
-                    raise NotVectorizable("training_step returns a loss that is no scalar")
-                output["loss"] = loss.detach()
-                loss.backward(torch.ones_like(loss))
-            for name, parameter in self._parameters[0].items():
-                if parameter.grad is not None:
-                    raise NotVectorizable(
-                        f"training_step reaches {name!r} through a list or closure, not as an attribute"
-                    )
-        except Exception:
-            for tensor in (*self.leaves.values(), *self._parameters[0].values()):
-                tensor.grad = None
-            raise
-        finally:
-            for leaf, gradient in earlier:
-                if gradient is not None:
-                    leaf.grad = gradient if leaf.grad is None else gradient.add_(leaf.grad)
+        if "loss" in output:
+            loss = output["loss"] / accumulate if accumulate > 1 else output["loss"]
+            if loss.numel() != len(self.group):
+                raise Refused("returns a loss that is no scalar")
+            output["loss"] = loss.detach()
+            loss.backward(torch.ones_like(loss))
+        for leaf, gradient in earlier:
+            if gradient is not None:
+                leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad.add_(gradient)
 
     def _update(self) -> None:
         trainer = self.group.trainer
@@ -171,42 +165,60 @@ class Vectorized(Path):
     @contextmanager
     def _rolled_back_on_error(self) -> Iterator[None]:
         optimization = self.group.optimizations[0]
+        optimizer = optimization.optimizers[0]
         tables = [*optimization.groups, *(vars(config.scheduler) for config in optimization.schedulers)]
-        copies, backups = [dict(table) for table in tables], [stack.clone() for stack in self._backed_up]
+        tables += pytorch.step_hooks(optimizer)
+        copies, gradients = [dict(table) for table in tables], [leaf.grad for leaf in self.leaves.values()]
         try:
             yield
         except Exception as error:
             self._seat.take_entries()
+            self._host.roll_back()
             self._snapshot.restore()
-            self._host.metrics.roll_back()
-            for stack, backup in zip(self._backed_up, backups, strict=True):
-                stack.detach().copy_(backup)
+            for leaf, gradient in zip(self.leaves.values(), gradients, strict=True):
+                leaf.grad = gradient
             for table, saved in zip(tables, copies, strict=True):
+                table.clear()
                 table.update(saved)
-            reason = reason_for(error, "training_step")
-            if self.group.tuning.attributes and not isinstance(error, NotVectorizable):
+            del optimizer.param_groups[len(self._layout) :]
+            for settings, count in zip(optimizer.param_groups, self._layout, strict=True):
+                del settings["params"][count:]
+            reason = reason_for(error, "training_step", self._module.training_step)
+            if self.group.tuning.attributes and (error.__cause__ or not isinstance(error, NotVectorizable)):
                 reason += f"; under vmap the searched {next(iter(self.group.tuning.attributes))!r} is a tensor"
             raise NotVectorizable(reason) from error
         finally:
-            self._host.metrics.end()
-
-    def _check_alike(self) -> None:
-        for name, parameter in self._parameters[0].items():
-            if gradient_hooks(parameter):
-                raise NotVectorizable(f"{name!r} has a gradient hook")
-            if any(other[name].requires_grad != parameter.requires_grad for other in self._parameters):
-                raise NotVectorizable(f"only some particles train {name!r}")
-        first, *others = self.group.optimizations
-        if not all(attributes.same(first.settings(), other.settings()) for other in others):
-            raise NotVectorizable("the model gave the particles' optimizers different settings")
+            self._host.end()
 
     def _take_gradients(self) -> None:
-        for name, leaf in self.leaves.items():
+        """The particles keep theirs until a step has succeeded, since a step that is repeated may read them."""
+        for name, leaf in self.leaves.items() if self.group.trainer.accumulate_grad_batches > 1 else ():
             gradients = [parameters[name].grad for parameters in self._parameters]
-            if self.group.trainer.accumulate_grad_batches > 1 and any(each is not None for each in gradients):
+            if any(each is not None for each in gradients):
                 leaf.grad = torch.stack([torch.zeros_like(leaf[0]) if each is None else each for each in gradients])
-            for parameters in self._parameters:
-                parameters[name].grad = None
+
+    def _give_gradients(self, gradients: dict[str, Tensor | None]) -> None:
+        for name, stack in gradients.items():
+            rows = [None] * len(self.group) if stack is None else stack.unbind()
+            for parameters, gradient in zip(self._parameters, rows, strict=True):
+                parameters[name].grad = gradient
+
+
+class _HiddenState(dict[Any, Any]):
+    """Stands in for `optimizer.state` in a step, since the real one is stacked elsewhere."""
+
+    refusal: Refused | None = None
+
+    def _refuse(self, *args: Any) -> Any:
+        self.refusal = Refused("uses the optimizer's state", "read it in a hook such as on_train_batch_end")
+        raise self.refusal
+
+    __getitem__ = __setitem__ = __contains__ = __iter__ = __len__ = _refuse
+    get = keys = values = items = clear = pop = setdefault = update = _refuse  # type: ignore[assignment]
+
+
+def _layout(optimizer: torch.optim.Optimizer) -> list[int]:
+    return [len(group["params"]) for group in optimizer.param_groups]
 
 
 def stacked(batches: Batches) -> Any:

@@ -1,22 +1,22 @@
 """Run a function once, with one module standing for all rows. Steps and scoring both come through here."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from lightning_particles.replica import attributes
 from lightning_particles.replica.slots import Slot, placed, tensor_slots
+from lightning_particles.runtime import pytorch
+from lightning_particles.vmap import escapes
 from lightning_particles.vmap.axis import Level, particle_axis
-from lightning_particles.vmap.draws import KeyedDraws, may_draw
-from lightning_particles.vmap.lowerings import LOWERINGS
+from lightning_particles.vmap.draws import KeyedDraws
+from lightning_particles.vmap.edits import Edits
 from lightning_particles.vmap.metrics import MetricRouter
-
-_ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+from lightning_particles.vmap.mode import Rerouting
+from lightning_particles.vmap.reasons import Refused
 
 
 class Host:
@@ -24,6 +24,9 @@ class Host:
 
     Args:
         twins: Gives each row's own metric at a dotted path.
+
+    Attributes:
+        kept_rows: Whether the last call left a tensor on the module that was not the same for all rows.
     """
 
     def __init__(
@@ -31,8 +34,11 @@ class Host:
     ) -> None:
         self._module, self._size, self._device = module, size, device
         self._slots = tensor_slots(module)
+        self._tensors: dict[str, Tensor] = {name: slots[0][0][slots[0][1]] for name, slots in self._slots.items()}
         self._tuned: list[tuple[Slot, Tensor]] = []
+        self._edits: Edits | None = None
         self.metrics = MetricRouter(module, twins)
+        self.kept_rows = False
 
     def tune(self, values: Mapping[str, list[float]]) -> None:
         """Give each row its own value of the attributes at these paths."""
@@ -44,47 +50,75 @@ class Host:
     def call(
         self, function: Callable[[Any], Any], rows: Any, tensors: Mapping[str, Tensor], key_of: Callable[[int], int]
     ) -> tuple[Any, dict[str, Tensor | None]]:
-        """Return `function(rows)` and the tensors that it rebound on the module.
+        """Return `function(rows)` and the tensors that it rebound on the module. If it fails, its edits are undone.
 
         All tensors that go in and come out have a leading particle axis. `key_of(row)` keys a row's random draws.
         """
-        draws = KeyedDraws(key_of, self._size, self._device)
-        with particle_axis(self._size) as level:
-            values = {name: level.wrap(tensor) for name, tensor in tensors.items() if name in self._slots}
-            weights = [(slot, value) for name, value in values.items() for slot in self._slots[name]]
-            searched = [(slot, level.wrap(column)) for slot, column in self._tuned]
-            with placed([*weights, *searched, *self.metrics.begin(level)]):
-                argument = None if rows is None else level.wrap_all(rows)
-                with _Lowering(level, draws):
+        draws, self._edits = KeyedDraws(key_of, self._size, self._device), Edits(self._owned)
+        with particle_axis(self._size, draws, self._edits) as level:
+            try:
+                with torch.set_grad_enabled(torch.is_grad_enabled()):
+                    outcome = self._run(level, function, rows, tensors)
+                draws.check_none_escaped()
+                if escapes.left_module(level.made, self._module):
+                    raise Refused("keeps a tensor outside the module, in a global or a closure", "log it or return it")
+            except BaseException:
+                self._edits.undo()
+                raise
+            finally:
+                self.kept_rows = False
+                for tensor in escapes.survivors(level.made):
+                    self.kept_rows = True
+                    escapes.make_plain(tensor)
+        return outcome
+
+    def roll_back(self) -> None:
+        """Undo what the calls since the last `end` did to tensors and metrics."""
+        self.metrics.roll_back()
+        if self._edits:
+            self._edits.undo()
+
+    def end(self) -> None:
+        self.metrics.end()
+        self._edits = None
+
+    def _run(
+        self, level: Level, function: Callable[[Any], Any], rows: Any, tensors: Mapping[str, Tensor]
+    ) -> tuple[Any, dict[str, Tensor | None]]:
+        slots = [(name, slot) for name in tensors for slot in self._slots.get(name, ())]
+        # Placing a tensor where it is already puts it back there, should the function rebind it.
+        same = [(slot, self._tensors[name]) for name, slot in slots]
+        searched = [(slot, level.wrap(column.clone())) for slot, column in self._tuned]
+        with self._batched(level, tensors), placed([*same, *searched, *self.metrics.begin(level)]):
+            argument, mode = None if rows is None else level.wrap_all(rows), Rerouting(level)
+            try:
+                with mode:
                     result = function(argument)
-                rebound = {
-                    name: level.unwrap_all(table[key])
-                    for name, value in values.items()
-                    for table, key in self._slots[name]
-                    if table[key] is not value
-                }
-                result = level.unwrap_all(result)
-        draws.check_none_escaped()
-        return result, rebound
+            finally:
+                if mode.failure:
+                    raise mode.failure
+            for ((table, key), value), (_, column) in zip(searched, self._tuned, strict=True):
+                if table.get(key) is not value or not torch.equal(level.unwrap(value), column):
+                    raise Refused(f"changes the searched {key!r}")
+            rebound = {
+                name: table.get(key) for name, (table, key) in slots if table.get(key) is not self._tensors[name]
+            }
+            level.edits.check_reads((result, rebound))
+            return level.unwrap_all(result), level.unwrap_all(rebound) if rebound else {}
 
+    @contextmanager
+    def _batched(self, level: Level, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """The module's own tensor objects stand for all rows, so types, attributes and references to them hold."""
+        swapped = []
+        try:
+            for name, stack in tensors.items():
+                if (own := self._tensors.get(name)) is not None:
+                    pytorch.swap_tensors(own, other := pytorch.add_batch_dim(stack, 0, level.number))
+                    swapped.append((own, other))
+            yield
+        finally:
+            for own, other in swapped:
+                pytorch.swap_tensors(own, other)
 
-class _Lowering(TorchFunctionMode):
-    """Reroutes the calls of an unmodified step. Being active also turns off attention's fused inference path."""
-
-    def __init__(self, level: Level, draws: KeyedDraws) -> None:
-        super().__init__()
-        self._level, self._draws = level, draws
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if kernel := LOWERINGS.get(func):
-            result = kernel(self._level, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        elif may_draw(getattr(func, "__name__", "")):
-            if func in _ATTENTION:
-                with sdpa_kernel(SDPBackend.MATH), self._draws:
-                    return func(*args, **kwargs)
-            with self._draws:
-                return func(*args, **kwargs)
-        return func(*args, **kwargs)
+    def _owned(self) -> Iterator[tuple[str, Tensor, bool]]:
+        return ((name, tensor, isinstance(tensor, nn.Parameter)) for name, tensor in self._tensors.items())

@@ -1,8 +1,7 @@
 """Under vmap, give each particle the random numbers of its own key, whichever particles share its rank."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from lightning_particles.population.keys import default_generators
 from lightning_particles.runtime import pytorch
-from lightning_particles.vmap.axis import NotVectorizable
+from lightning_particles.vmap.reasons import Refused
 
 _RANDOM = re.compile(
     "dropout|^rand|bernoulli|normal_?$|uniform|multinomial|poisson|exponential|geometric|cauchy|gumbel|rrelu"
@@ -36,27 +35,46 @@ class KeyedDraws(pytorch.TorchDispatchMode):
         self._generators = default_generators(device)
         self._outside = self._states()
         self._streams: dict[int, list[Tensor]] = {}
-        self._permutations = 0
+        self._seed, self._draws, self._permutations = self._generators[0].initial_seed(), 0, 0
 
     def check_none_escaped(self) -> None:
         if not all(map(torch.equal, self._states(), self._outside)):
-            raise NotVectorizable("the step draws random numbers in a way that cannot be split by particle")
+            raise Refused(
+                "seeds or rewinds torch's generator, or draws in a way that cannot be split by particle",
+                "leave the seeding to the swarm",
+            )
+
+    def each(self, draw: Callable[[int], Any], rows: Iterable[int] | None = None) -> list[Any]:
+        """Call `draw(row)` for every row, with the default generators on that row's stream."""
+        self.check_none_escaped()
+        results = []
+        for row in range(self._size) if rows is None else rows:
+            for position, generator in enumerate(self._generators):
+                if row in self._streams:
+                    generator.set_state(self._streams[row][position])
+                else:
+                    generator.manual_seed(self._key_of(row))
+            results.append(draw(row))
+            self._streams[row] = self._states()
+        # The generators move on with every draw, so that a step which puts back an earlier state is noticed.
+        self._draws += 1
+        for generator in self._generators:
+            generator.manual_seed(self._seed ^ self._draws)
+        self._outside = self._states()
+        return results
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         if kwargs.get("generator") is not None:
-            raise NotVectorizable("the step draws from a torch.Generator of its own")
+            raise Refused("draws from a torch.Generator of its own", "use the default one")
         if func.overloadpacket is torch.ops.aten.randperm:
             # vmap already calls this one once for each particle.
             row, self._permutations = self._permutations % self._size, self._permutations + 1
-            with self._stream(row):
-                return func(*args, **kwargs)
-        parts = []
-        for row, own_args in enumerate(zip(*map(self._split, args), strict=True)):
-            with self._stream(row):
-                parts.append(func(*own_args, **kwargs))
+            return self.each(lambda _: func(*args, **kwargs), [row])[0]
+        own_args = list(zip(*map(self._split, args), strict=True))
+        parts = self.each(lambda row: func(*own_args[row], **kwargs))
         if func.overloadpacket.__name__.endswith("_"):
             return args[0]
         return tuple(map(torch.cat, zip(*parts, strict=True))) if isinstance(parts[0], tuple) else torch.cat(parts)
@@ -66,24 +84,9 @@ class KeyedDraws(pytorch.TorchDispatchMode):
             return [[1, *argument[1:]]] * self._size
         if isinstance(argument, Tensor) and argument.dim():
             if len(argument) % self._size:
-                raise NotVectorizable("a random operation of the step cannot be split by particle")
+                raise Refused("makes a random draw that cannot be split by particle")
             return argument.tensor_split(self._size)
         return [argument] * self._size
 
     def _states(self) -> list[Tensor]:
         return [generator.get_state() for generator in self._generators]
-
-    @contextmanager
-    def _stream(self, row: int) -> Iterator[None]:
-        before = self._states()
-        for position, generator in enumerate(self._generators):
-            if row in self._streams:
-                generator.set_state(self._streams[row][position])
-            else:
-                generator.manual_seed(self._key_of(row))
-        try:
-            yield
-        finally:
-            self._streams[row] = self._states()
-            for generator, state in zip(self._generators, before, strict=True):
-                generator.set_state(state)

@@ -177,7 +177,7 @@ class Tied(Net):
         return super().forward(self.two(self.one(x).tanh()))
 
 
-@looped("through a list or closure")
+@vectorized
 class AliasInClosure(Net):
     def __init__(self):
         super().__init__()
@@ -291,7 +291,7 @@ class Checkpointed(Net):
         return self.head(checkpoint(self.body, x, use_reentrant=False))
 
 
-@looped("does not run under vmap")
+@looped("sets requires_grad")
 class DifferentiatesItself(Net):
     def training_step(self, batch, batch_idx):
         x = batch[0].requires_grad_()

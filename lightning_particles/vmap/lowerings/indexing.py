@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_particles.runtime.pytorch import is_batched
+from lightning_particles.runtime.pytorch import batch_dim, is_batched, physical
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.lowerings import lowers
 
@@ -31,4 +31,14 @@ def _view(level: Level, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
 @lowers(Tensor.requires_grad.__get__, sample=lambda op, random: random(2) * op(random(2)))  # type: ignore[attr-defined]
 def _requires_grad(level: Level, tensor: Tensor) -> Any:
     # A batched tensor always says False, which would empty a penalty over the trainable parameters.
-    return level.unwrap(tensor).requires_grad if is_batched(tensor) else NotImplemented
+    return physical(tensor).requires_grad
+
+
+@lowers(Tensor.is_leaf.__get__, sample=lambda op, random: random(2) * op(random(2) * 2))  # type: ignore[attr-defined]
+def _is_leaf(level: Level, tensor: Tensor) -> Any:
+    return physical(tensor).is_leaf
+
+
+@lowers(Tensor.data.__get__, sample=lambda op, random: random(2) * op(random(2)))  # type: ignore[attr-defined]
+def _data(level: Level, tensor: Tensor) -> Any:
+    return level.wrap(physical(tensor).data, batch_dim(tensor)) if is_batched(tensor) else NotImplemented

@@ -1,0 +1,93 @@
+"""Sees every torch call of the user's code under vmap, and reroutes, watches or refuses it."""
+
+import weakref
+from functools import lru_cache
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.draws import may_draw
+from lightning_particles.vmap.edits import RESHAPES, edits_first_argument, keeps_statistics, tensors_in
+from lightning_particles.vmap.lowerings import LOWERINGS
+from lightning_particles.vmap.reasons import Refused, as_refusal
+from lightning_particles.vmap.refusals import REFUSALS
+
+_ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+
+
+@lru_cache(maxsize=4096)
+def _is_special(name: str) -> bool:
+    return name in RESHAPES or may_draw(name) or edits_first_argument(name) or keeps_statistics(name)
+
+
+class Rerouting(TorchFunctionMode):
+    """Being active also turns off attention's fused inference path.
+
+    Attributes:
+        failure: The first call that failed. It counts even if the user's code caught the error.
+    """
+
+    def __init__(self, level: Level) -> None:
+        super().__init__()
+        self._level = level
+        self.failure: Refused | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        level, name, kwargs = self._level, getattr(func, "__name__", ""), kwargs or {}
+        try:
+            result = NotImplemented
+            if refusal := REFUSALS.get(func):
+                result = refusal(level, *args, **kwargs)
+            if result is not NotImplemented:
+                pass
+            elif level.edits.stale or _is_special(name) or (kwargs and _edited_by_option(args, kwargs)):
+                result = self._watched(func, name, args, kwargs)
+            elif not (kernel := LOWERINGS.get(func)) or (result := kernel(level, *args, **kwargs)) is NotImplemented:
+                result = func(*args, **kwargs)
+        except Exception as error:
+            self.failure = self.failure or as_refusal(error)
+            raise
+        if type(result) is Tensor:
+            level.made.append(weakref.ref(result))
+        elif isinstance(result, tuple | list):
+            level.made += [weakref.ref(each) for each in result if type(each) is Tensor]
+        return result
+
+    def _watched(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        edits, arguments = self._level.edits, (args, kwargs)
+        edits.check_reads(arguments, name)
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        for target in tensors_in(first if edits_first_argument(name) else _edited_by_option(args, kwargs)):
+            edits.before(target)
+        if keeps_statistics(name):
+            edits.before_statistics(arguments)
+        result = self._run(func, name, args, kwargs)
+        if name in RESHAPES and isinstance(first, Tensor):
+            result = edits.reshaped(name, first, result)
+        if edits.stale:
+            edits.derived(arguments, result)
+        return result
+
+    def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        level = self._level
+        if (kernel := LOWERINGS.get(func)) and (result := kernel(level, *args, **kwargs)) is not NotImplemented:
+            return result
+        if func in _ATTENTION:
+            with sdpa_kernel(SDPBackend.MATH), level.draws:
+                return func(*args, **kwargs)
+        if may_draw(name):
+            with level.draws:
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _edited_by_option(args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    if kwargs.get("out") is not None:
+        return [kwargs["out"]]
+    if kwargs.get("max_norm") is not None:  # an embedding rescales its weight
+        return [args[1]]
+    return [args[0]] if kwargs.get("inplace") else []

@@ -1,0 +1,69 @@
+"""Why something cannot run under vmap, where in the user's code, and what to change."""
+
+import inspect
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+_FRAMEWORKS = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_utilities", "lightning_particles"}
+_INSTALLED = sysconfig.get_path("purelib")
+READS_VALUE = "reads a tensor's value in Python (.item(), float() or `if tensor`)"
+KEEP_TENSOR = "log or compute with the tensor itself, and choose with torch.where"
+
+
+class NotVectorizable(Exception):
+    """Its text completes the sentence "Looping over the particles, because ..."."""
+
+
+class Refused(NotVectorizable):
+    """Something that the running code does, as a verb phrase. It notes the user's line that is running."""
+
+    def __init__(self, does: str, remedy: str = "") -> None:
+        super().__init__(does)
+        self.does, self.remedy = does, remedy
+        frames: list[tuple[FrameType, int]] = []
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            if frame.f_globals.get("__name__") == f"{__package__}.call" and frame.f_code.co_name == "call":
+                self.place = _users_line(frames)
+                break
+            frames.append((frame, line))
+        else:
+            self.place = None
+
+
+def as_refusal(error: Exception) -> Refused:
+    if isinstance(error, Refused):
+        return error
+    text = " ".join(str(error).split())
+    if ".item()" in text or "data-dependent control flow" in text:
+        refusal = Refused(READS_VALUE, KEEP_TENSOR)
+    elif "dynamic shape" in text:
+        refusal = Refused("makes a tensor whose shape depends on values", "multiply by the mask, or use torch.where")
+    else:
+        refusal = Refused(f"does not run under vmap ({type(error).__name__}: {text.split('. ')[0][:160]})")
+    refusal.place = refusal.place or _users_line(list(traceback.walk_tb(error.__traceback__))[::-1])
+    refusal.__cause__ = error
+    return refusal
+
+
+def reason_for(error: Exception, step: str, function: Any = None) -> str:
+    """`function` is the user's, whose first line is given if no better one is known."""
+    if isinstance(error, NotVectorizable) and not isinstance(error, Refused):
+        return str(error)
+    refusal, code = as_refusal(error), getattr(inspect.unwrap(function), "__code__", None)
+    place = refusal.place or (code and f"{code.co_filename}:{code.co_firstlineno}")
+    return f"{step} {refusal.does}{f', at {place}' if place else ''}{refusal.remedy and '; '}{refusal.remedy}"
+
+
+def _users_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The user's own code comes before a library of models."""
+    places = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in innermost_first
+        if (package := frame.f_globals.get("__name__", "").partition(".")[0]) not in _FRAMEWORKS
+        and package not in sys.stdlib_module_names
+    ]
+    return min(places, key=lambda place: place.startswith(_INSTALLED), default=None)

@@ -1,0 +1,65 @@
+"""Calls that would give another answer under vmap than in the loop, and raise no error there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_particles.runtime.pytorch import is_batched, physical
+from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.edits import tensors_in
+from lightning_particles.vmap.reasons import Refused
+
+# Like lowerings, these return NotImplemented for a call that may go ahead.
+REFUSALS: dict[Any, Callable[..., Any]] = {}
+_TENSOR: Any = Tensor
+
+
+def _refuse(does: str, remedy: str, *operators: Any, always: bool = False) -> None:
+    def refuse(level: Level, *args: Any, **kwargs: Any) -> Any:
+        if always or any(is_batched(each) for each in tensors_in((args, kwargs))):
+            raise Refused(does, remedy)
+        return NotImplemented
+
+    REFUSALS.update(dict.fromkeys(operators, refuse))
+
+
+_refuse(
+    "uses .grad",
+    "do that in on_after_backward",
+    *(_TENSOR.grad.__get__, _TENSOR.grad.__set__, _TENSOR.grad.__delete__, Tensor.retain_grad),
+)
+_refuse("calls backward", "return the loss", Tensor.backward, torch.autograd.backward, always=True)
+_refuse(
+    "registers a gradient hook",
+    "edit the gradient in on_after_backward",
+    *(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
+    always=True,
+)
+_refuse("assigns to .data", "use copy_ for a buffer, and a hook for a parameter", _TENSOR.data.__set__, always=True)
+_refuse(
+    "depends on a tensor's layout in memory",
+    "use reshape or contiguous without a test",
+    *(Tensor.stride, Tensor.is_contiguous, Tensor.storage_offset, Tensor.dim_order, Tensor.is_set_to),
+    *(Tensor.as_strided, Tensor.as_strided_, torch.as_strided, torch.as_strided_scatter, Tensor.as_strided_scatter),
+    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.resize_, Tensor.resize_as_, Tensor.set_),
+)
+_refuse("prints or formats a tensor", "log it", Tensor.__repr__, Tensor.__format__)
+
+
+def _grad_fn(level: Level, tensor: Tensor) -> Any:
+    if is_batched(tensor) and physical(tensor).grad_fn is not None:
+        raise Refused("uses .grad_fn", "test requires_grad")
+    return NotImplemented
+
+
+def _set_requires_grad(level: Level, tensor: Tensor, requires_grad: bool = True) -> Any:
+    if physical(tensor).requires_grad == requires_grad:
+        return tensor
+    what = "a parameter" if isinstance(tensor, nn.Parameter) else "a tensor"
+    raise Refused(f"sets requires_grad of {what}", "freeze and unfreeze in a hook such as on_train_epoch_start")
+
+
+REFUSALS[_TENSOR.grad_fn.__get__] = _grad_fn
+REFUSALS[Tensor.requires_grad_] = REFUSALS[_TENSOR.requires_grad.__set__] = _set_requires_grad
