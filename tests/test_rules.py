@@ -245,3 +245,47 @@ def test_batch_hooks_run_without_gradient_steps():
     swarm = SwarmModule(Counts(), 2, gradient=False, fitness=distance)
     trainer(max_steps=3).fit(swarm)
     assert swarm.particle(1).batches == 3
+
+
+def missed(module, batch):
+    return (module.x < 6).any().float()
+
+
+def plateau_run(rule, bounds, steps=60, resume=None):
+    configs = {"x": {"bounds": bounds}} if bounds else None
+    swarm, fit = (
+        SwarmModule(Bowl(), 12, rule=rule, gradient=False, fitness=missed, param_config=configs, seed=0),
+        trainer(max_steps=steps),
+    )
+    fit.fit(swarm, ckpt_path=resume)
+    fit.save_checkpoint("last.ckpt")
+    return particles(swarm), swarm.best_fitness
+
+
+@pytest.mark.parametrize("bounds", [(-2, 8), (0, torch.inf), None])
+@pytest.mark.parametrize("rule", [PSO(), PSO.classic(), PBT()], ids=["default", "classic", "PBT"])
+def test_a_swarm_without_gradients_leaves_a_plateau(rule, bounds):
+    assert plateau_run(rule, bounds)[1] == 0
+
+
+def test_a_plateau_is_explored_alike_on_two_ranks_and_after_a_resume():
+    expected = plateau_run(PSO(), None, 9)
+    (first, fitness), (second, _) = succeeding(2, plateau_run, PSO(), None, 9)
+    assert_same((first | second, fitness), expected)
+    plateau_run(PSO(), None, 5)
+    assert_same(plateau_run(PSO(), None, 9, "last.ckpt"), expected)
+
+
+def test_exploring_leaves_a_padding_row():
+    model = Bowl()
+    model.table = nn.Embedding(3, 2, padding_idx=1)
+    swarm = SwarmModule(model, 4, gradient=False, fitness=missed, seed=0)
+    trainer(max_steps=3).fit(swarm)
+    assert not any(state["table.weight"][1].any() for state in particles(swarm).values())
+
+
+@pytest.mark.parametrize("rule", [PullToBest(), PullToMean()])
+def test_a_rule_that_only_pulls_says_once_that_it_is_on_a_plateau(rule):
+    with pytest.warns(UserWarning, match="cannot leave such a plateau") as caught:
+        plateau_run(rule, None, 5)
+    assert sum("plateau" in str(each.message) for each in caught) == 1

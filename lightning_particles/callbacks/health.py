@@ -36,11 +36,11 @@ class Health:
             return
         if not _is_trained(species):
             # Without gradients, coming together is how a run ends. Only starting so is a fault.
-            if species.moves == 1 and not species.space.search and _is_one_point(before) and _is_one_point(after):
+            if species.moves == 1 and not species.space.search and _is_one_point(before):
                 self._warn(
                     "collapsed",
                     f"The swarm of {species.name!r} has collapsed: its particles start at one point, so the rule has "
-                    "nowhere to move them. Use init='perturb', or init='uniform' with bounds.",
+                    "no direction for them. Use init='perturb', or init='uniform' with bounds.",
                 )
         elif earlier is not None and earlier[1].names == before.names:
             way = before.length(before.centre - earlier[1].centre) / (species.moves - earlier[0])

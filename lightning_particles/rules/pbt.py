@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_particles.rules import plateau
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.schedule import Schedule, check_coefficient
 from lightning_particles.rules.view import SwarmView
@@ -26,6 +27,9 @@ class PBT(SwarmRule):
         check_coefficient("fraction", self.fraction, 1)
         check_coefficient("mutation", self.mutation)
 
+    def begin(self, swarm: SwarmView) -> None:
+        plateau.note_start(swarm)
+
     def move(self, swarm: SwarmView) -> None:
         size, fraction = len(swarm.cost), swarm.coefficient(self.fraction)
         losers = ~swarm.fittest(max(1, size - max(int(fraction * size), fraction > 0)))
@@ -37,3 +41,4 @@ class PBT(SwarmRule):
                 noise = 2 * swarm.uniform(block.name, block.position.shape[1:]) - 1
                 noise[~losers[swarm.rows]] = 0
                 block.position.add_(noise * (span * swarm.coefficient(self.mutation)))
+        plateau.explore(swarm)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import as_rows
+from lightning_particles.rules import plateau
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.schedule import Schedule, check_coefficient
 from lightning_particles.rules.view import Block, SwarmView
@@ -67,6 +68,7 @@ class PSO(SwarmRule):
 
     def begin(self, swarm: SwarmView) -> None:
         self._anchor(swarm)
+        plateau.note_start(swarm)
 
     def propose(self, swarm: SwarmView) -> list[Candidate]:
         blocks = self._weights(swarm)
@@ -105,6 +107,8 @@ class PSO(SwarmRule):
                 swarm.memory[f"momentum/{block.name}"] = momentum
         if swarm.proposals:
             self._anchor(swarm)
+        for block, explorers in plateau.explore(swarm):
+            swarm.state(f"velocity/{block.name}", block.position, 0)[explorers] = 0
 
     def _anchor(self, swarm: SwarmView) -> None:
         """Note where the mean is. Guessing it would save a collective, but let the pulls leak into the momentum."""

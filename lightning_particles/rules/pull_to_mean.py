@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lightning_particles.population.candidate import Candidate
+from lightning_particles.rules import plateau
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.schedule import Schedule, check_coefficient
 from lightning_particles.rules.view import SwarmView
@@ -21,6 +22,7 @@ class PullToMean(SwarmRule):
         return [swarm.mean()]
 
     def move(self, swarm: SwarmView) -> None:
+        plateau.warn_if_stuck(swarm, type(self).__name__)
         strength = swarm.coefficient(self.strength)
         for block in swarm.blocks:
             block.position.mul_(1 - strength).add_(strength * block.of(swarm.proposals[0]))
