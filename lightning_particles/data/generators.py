@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from logging import Logger
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_particles.population.keys import derive
+from lightning_particles.replica.seat import Seat
 from lightning_particles.runtime.lightning import Trainer
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_OPAQUE = (str, bytes, int, float, type(None), Tensor, np.ndarray, ModuleType, Logger, Trainer, random.SystemRandom)
+_OPAQUE = (str, bytes, int, float, type(None), Tensor, np.ndarray, ModuleType, Logger, random.SystemRandom)
+# Behind these lies the whole fit.
+_TRAINERS = (Trainer, Seat)
 # A longer container is taken for examples, and judged by its first item.
 _LONG = 64
 _DEEPEST = 40
@@ -42,7 +45,7 @@ class Generators:
 
     def _visit(self, parts: Iterable[Any], depth: int) -> None:
         for part in parts:
-            if isinstance(part, _OPAQUE) or id(part) in self._seen or depth > _DEEPEST:
+            if isinstance(part, _OPAQUE + _TRAINERS) or id(part) in self._seen or depth > _DEEPEST:
                 continue
             self._seen[id(part)] = part
             if isinstance(part, _KINDS):
@@ -108,12 +111,12 @@ def _members(part: Any) -> Iterable[Any]:
 
 def _globals(function: FunctionType) -> list[Any]:
     """The generators that a function names. Following its other globals would reach the whole program."""
-    names: list[str] = []
-    codes = [function.__code__]
-    for code in codes:
-        names += code.co_names
-        codes += [each for each in code.co_consts if isinstance(each, type(code))]
-    return [value for name in names if isinstance(value := function.__globals__.get(name), _KINDS)]
+    known = function.__globals__
+    return [known[name] for name in _names(function.__code__) if name in known and isinstance(known[name], _KINDS)]
+
+
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))]
 
 
 def _is_filled(cell: Any) -> bool:
