@@ -6,6 +6,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from lightning_particles import SwarmModule
+from lightning_particles.particles import ParamConfig, Species
+from lightning_particles.population.roles import Role
+from lightning_particles.population.start import scatter
+from lightning_particles.population.storage import Storage
 from tests.support.basics import Net, assert_same, built, loader, particles, val_loader
 from tests.support.ranks import succeeding, trainer
 
@@ -71,3 +75,14 @@ def test_a_reset_names_what_it_cannot_spread():
     with pytest.warns(UserWarning, match="leaves 'only_padding.weight' equal") as caught:
         trainer(max_steps=1).fit(SwarmModule(model, 3, init="reset"), loader(), val_loader())
     assert sum("init='reset'" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.parametrize("init", ["perturb", "reset"])
+def test_an_infinite_entry_stays_and_spoils_no_other(init):
+    layer = nn.Linear(3, 3, bias=False)
+    layer.weight.data[0, 1] = -torch.inf
+    storage = Storage(layer, {"weight": Role.OWN}, 3)
+    scatter(storage, Species(["weight"], [layer.weight.shape], [ParamConfig()]), init, range(3), 0, {"weight"}, 0)
+    weights = storage.stacked["weight"]
+    assert (weights[:, 0, 1] == -torch.inf).all() and weights.isfinite().sum() == 3 * 8
+    assert len(weights[:, 2, 2].unique()) == 3
