@@ -4,7 +4,7 @@ from lightning_particles.callbacks import SpeciesConfigLogger, SwarmMonitor
 from lightning_particles.particles import ParamConfig, Particle
 from lightning_particles.rules import PBT, PSO, PullToBest, PullToMean, Schedule, SwarmRule
 from lightning_particles.search.distributions import LogUniform, Uniform
-from lightning_particles.swarm.checkpoint import load_best
+from lightning_particles.swarm.best import load_best
 from lightning_particles.swarm.module import SwarmModule
 from lightning_particles.swarm.strategy import ParticleDDPStrategy
 

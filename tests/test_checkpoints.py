@@ -101,7 +101,7 @@ def rewritten(edit):
     [
         (lambda: Path("bad.ckpt").write_bytes(Path("last.ckpt").read_bytes()[:5000]), "is truncated or damaged"),
         (lambda: Path("bad.ckpt").touch(), "is truncated or damaged"),
-        (lambda: rewritten(lambda each: each["swarm"].update(format=2)), "has format 2.*upgrade"),
+        (lambda: rewritten(lambda each: each["swarm"].update(format=99)), "has format 99.*upgrade"),
         (lambda: rewritten(lambda each: each.pop("swarm")), "not written by a SwarmModule"),
     ],
 )

@@ -1,11 +1,11 @@
 """The best that an island has found. It is the same on every rank, and outlives a fit."""
 
-import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from lightning_particles.population.candidate import Candidate
+from lightning_particles.replica import attributes
 from lightning_particles.runtime.trees import on_cpu
 
 
@@ -15,23 +15,27 @@ class Champion:
 
     Attributes:
         best: The best candidate of the scheduled scorings.
-        leader: The best of the latest scoring. That may be one off the schedule, for a checkpoint or an early stop,
-            which must not steer a resumed run; so it is kept apart from `best`.
+        leader: The best of the latest scoring. That may be one off the schedule, at the end or for a checkpoint, which
+            must not steer a resumed run; so it is kept apart from `best`.
+        verdict: The result, where that is not the fitter of those two. A resumed run drops it.
     """
 
     best: Candidate | None = None
     leader: Candidate | None = None
+    verdict: Candidate | None = None
 
     @property
     def result(self) -> Candidate | None:
-        return fittest(self.best, self.leader)
+        return self.verdict or fittest(self.best, self.leader)
 
     def summary(self) -> dict[str, Any]:
         """Plain data. The face's frozen weights are not in it; they are in the state dict around it."""
         return {key: each and _saved(each) for key, each in vars(self).items()}
 
     def load_summary(self, summary: Mapping[str, Any]) -> None:
-        vars(self).update({key: summary[key] and Candidate(**on_cpu(summary[key], copy=True)) for key in vars(self)})
+        vars(self).update(
+            {key: summary.get(key) and Candidate(**on_cpu(summary[key], copy=True)) for key in vars(self)}
+        )
 
 
 def fittest(*candidates: Candidate | None) -> Any:
@@ -40,4 +44,4 @@ def fittest(*candidates: Candidate | None) -> Any:
 
 
 def _saved(candidate: Candidate) -> dict[str, Any]:
-    return on_cpu({field.name: copy.copy(getattr(candidate, field.name)) for field in fields(candidate)})
+    return on_cpu(vars(candidate) | {"attributes": attributes.only_plain(candidate.attributes)})

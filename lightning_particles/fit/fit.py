@@ -1,11 +1,11 @@
 """The algorithm: one fit on one rank, and the order of all its collectives."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,21 +14,25 @@ from lightning_particles.data.batches import Batches
 from lightning_particles.fit import plan, resume
 from lightning_particles.fit.champion import Champion, fittest
 from lightning_particles.fit.island import Island
+from lightning_particles.fit.mirror import Mirror
+from lightning_particles.fit.readers import find_readers, point_at_face
 from lightning_particles.fit.report import Report, SwarmObserver, log_scoring
 from lightning_particles.fit.resume import Saved
 from lightning_particles.fit.settings import Settings
+from lightning_particles.fit.start import Start, prepare
 from lightning_particles.fit.supply import Position, Supply
+from lightning_particles.fitness.batches import FitnessBatch
+from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive, seed_all
-from lightning_particles.population.roles import rest_untrained
-from lightning_particles.population.start import scatter
 from lightning_particles.replica.face import Face
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.heap import keep_freed_memory, return_freed_memory
-from lightning_particles.runtime.lightning import overrides
+from lightning_particles.runtime.lightning import overrides, rank_zero_warn
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.steps.logs import TrainingLog
 from lightning_particles.steps.stepper import Stepper
+
+_BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 
 
 class Fit:
@@ -45,15 +49,21 @@ class Fit:
     ) -> None:
         self.trainer, self.world, self.settings, self.supply = supply.trainer, supply.world, settings, supply
         self._champions, self._log = champions, TrainingLog(self.trainer, self.world)
-        keep_freed_memory(self.world.device.type)
         self.steppers = plan.steppers(faces, settings, supply, self._log)
+        self.mirrors = [Mirror(stepper) for stepper in self.steppers]
         self.islands: list[Island] = []
+        self._undo: list[Callable[[], None]] = []
+        self._readers_of: object = None
+        self._start: Start | None = None
         self.resume_point: Saved | None = None
         self.started = self._closing_epoch = False
         self._earlier: Saved | None = None
         self._batches: list[Batches] = []
-        # Whether the leaders come from the particles as they are now, and what tells one fitness from another.
-        self._fresh, self._fitness_digest, self._last_step = False, "", 0
+        # Whether the leaders come from the particles as they are now, and whether that scoring was on the schedule.
+        self._fresh = self._on_schedule = False
+        self._fitness_digest, self._last_step = "", 0
+        self._kept_files: set[tuple[str, str, str]] = set()
+        self._first_results: list[Candidate | None] = []
 
     def step(self, batch_idx: int) -> Tensor | None:
         """Take a gradient step with every particle, and return their mean loss."""
@@ -66,6 +76,9 @@ class Fit:
         loss = self._after("step")
         if not automatic:
             self._count_manual_steps()
+        if self._start:
+            self._take_back_noise(self._start)
+        self._follow("batch")
         return loss
 
     def swarm_step(self) -> None:
@@ -88,7 +101,9 @@ class Fit:
             stepper.agree_on_path()
         for island, own in zip(self.islands, scores, strict=True):
             island.agree(own, scheduled)
-        self._fresh = True
+        for mirror, island in zip(self.mirrors, self.islands, strict=True) if scheduled else ():
+            mirror.followed = island.leading
+        self._fresh, self._on_schedule = True, scheduled
         if all(island.view is None for island in self.islands):
             raise RuntimeError(self._obituary())
 
@@ -97,6 +112,7 @@ class Fit:
     def start_batch(self, batch: Any, batch_idx: int) -> bool:
         """Return whether a particle asked to skip the rest of the epoch."""
         self._batches = self.supply.take(batch, batch_idx)
+        self._take_changes("batch")
         if not self._overridden("on_train_batch_start"):
             return False
         self._batches = [own.apart(len(each.group)) for each, own in zip(self.steppers, self._batches, strict=True)]
@@ -105,17 +121,27 @@ class Fit:
 
     def end_batch(self, batch_idx: int) -> None:
         trainer, interval = self.trainer, self.settings.every_n_steps
+        self._take_changes("batch")
         self.call("on_train_batch_end", lambda each, batches, row: (each.output(row), batches.of(row), batch_idx))
         last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         total = trainer.fit_loop.total_batch_idx + 1
         self.supply.position = Position(trainer.current_epoch, batch_idx + 1, total, last, validated=False)
-        if trainer.global_step // interval > self._last_step // interval:
+        if due := trainer.global_step // interval > self._last_step // interval:
             self.swarm_step()
         self._last_step = trainer.global_step
+        if last or trainer.should_stop or trainer.global_step == trainer.max_steps:
+            self._follow("epoch")
+        elif due or self._overridden("on_train_batch_end"):
+            self._follow("batch")
+
+    def start_epoch(self) -> None:
+        self._find_readers()
+        self._hook("on_train_epoch_start")
 
     def end_epoch(self) -> None:
         trainer, position = self.trainer, self.supply.position
         whole = position.last or trainer.is_last_batch
+        self._take_changes("epoch")
         if not whole and self._overridden("on_train_epoch_end", "on_train_end", "on_fit_end"):
             self.resume_point = on_cpu(self.export(), copy=True)
         self.call("on_train_epoch_end")
@@ -123,6 +149,7 @@ class Fit:
             stepper.flush_metrics()
         self._log.close_epoch()
         self._log.flush()
+        self._follow("epoch")
         if whole:
             # Lightning would do this after its checkpoints are saved, and not at all in a resumed epoch.
             self._closing_epoch = True
@@ -137,11 +164,54 @@ class Fit:
             stepper.step_scheduler(position, metric)
 
     def refresh(self, scheduled: bool) -> None:
-        """Score the particles unless the leaders are up to date."""
+        """Bring the leaders and the bests up to date."""
         if not self._fresh:
             self.score(scheduled)
-        for island in self.islands if scheduled else ():
-            island.champion.best = island.champion.result
+        for island in self.islands:
+            if scheduled:
+                island.champion.best = fittest(island.champion.best, island.champion.leader)
+            island.recheck(scheduled)
+
+    @contextmanager
+    def refreshed(self) -> Iterator[None]:
+        """Bring them up to date for the block alone, so that saving a checkpoint changes nothing."""
+        owners = [*self.islands, *(island.champion for island in self.islands)]
+        earlier, flags = [dict(vars(each)) for each in owners], (self._fresh, self._on_schedule)
+        self.refresh(scheduled=False)
+        try:
+            yield
+        finally:
+            self._fresh, self._on_schedule = flags
+            for each, fields in zip(owners, earlier, strict=True):
+                vars(each).update(fields)
+
+    def is_monitored_save(self) -> bool:
+        """Whether a `ModelCheckpoint` has just entered the file that is being saved under one of the model's scores."""
+        earlier, self._kept_files = self._kept_files, lightning.monitored_files(self.trainer)
+        return any(not monitor.startswith("swarm/") for monitor, *_ in self._kept_files - earlier)
+
+    def start_validation(self) -> Face:
+        """Return the face to validate, which holds the overall leader."""
+        self._take_changes("always")
+        if not self.started:
+            return self.steppers[0].group.face
+        self.refresh(scheduled=lightning.validation_is_due(self.trainer))
+        self.supply.position.validated = True
+        return self._show_leader()
+
+    def end_validation(self, face: Face, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
+        if self.supply.resumed and self.trainer.sanity_checking:  # the checkpoint has what the first one did
+            for mirror in self.mirrors:
+                mirror.follow()
+            return
+        for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
+            if stepper.group.face is not face:
+                mirror.take_changes()
+            elif mirror.take_validation(batches):
+                self._after("validation")
+                mirror.follow()
+        if not self.supply.position.last:
+            self._follow("batch")
 
     def call(self, hook: str, arguments: Callable[[Stepper, Any, int], tuple[Any, ...]] = lambda *_: ()) -> list[Any]:
         """Call one of the user's hooks on every particle, and log what they logged."""
@@ -154,6 +224,13 @@ class Fit:
         self._after(hook)
         return results
 
+    def _hook(self, hook: str) -> None:
+        """Call a hook between batches, where callbacks may have come before and may come after."""
+        self._take_changes("epoch")
+        self.call(hook)
+        if self._overridden(hook):
+            self._follow("epoch")
+
     def stepper(self, species: str) -> Stepper:
         return next(each for each in self.steppers if each.name == species)
 
@@ -161,32 +238,34 @@ class Fit:
 
     def place(self, earlier: Saved | None) -> None:
         """Put the particles where a checkpoint or an earlier fit left them, or else at their starts."""
-        resumed = self.supply.resumed
+        resumed, settings = self.supply.resumed, self.settings
+        for mirror in self.mirrors:  # what callbacks did in their `on_fit_start`
+            mirror.take_changes()
+        self.call("on_fit_start")
         for stepper in self.steppers:
-            stepper.group.note_frozen()
-            if self.settings.gradient:
-                rest_untrained(stepper.group.face.table, stepper.group.face.trained_names())
+            prepare(stepper, settings.gradient)
         self._earlier = earlier if resumed or resume.can_continue(self.steppers, earlier) else None
         if not self._earlier and any(each.result for each in self._champions.values()) and self.world.rank == 0:
             console.info("The particles of the earlier fit are not all here, so new ones start around its best.")
-        for stepper in self.steppers:
-            group, first_index = stepper.group, stepper.shard.first_index
-            with stepper.as_particles():
-                if self._earlier:
-                    resume.restore_group(stepper, self._earlier, resumed)
-                else:
-                    table, trained = group.face.table, group.face.trained_names()
-                    scatter(group.storage, table, self.settings.init, group.indices, first_index, trained, group.seed)
-            if resumed and group.face.vectorized is False and self.settings.execution == "auto":
+        if not self._earlier:
+            self._start = Start(self.steppers, settings)
+        for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
+            if self._earlier:
+                resume.restore_group(stepper, mirror, self._earlier, resumed)
+            if resumed and stepper.group.face.vectorized is False and settings.execution == "auto":
                 stepper.loop("the checkpoint's run did", quietly=self.world.rank > 0)
             stepper.settle()
-        self._fresh = bool(resumed and earlier and earlier["fresh"])
+            mirror.follow()
+        self._fresh = self._on_schedule = bool(resumed and earlier and earlier["fresh"])
         self._reseed("start")
 
     def start(self) -> None:
         """Settle what the fitness is, and score the start unless a checkpoint has done that."""
         supply, earlier, self._earlier = self.supply, self._earlier, None
+        self._find_readers()
+        self._take_changes("always")
         self.call("on_train_start")
+        self._follow("always")
         batches, origin, self._fitness_digest = supply.fitness_batches()
         for stepper in self.steppers:
             scorer = plan.scorer(stepper, self.settings, batches, origin)
@@ -194,49 +273,108 @@ class Fit:
             self.islands.append(Island(stepper, stepper.shard, scorer, self._champions[stepper.name], self.settings))
             if earlier:
                 resume.restore_island(self.islands[-1], earlier, supply.resumed)
-        self._last_step = self.trainer.global_step
+        self._last_step, self._kept_files = self.trainer.global_step, lightning.monitored_files(self.trainer)
         if supply.resumed and earlier:
             resume.settle_trainer(self.trainer, earlier)
             if supply.feed is not None and supply.has_data and self.settings.gradient:
                 supply.feed.note_resume()
         if not (supply.resumed and earlier and earlier["fitness_digest"] == self._fitness_digest):
-            self._score_start()
+            if supply.resumed and self.world.rank == 0:
+                console.info("The fitness or its batches differ from the checkpoint's, so its best is scored again.")
+            self._score_anew()
+            self._report()
+        elif self._fresh and supply.position.last and supply.position.validated:
+            self._show_leader()
         self.started = True
         self._tell("on_swarm_start")
 
     def finish(self) -> None:
-        self.call("on_train_end")
+        self._hook("on_train_end")
         self.refresh(scheduled=False)
         if self.trainer.global_step % self.settings.every_n_steps or not self.settings.gradient:
             self._report()
+        for island, first in zip(self.islands, self._first_results if self.settings.gradient else (), strict=False):
+            leader = island.champion.leader
+            if (
+                island.champion.result is first
+                and leader
+                and first
+                and leader.cost - first.cost > 0.05 * abs(first.cost)
+            ):
+                rank_zero_warn(
+                    f"The best of {island.name!r} is still its start: training took {island.scorer.fitness.describe()} "
+                    f"from {island.sign * first.cost:.4g} to {island.sign * leader.cost:.4g}. If that is progress, "
+                    "pass the other mode=; otherwise lower the learning rate."
+                )
+
+    def end(self) -> None:
+        self._hook("on_fit_end")
 
     def export(self) -> Saved:
         """This rank's particles, and all that the ranks have in common, as plain data. Tensors may be views."""
         position = self.supply.position
         accumulating = not position.last and position.batch % self.trainer.accumulate_grad_batches != 0
         metrics = {name: each for name, each in lightning.latest_metrics(self.trainer).items() if torch.is_tensor(each)}
-        return resume.export(self.islands, accumulating) | {
+        return resume.export(self.islands, self.mirrors, accumulating) | {
             "seed": self.supply.seed,
             "position": asdict(position),
-            "fresh": self._fresh,
+            "fresh": self._fresh and self._on_schedule,
             "fitness_digest": self._fitness_digest,
             "metrics": on_cpu(metrics),
         }
 
     def close(self) -> None:
-        self.steppers, self.islands = [], []
-        return_freed_memory(self.world.device.type)
+        self.steppers, self.mirrors, self.islands = [], [], []
+        for undo in reversed(self._undo):
+            undo()
+        self._undo = []
 
-    def _score_start(self) -> None:
-        if self.supply.resumed and self.world.rank == 0:
-            console.info("The fitness or its batches differ from the checkpoint's, so its best is scored again.")
+    def _score_anew(self) -> None:
+        """Earlier scores no longer compare, and the rule begins."""
         for island in self.islands:
+            island.forget()
             island.rescore()
         self.score(scheduled=True)
-        self._report()
-        for island in self.islands:
-            if island.rule and island.view:
-                island.rule.begin(island.view)
+        self._first_results = [island.champion.result for island in self.islands]
+
+    def _take_back_noise(self, begun: Start) -> None:
+        self._start, restored = None, begun.take_back_noise()
+        for island, tensors in zip(self.islands, restored, strict=True):
+            if result := island.champion.result:
+                island.champion.verdict = replace(result, tensors=result.tensors | tensors) if tensors else None
+        if any(restored):
+            self._score_anew()
+            self._fresh = False
+
+    def _show_leader(self) -> Face:
+        leading = [each for each in zip(self.islands, self.mirrors, strict=True) if each[0].champion.leader]
+        island, mirror = min(leading, key=lambda each: fittest(each[0].champion.leader).cost)
+        mirror.show(fittest(island.champion.leader), island.leading)
+        return island.face
+
+    def _find_readers(self) -> None:
+        """Once for each loader, and again after the model has edited its surroundings."""
+        key = self.supply.feed, [each.surroundings_edited for each in self.steppers]
+        if key != self._readers_of:
+            self._readers_of, loader = key, getattr(self.supply.feed, "loader", None)
+            for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
+                trainer: Any = self.trainer
+                self._undo += point_at_face([loader, trainer.datamodule, *trainer.callbacks], stepper.group.face)
+                mirror.readers = find_readers(trainer, stepper.group.face, loader, self.world)
+
+    def _follow(self, when: Literal["batch", "epoch", "always"]) -> None:
+        """Bring the faces up to date, if anyone can tell at such a point."""
+        for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
+            readers = mirror.readers
+            if when == "always" or (readers.acts if when == "batch" else readers.each_epoch):
+                mirror.follow()
+            elif readers.each_batch and (not stepper.together or self._overridden(*_BATCH_HOOKS)):
+                mirror.follow(weights=False)
+
+    def _take_changes(self, when: Literal["batch", "epoch", "always"]) -> None:
+        for mirror in self.mirrors:
+            if when == "always" or (mirror.readers.acts if when == "batch" else mirror.readers.each_epoch):
+                self._fresh &= not mirror.take_changes()
 
     def _obituary(self) -> str:
         remedy, step = "check the model's start and the fitness", self.trainer.global_step
@@ -249,9 +387,24 @@ class Fit:
 
     def _after(self, purpose: str) -> Tensor | None:
         """The user's code has run on the particles."""
-        self._fresh, loss = False, self._log.flush()
+        self._fresh, (loss, news) = False, self._log.flush(any(each.group.news for each in self.steppers))
+        if news:
+            self._agree_on_news()
         self._reseed(purpose)
         return loss
+
+    def _agree_on_news(self) -> None:
+        admitting = [island for island in self.islands if island.admits_proposals]
+        for stepper in self.steppers:
+            stepper.agree_on_news()
+        # A best that no particle reached by training may break what the model turns out to maintain.
+        for island in (each for each in admitting if not each.admits_proposals):
+            best, unmoved = island.champion.best, f"particle {island.shard.first_index}"
+            begun = not self.supply.resumed and any(best is each for each in self._first_results)
+            if best and best.label != unmoved and (begun or not best.label.startswith("particle")):
+                island.champion.best = None
+                self.score(scheduled=True)
+                self._fresh = False
 
     def _reseed(self, purpose: str) -> None:
         """Leave a random state that is the same on every rank, for whatever Lightning runs next."""

@@ -52,8 +52,8 @@ def steppers(faces: Sequence[Face], settings: Settings, supply: Supply, log: Tra
         console.info(f"Population: {counts}; about {memory.format_bytes(needed)} a rank with optimizer and rule state.")
     result = []
     for face, roles, shard, space in plans:
-        face.start()
-        group = Group(face, roles, shard.indices, supply.seed)
+        face.enter_fit()
+        group = Group(face, roles, shard.indices, supply.seed, shard.first_index)
         if space.search:
             starts = space.starts(shard.total, derive(supply.seed, "rule", shard.first_index))
             group.storage.stacked[SEARCH] = starts[shard.span].to(world.device)
@@ -78,6 +78,11 @@ def scorer(stepper: Stepper, settings: Settings, batches: list[FitnessBatch], or
     low, high = ({path: at for each in samples.values() for path, at in each[end].items()} for end in range(2))
     result = Scorer(group.trainer, derive(group.seed, "fitness"), find, module, tensors, list(low), on_refusal)
     fitness = result.fitness
+    if fitness.usual_mode not in (None, settings.mode):
+        rank_zero_warn(
+            f"With mode={settings.mode!r} the swarm will {settings.mode}imise {fitness.describe()}, for which the "
+            f"other way is usually better. Unless you mean that, pass mode={fitness.usual_mode!r}."
+        )
     for name, ends in samples.items() if settings.gradient else ():
         if result.depends_on(*ends):
             rank_zero_warn(

@@ -26,8 +26,8 @@ class Report:
 
     @property
     def deaths(self) -> int:
-        """Between a scoring and its move: the restarts so far, and those that the move will make."""
-        return self._island.restarts + int(self.fitness.isnan().sum())
+        """The restarts so far, and those that the next move will make."""
+        return self._island.restarts + self._island.dead
 
     def fitness_now(self) -> Tensor:
         """Score every particle again, with no effect on the fit. This is collective."""

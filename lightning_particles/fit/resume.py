@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 from lightning_particles.fit.island import Island
+from lightning_particles.fit.mirror import Mirror
 from lightning_particles.fit.settings import Settings
 from lightning_particles.population.world import World
+from lightning_particles.replica import attributes
+from lightning_particles.replica.optimizers import load_optimizer
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.trees import on_cpu
@@ -16,11 +19,11 @@ from lightning_particles.steps.stepper import Stepper
 Saved = dict[str, Any]
 
 
-def export(islands: Sequence[Island], accumulating: bool) -> Saved:
+def export(islands: Sequence[Island], mirrors: Sequence[Mirror], accumulating: bool) -> Saved:
     """This rank's particles by global index, and what each species keeps beside them."""
     particles: dict[int, Saved] = {}
     species = {}
-    for island in islands:
+    for island, mirror in zip(islands, mirrors, strict=True):
         stepper, shared = island.stepper, island.stepper.shared_optimizer
         with stepper.as_particles():
             particles |= {index: island.read(row, accumulating) for row, index in enumerate(island.shard.indices)}
@@ -29,12 +32,24 @@ def export(islands: Sequence[Island], accumulating: bool) -> Saved:
             "searched": list(island.space.search),
             "moves": island.moves,
             "restarts": island.restarts,
+            "leading": island.leading,
+            "followed": mirror.followed,
+            "maintained": sorted(stepper.maintained),
+            "unbegun": island.unbegun,
             "memory": dict(island.memory),
             "shared": dict(island.group.storage.shared),
             "shared_optimizer": shared and shared.state_dict(),
             "schedule": stepper.shown.schedule_state(),
         }
     return {"particles": particles, "species": on_cpu(species)}
+
+
+def as_plain_data(state: Saved) -> Saved:
+    """Leave out the objects that only a running process can pass between copies."""
+    particles = state["particles"].items()
+    return state | {
+        "particles": {i: each | {"attributes": attributes.only_plain(each["attributes"])} for i, each in particles}
+    }
 
 
 def gather(state: Saved, world: World) -> Saved:
@@ -52,7 +67,7 @@ def gather(state: Saved, world: World) -> Saved:
     return state | {"particles": dict(sorted(particles.items()))}
 
 
-def check_resumable(state: Saved | None, settings: Settings) -> None:
+def resumable(state: Saved | None, settings: Settings) -> Saved:
     if state is None:
         raise ValueError(
             "The checkpoint holds the best model but no population, as with save_weights_only=True; "
@@ -69,6 +84,7 @@ def check_resumable(state: Saved | None, settings: Settings) -> None:
             raise ValueError(
                 f"The checkpoint searched {each['searched']}; pass search= with those names, in that order."
             )
+    return state
 
 
 def can_continue(steppers: Sequence[Stepper], state: Saved | None) -> bool:
@@ -86,23 +102,41 @@ def can_continue(steppers: Sequence[Stepper], state: Saved | None) -> bool:
 
 
 @torch.no_grad()
-def restore_group(stepper: Stepper, state: Saved, resumed: bool) -> None:
-    """As in plain Lightning, only a resume also brings back the optimizers. Call this inside `as_particles`."""
+def restore_group(stepper: Stepper, mirror: Mirror, state: Saved, resumed: bool) -> None:
+    """As in plain Lightning, only a resume also brings back the optimizers."""
     saved, group = state["species"][stepper.name], stepper.group
-    for row, index in enumerate(group.indices):
-        group.write(row, state["particles"][index], with_optimizers=resumed)
-    for name, tensor in group.storage.shared.items():
-        tensor.copy_(saved["shared"][name])
-    if resumed:
-        stepper.shown.load_schedule_state(saved["schedule"])
-        if stepper.shared_optimizer:
-            stepper.shared_optimizer.load_state_dict(on_cpu(saved["shared_optimizer"], copy=True))
+    stored = (
+        saved["shared"].keys(),
+        next((state["particles"][index]["tensors"].keys() for index in group.indices), None),
+    )
+    changed = (stored[0] ^ group.storage.shared.keys()) | (
+        stored[1] ^ group.storage.stacked.keys() if stored[1] else set()
+    )
+    if resumed and changed:
+        raise ValueError(
+            f"{min(changed)!r} is stored otherwise than in the checkpoint, since param_config or requires_grad changed "
+            "whether each particle has its own; resume as before, or start a new fit from load_best(path, model)."
+        )
+    mirror.followed, stepper.maintained = saved["followed"], set(saved["maintained"])
+    with stepper.as_particles():
+        for row, index in enumerate(group.indices):
+            group.write(row, state["particles"][index], with_optimizers=resumed)
+        for name, tensor in group.storage.shared.items():
+            tensor.copy_(saved["shared"][name])
+        if resumed:
+            stepper.shown.load_schedule_state(saved["schedule"])
+    if resumed and stepper.shared_optimizer:
+        load_optimizer(stepper.shared_optimizer, saved["shared_optimizer"])
 
 
 def restore_island(island: Island, state: Saved, resumed: bool) -> None:
     saved = state["species"][island.name]
     island.moves, island.restarts = saved["moves"], saved["restarts"]
     if resumed:
+        champion = island.champion
+        # A scoring off the schedule was for the checkpoint alone.
+        champion.verdict, champion.leader = None, champion.leader if state["fresh"] or not champion.best else None
+        island.leading, island.unbegun = saved["leading"], saved["unbegun"]
         island.memory.update({name: each.to(island.world.device, copy=True) for name, each in saved["memory"].items()})
         for row, index in enumerate(island.shard.indices):
             island.write_rule_state(row, state["particles"][index]["rule"])

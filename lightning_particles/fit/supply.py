@@ -14,6 +14,7 @@ from lightning_particles.fitness.batches import FitnessBatch, digest, prepared, 
 from lightning_particles.population.keys import derive, keyed
 from lightning_particles.population.shard import split
 from lightning_particles.population.world import World
+from lightning_particles.replica import attributes
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, Trainer, overrides
 
@@ -70,7 +71,8 @@ class Supply:
         self.feed = Feed(trainer, loader, self.seed, streams, self._start, transforms, settings.fitness_batches)
         if self.has_data and not self._validates() and self._training_sample is None:
             # Now, since Lightning is about to start reading the loader, and a second reader would disturb it.
-            self._training_sample = self.feed.sample()
+            with attributes.unchanged(self._module):
+                self._training_sample = self.feed.sample()
         return self.feed
 
     def take(self, batch: Any, batch_idx: int) -> list[Batches]:
@@ -112,7 +114,8 @@ class Supply:
             return ([FitnessBatch(None)], "") if sample is None else (prepared(trainer, sample), "training")
         with as_only_rank(trainer):
             loaders = lightning.validation_source(trainer).dataloader()
-        batches = validation_batches(trainer, loaders, self._settings.fitness_batches)
+        with attributes.unchanged(self._module):
+            batches = validation_batches(trainer, loaders, self._settings.fitness_batches)
         if not batches:
             raise ValueError("The validation loader is empty; give it data, or leave it out to score on training data.")
         return batches, "validation"

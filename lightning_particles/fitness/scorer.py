@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from lightning_particles.fitness.sources import Fitness
 from lightning_particles.population.keys import keyed
 from lightning_particles.population.storage import is_inexact, stand_ins
 from lightning_particles.replica import attributes
-from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.optimizers import Optimization, load_optimizer
 from lightning_particles.replica.seat import Seat, plain_copy
 from lightning_particles.replica.state import State
 from lightning_particles.runtime.lightning import LightningModule, Trainer
@@ -35,6 +35,10 @@ class Scorer:
         module: The model, of which `tensors` are those in which rows differ.
         searched: The attributes in which rows that are scored together may differ.
         on_refusal: Is told, once, why rows cannot be scored together.
+
+    Attributes:
+        errors: What the rows of the latest `score` raised. They scored NaN.
+        reads_optimizer: Whether evaluation uses a custom optimizer, whose state only a particle has.
     """
 
     def __init__(
@@ -50,6 +54,8 @@ class Scorer:
         self._trainer, self._key, self._device = trainer, key, trainer.strategy.root_device
         self._module, self._tensors, self._on_refusal = module, tensors, on_refusal
         self._searched, self._refused = searched, False
+        self.errors: dict[int, Exception] = {}
+        self.reads_optimizer = False
         self.fitness: Fitness = self._one(find, module, tensors, {})
 
     def score(
@@ -60,13 +66,18 @@ class Scorer:
         together: bool,
     ) -> Tensor:
         """The fitness of each module with its row of `stacked` and its changes of attributes, in float64 on the CPU."""
+        self.errors = {}
         if modules and together:
             with self._unless_refused() as allowed:
                 if allowed:
                     return self._many(modules[0], stacked, changes)
-        rows = enumerate(zip(modules, changes, strict=True))
-        scores = [self._one(self.fitness, each, _row(stacked, row), own) for row, (each, own) in rows]
-        return torch.stack(scores).cpu().double() if scores else torch.zeros(0, dtype=torch.float64)
+        scores = torch.full((len(modules),), math.nan, dtype=torch.float64)
+        for row, (module, own) in enumerate(zip(modules, changes, strict=True)):
+            try:
+                scores[row] = self._one(self.fitness, module, _row(stacked, row), own).cpu()
+            except Exception as error:
+                self.errors[row] = error
+        return scores
 
     def depends_on(self, one: Changes, other: Changes) -> bool:
         first, second = (self._one(self.fitness, self._module, self._tensors, each) for each in (one, other))
@@ -124,10 +135,19 @@ class Scorer:
         module = plain_copy(source, stand_ins(source, tensors))
         State(attributes=changes).write(module)
         _reset_metrics(module)
-        seat = Seat(self._trainer, module.eval(), speaks=False, optimization=Optimization.of, rehearsal=True)
-        seat.training, seat.validating, seat.evaluating = False, True, True
-        with keyed(self._key, self._device), alone(self._trainer), torch.no_grad():
+        seat = Seat(self._trainer, module.eval(), False, partial(self._optimization_like, source), rehearsal=True)
+        turn = seat.turn("validation_step or a validation hook", watch_files=self._trainer.is_global_zero)
+        with keyed(self._key, self._device), alone(self._trainer), torch.no_grad(), seat.unheard(validating=True), turn:
             yield seat
+
+    def _optimization_like(self, source: Any, module: LightningModule) -> Optimization:
+        """For hooks that ask for the optimizers, as those of a schedule-free one do to swap in its averaged weights."""
+        own, theirs = Optimization.of(module), source.trainer.optimization
+        if theirs.is_custom:
+            self.reads_optimizer = True
+            for optimizer, other in zip(own.optimizers, theirs.optimizers, strict=True):
+                load_optimizer(optimizer, other.state_dict())
+        return own
 
 
 def _row(stacked: Mapping[str, Tensor], row: int) -> dict[str, Tensor]:

@@ -1,14 +1,16 @@
 """Where the fitness comes from: a function, a logged name or a loss."""
 
 import difflib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from lightning_particles.fitness.batches import FitnessBatch
+from lightning_particles.replica import attributes
 from lightning_particles.replica.seat import Entry, Seat
 from lightning_particles.runtime.lightning import (
     LightningModule,
@@ -21,6 +23,10 @@ from lightning_particles.vmap.metrics import metric_at
 
 FitnessFunction = Callable[[Any, Any], Any]
 _DEFAULT_NAMES = ("val_loss", "val/loss")
+_LOSSES = {"loss", "error", "err", "mse", "mae", "rmse", "mape", "nll", "perplexity", "ppl", "wer", "cer", "fid"}
+_SCORES = {"acc", "accuracy", "f1", "auc", "auroc", "auprc", "precision", "recall", "iou", "miou", "dice", "r2", "map"}
+_SCORES |= {"ndcg", "mrr", "mcc", "kappa", "psnr", "ssim", "bleu", "rouge", "reward", "return", "pearson", "spearman"}
+_TURNED = {"neg", "negative", "minus", "inv", "inverse", "gap"}
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": torch.max, "min": torch.min}
 
 
@@ -32,6 +38,7 @@ class Fitness:
     batches: list[FitnessBatch]
     name: str = ""
     function: FitnessFunction | None = None
+    usual_mode: str | None = None
 
     def describe(self) -> str:
         if self.source == "function":
@@ -40,12 +47,12 @@ class Fitness:
 
     def __call__(self, module: LightningModule, seat: Seat) -> Tensor:
         if self.source in ("step log", "epoch log"):
-            logs, _ = _validate(module, seat, self.batches, epoch_end=self.source == "epoch log")
+            logs, _ = validate(module, seat, self.batches, epoch_end=self.source == "epoch log")
             if self.name not in logs:
                 raise RuntimeError(f"The model stopped logging the fitness {self.name!r}; log it in every validation.")
             return _reduce(logs[self.name], module)
         if self.source == "validation loss":
-            values = _validate(module, seat, self.batches, epoch_end=False)[1]
+            values = validate(module, seat, self.batches, epoch_end=False)[1]
         else:
             values = [self._value(module, seat, batch) for batch in self.batches]
         pairs = [(value, batch.size) for value, batch in zip(values, self.batches, strict=True) if value is not None]
@@ -72,13 +79,14 @@ def resolve(
     """
     first = [batch for batch in batches if not batch.loader]
     if callable(wanted):
-        return Fitness("function", first, function=wanted)
+        return Fitness("function", first, function=wanted, usual_mode=_direction(getattr(wanted, "__name__", ""), None))
     logged: list[str] = []
     if overrides(module, "validation_step") and (validated or wanted):
-        logs, losses = _validate(module, seat, batches, epoch_end=False)
+        logs, losses = validate(module, seat, batches, epoch_end=False)
         if name := _find(wanted, logs):
             loaders = {batch.loader for _, batch in logs[name] if batch}
-            return Fitness("step log", [batch for batch in batches if batch.loader in loaders], name)
+            used = [batch for batch in batches if batch.loader in loaders]
+            return Fitness("step log", used, name, None, _direction(name, logs[name][0][0]))
         try:
             _close_epoch(module, seat, logs)
         except Exception as error:
@@ -87,8 +95,8 @@ def resolve(
                 error.add_note(f"Raised while looking for fitness={wanted!r}; validation_step logs {list(logs)}.")
                 raise
         if name := _find(wanted, logs):
-            return Fitness("epoch log", batches, name)
-        if wanted is None and isinstance(losses[0], Tensor) and losses[0].numel() == 1:
+            return Fitness("epoch log", batches, name, None, _direction(name, logs[name][0][0]))
+        if wanted is None and isinstance(losses[0], Tensor) and losses[0].numel() == 1 and not _is_score(losses, logs):
             return Fitness("validation loss", first)
         logged = list(logs)
     if wanted is not None:
@@ -108,7 +116,7 @@ def resolve(
 Logs = dict[str, list[tuple[Entry, FitnessBatch | None]]]
 
 
-def _validate(module: Any, seat: Seat, batches: list[FitnessBatch], epoch_end: bool) -> tuple[Logs, list[Any]]:
+def validate(module: Any, seat: Seat, batches: Iterable[FitnessBatch], epoch_end: bool) -> tuple[Logs, list[Any]]:
     """Run the validation hooks as Lightning would. Those at the end, which may plot or save, only if asked."""
     logs: Logs = {}
     losses, passes_index = [], takes_batch_idx(module.validation_step)
@@ -127,7 +135,7 @@ def _validate(module: Any, seat: Seat, batches: list[FitnessBatch], epoch_end: b
             suffix = (
                 f"/dataloader_idx_{batch.loader}" if loader and entry.options.get("add_dataloader_idx", True) else ""
             )
-            logs.setdefault(entry.name + suffix, []).append((entry, batch))
+            logs.setdefault(entry.name + suffix, []).append((entry, replace(batch, data=None)))
     if epoch_end:
         _close_epoch(module, seat, logs)
     return logs, losses
@@ -137,6 +145,26 @@ def _close_epoch(module: Any, seat: Seat, logs: Logs) -> None:
     module.on_validation_epoch_end()
     for entry in seat.take_entries():
         logs.setdefault(entry.name, []).append((entry, None))
+
+
+def _is_score(returned: list[Any], logs: Logs) -> bool:
+    """Whether what `validation_step` returns is something like an accuracy, going by what it is logged as."""
+    return any(
+        _direction(name, records[0][0]) == "max"
+        and attributes.same([entry.value for entry, _ in records], returned[: len(records)])
+        for name, records in logs.items()
+    )
+
+
+def _direction(name: str, entry: Entry | None) -> str | None:
+    """The `mode` that suits a logged value, where its metric or its name tells."""
+    higher = getattr(entry and entry.metric, "higher_is_better", None)
+    if higher is not None:
+        return "max" if higher else "min"
+    words = set(re.findall("f1|r2|[a-z]+", name.lower()))
+    if words & _TURNED:
+        return None
+    return "min" if words & _LOSSES else "max" if words & _SCORES else None
 
 
 def _find(wanted: str | None, logs: Logs) -> str | None:

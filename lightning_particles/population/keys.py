@@ -41,12 +41,12 @@ def seed_all(key: int, device: torch.device, torch_key: int | None = None) -> No
 
 
 @contextmanager
-def keyed(key: int, device: torch.device) -> Iterator[None]:
-    """Seed everything for the block, and put the earlier states back afterwards."""
+def kept_random_state(device: torch.device) -> Iterator[None]:
+    """Put the global generators back after the block."""
     generators = default_generators(device)
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_states = [generator.get_state() for generator in generators]
-    seed_all(key, device)
+    mps_state = torch.mps.get_rng_state() if device.type == "mps" else None
     try:
         yield
     finally:
@@ -54,6 +54,16 @@ def keyed(key: int, device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
         for generator, state in zip(generators, torch_states, strict=True):
             generator.set_state(state)
+        if mps_state is not None:
+            torch.mps.set_rng_state(mps_state)
+
+
+@contextmanager
+def keyed(key: int, device: torch.device) -> Iterator[None]:
+    """Seed everything for the block, and put the earlier states back afterwards."""
+    with kept_random_state(device):
+        seed_all(key, device)
+        yield
 
 
 def uniform_rows(key: int, rows: range, total: int, shape: Sequence[int], device: torch.device) -> Tensor:

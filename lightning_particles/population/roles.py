@@ -25,7 +25,7 @@ def assign_roles(table: Species, module: nn.Module) -> dict[str, Role]:
     roles = {}
     for (name, parameter), config in zip(module.named_parameters(), table.configs, strict=True):
         if not parameter.requires_grad:
-            if _unconfigured(config):
+            if unconfigured(config):
                 config.operational = False
             if "clone" not in config.explicit and not config.operational:
                 config.clone = False
@@ -41,11 +41,11 @@ def assign_roles(table: Species, module: nn.Module) -> dict[str, Role]:
 def rest_untrained(table: Species, trained: Collection[str]) -> None:
     """Leaving a parameter out of the optimizer freezes it, so the swarm moves it only if somebody asked for that."""
     for name, config in zip(table.names, table.configs, strict=True):
-        if name not in trained and _unconfigured(config):
+        if name not in trained and unconfigured(config):
             config.operational, config.clone = False, True  # it is already stored for each particle
 
 
-def _unconfigured(config: ParamConfig) -> bool:
+def unconfigured(config: ParamConfig) -> bool:
     return "operational" not in config.explicit and config.bounds is None
 
 

@@ -1,33 +1,35 @@
 """The Python state of a module: whatever it keeps beside parameters, buffers and metrics."""
 
-import logging
+import functools
+import gc
 import operator
-from collections import deque
+import random
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from enum import Enum
-from types import ModuleType
+from functools import cached_property
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection
 
 from lightning_particles.particles.internals import is_compile_wrapper
 from lightning_particles.particles.species import ROOT_IDS, TABLE
+from lightning_particles.population.storage import named_tensors
+from lightning_particles.replica.packing import ABSENT, SERVICES, Packed, pack, unpack
 from lightning_particles.runtime import lightning, pytorch
-from lightning_particles.runtime.lightning import LightningDataModule, Logger, Trainer
+from lightning_particles.runtime.lightning import LightningModule
 
 _SKIPPED = (lightning.FRAMEWORK_ATTRIBUTES - {"training"}) | {"log", TABLE, ROOT_IDS}
-_FOREIGN = (
-    *(Tensor, Dataset, DataLoader, LightningDataModule, Trainer, Logger, logging.Logger),
-    *(Optimizer, LRScheduler, ModuleType, Enum, type),
-)
+# These have a __dict__, but their state is elsewhere.
+_OPAQUE = (*SERVICES, Tensor, Enum, type, random.Random, functools.partial, nn.Module, Mapping, list, tuple)
 SCALARS = (bool, int, float, str, type(None))
 DEPTH = 4
+_CHILDREN = "_modules"
 
 
 def plain(value: Any) -> Any:
@@ -59,6 +61,8 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
         return bool(a == b or (a != a and b != b))
     if type(a) is not type(b):
         return False
+    if isinstance(a, Packed):
+        return a.kind == b.kind and (a.kind is not None or a.data == b.data)
     if depth and isinstance(a, Mapping):
         return a.keys() == b.keys() and all(same(a[key], b[key], depth - 1) for key in a)
     if depth and isinstance(a, list | tuple | deque):
@@ -99,15 +103,46 @@ def values(module: nn.Module) -> dict[str, Any]:
 
 
 def changes(module: nn.Module, baseline: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of the plain attributes that differ from the baseline; of all of them, for an empty baseline."""
-    changed = {}
-    for path, value in values(module).items():
-        if path not in baseline or not same(value, baseline[path]):
-            try:
-                changed[path] = plain(value)
-            except TypeError:
-                continue
-    return changed
+    """Copies of the attributes that differ from the baseline; of all of them, for an empty baseline.
+
+    What is not plain data comes `Packed`.
+    """
+    parts, changed = _Parts(module), {}
+    live = entries(module)
+    for path, value in live.items():
+        old = baseline.get(path, ABSENT)
+        if type(old) is not Packed and same(value, old):
+            continue
+        if (kind := _kind(value)) is not None:
+            if not same(Packed(None, kind), old):
+                changed[path] = Packed(parts.pack(value, path), kind)
+            continue
+        try:
+            changed[path] = plain(value)
+        except TypeError:
+            if not same(packed := Packed(parts.pack(value, path)), old):
+                changed[path] = packed
+    return changed | {path: ABSENT for path in baseline.keys() - live.keys() if baseline[path] is not ABSENT}
+
+
+@contextmanager
+def unchanged(module: LightningModule) -> Iterator[None]:
+    """Undo what the block does to the module's attributes."""
+    before, own = changes(module, {}), {id(value) for value in entries(module).values()}
+    yield
+    assign(module, {path: before.get(path, ABSENT) for path in changes(module, before)}, module.device, own)
+
+
+def entries(module: nn.Module) -> dict[str, Any]:
+    """The `values`, and the layers and helper objects that hold them."""
+    found = {path: part for path, part in module.named_modules(remove_duplicate=False) if path}
+    for prefix, holder in holders(module).items():
+        found |= {prefix + key: value for key, value in own_items(holder) if key != lightning.HPARAMS}
+    return found
+
+
+def only_plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: value for path, value in attributes.items() if not isinstance(value, Packed)}
 
 
 def without_modes(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,15 +150,96 @@ def without_modes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {path: value for path, value in attributes.items() if path.rpartition(".")[2] != "training"}
 
 
-def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.device) -> None:
-    """Set copies of plain attributes. A tensor goes where the one that it replaces was, else to `device`."""
-    tables = holders(module) if attributes else {}
-    for path, value in attributes.items():
-        prefix, dot, key = path.rpartition(".")
-        holder = tables.get(prefix + dot)
-        if holder is not None and not (key in holder and same(holder[key], value)):
-            target = holder[key].device if isinstance(holder.get(key), Tensor) else device
-            holder[key] = pytorch.tree_map_only(Tensor, operator.methodcaller("to", target), plain(value))
+def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.device, own: Collection[int] = ()) -> None:
+    """Set copies of attributes. A tensor goes where the one that it replaces was, else to `device`.
+
+    Containers are filled in place, for the sake of whatever else holds them. So are the arrays and tensors whose ids
+    are in `own`; any other may be a view of the user's data.
+    """
+    if not attributes:
+        return
+    parts, tables = _Parts(module), holders(module)
+    uses = Counter(id(value) for holder in tables.values() for value in holder.values())
+    # Holders first, since the other paths may lie within them.
+    for path in sorted(attributes, key=lambda path: (getattr(attributes[path], "kind", None) is None, len(path))):
+        value, (prefix, dot, key) = attributes[path], path.rpartition(".")
+        if (holder := tables.get(prefix + dot)) is None:
+            continue
+        children = holder.get(_CHILDREN, {})
+        old = children.get(key, holder.get(key, ABSENT))
+        if not isinstance(value, Packed):
+            if same(old, value):
+                continue
+            target = old.device if isinstance(old, Tensor) else device
+            new = pytorch.tree_map_only(Tensor, operator.methodcaller("to", target), plain(value))
+        elif value is ABSENT:
+            new = ABSENT
+        elif value.data is None or (value.kind is not None and value.kind == _kind(old)):
+            continue
+        else:
+            new = unpack(value.data, parts.named, device)
+        aliased = uses[id(old)] > 1 and any(
+            other is old and not same(attributes.get(name, ABSENT), value) for name, other in entries(module).items()
+        )
+        if aliased or not _filled(old, new, id(old) in own):
+            table = children if isinstance(new, nn.Module) and _CHILDREN in holder else holder
+            for each in (children, holder):
+                if each is not table or new is ABSENT:
+                    each.pop(key, None)
+            if new is not ABSENT:
+                table[key] = new
+            if _kind(new) is not None:
+                tables = holders(module)
+
+
+def refill(container: Any, items: Any) -> None:
+    container.clear()
+    container.extend(items) if isinstance(container, list | deque) else container.update(items)
+
+
+def _filled(old: Any, new: Any, arrays_too: bool) -> bool:
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, list | deque | dict | set) and getattr(old, "maxlen", 0) == getattr(new, "maxlen", 0):
+        refill(old, new)
+        return True
+    if arrays_too and isinstance(old, Tensor | np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
+        with suppress(RuntimeError, ValueError):  # expanded or read-only
+            old[...] = new
+            return True
+    return False
+
+
+def _kind(value: Any) -> object:
+    if isinstance(value, FunctionType):
+        held = [each for each in gc.get_referents(*value.__closure__ or ()) if type(each) in SCALARS]
+        return value.__qualname__, value.__code__.co_firstlineno, *held
+    return type(value).__qualname__ if isinstance(value, nn.Module) or is_record(value) else None
+
+
+class _Parts:
+    """A module's layers and tensors, to which a packed value refers by name."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    @cached_property
+    def _by_name(self) -> dict[str, Any]:
+        return dict((*self._module.named_modules(), *named_tensors(self._module)))
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        return {id(part): name for name, part in self._by_name.items()}
+
+    def named(self, name: str) -> Any:
+        return self._by_name[name]
+
+    def pack(self, value: Any, path: str) -> bytes | None:
+        if not isinstance(value, nn.Module):
+            return pack(value, self._names)
+        if any(True for _ in named_tensors(value)):  # the storage fixes such a layer
+            return None
+        return pack(value, {key: name for key, name in self._names.items() if not f"{name}.".startswith(f"{path}.")})
 
 
 def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None:
@@ -144,12 +260,12 @@ def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def own_items(holder: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    skipped = _SKIPPED if "_modules" in holder else ()
+    skipped = _SKIPPED if _CHILDREN in holder else ()
     return ((key, value) for key, value in holder.items() if isinstance(key, str) and key not in skipped)
 
 
 def is_record(value: Any) -> bool:
     """Whether this is an ordinary helper object, whose fields are part of the model's state."""
-    if isinstance(value, (*_FOREIGN, nn.Module, Mapping, list)) or not hasattr(value, "__dict__"):
+    if isinstance(value, _OPAQUE) or not hasattr(value, "__dict__"):
         return False
     return not hasattr(value, "__code__") and not hasattr(value, "__wrapped__")

@@ -2,25 +2,28 @@
 
 import weakref
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from lightning_particles.particles import Species, share_table
-from lightning_particles.particles.species import describe, difference
+from lightning_particles.particles.species import as_written, describe
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.replica.seat import plain_copy
+from lightning_particles.replica.packing import ABSENT
+from lightning_particles.replica.seat import plain_copy, unseat
 from lightning_particles.replica.state import State
 from lightning_particles.replica.table import SwarmSpecies, check_structure
 from lightning_particles.runtime.lightning import LightningModule, overrides
 
 
 class Face:
-    """A group's one registered module. It takes no steps: it validates, tests and predicts with a candidate's weights.
+    """A group's one registered module. It takes no steps, and runs all else with the state that it is shown.
 
     Attributes:
+        baseline: During a fit, its state when it last agreed with the particles.
         vectorized: Whether the group's particles ran together in the latest fit.
     """
 
@@ -31,8 +34,12 @@ class Face:
         self.table.modules = weakref.ref(self.module), weakref.ref(model)
         self.vectorized: bool | None = None
         self._start: Mapping[str, Any] | None = None
-        self._shown: Candidate | None = None
-        self._touched: set[str] = set()
+        self.baseline = State()
+        self._result: Candidate | None = None
+        # The paths at which it differs from the start, and the objects with which it entered the fit.
+        self._held: set[str] = set()
+        self._own: dict[int, Any] = {}
+        self._trainable: set[str] = set()
         share_table(self.module, self.table)
 
     @property
@@ -44,45 +51,63 @@ class Face:
     def builds_late(self) -> bool:
         return overrides(self.module, "setup") or overrides(self.module, "configure_model")
 
-    def trained_names(self) -> set[str]:
-        """The parameters that gradient steps move."""
-        optimized = {id(each) for group in self.optimization.groups for each in group["params"]}
-        return {name for name, each in self.module.named_parameters() if id(each) in optimized and each.requires_grad}
-
     def follow_structure(self) -> None:
         """Extend the table to layers that `setup` or `configure_model` built."""
-        if difference(self.table, describe(self.module)):
+        now = describe(self.module)
+        if (now.names, now.shapes, now.aliases) != (self.table.names, self.table.shapes, self.table.aliases):
             new = Species.from_module(self.module)
-            old = dict(zip(self.table.names, self.table.configs, strict=True))
-            new.configs = [old.get(name, config) for name, config in zip(new.names, new.configs, strict=True)]
+            old = dict(zip(map(as_written, self.table.names), self.table.configs, strict=True))
+            new.configs = [
+                old.get(as_written(name), config) for name, config in zip(new.names, new.configs, strict=True)
+            ]
             vars(self.table).update(vars(new))
             share_table(self.module, self.table)
 
     def start(self) -> Mapping[str, Any]:
         """The attributes before any training, against which candidates record theirs."""
         if self._start is None:
-            self._start = State.difference(self.module, {}).attributes
+            self._start = attributes.changes(self.module, {})
         return self._start
 
-    def show(self, candidate: Candidate | None) -> None:
-        if candidate is not None and candidate is not self._shown:
+    def show_result(self, candidate: Candidate | None) -> None:
+        """Outside a fit. What else was set on the face since then stays."""
+        if candidate is not None and candidate is not self._result:
             State(candidate.tensors, self.attributes_for(candidate.attributes)).write(self.module)
-            self._shown, self._touched = candidate, set(candidate.attributes)
+            self._result, self._held = candidate, set(candidate.attributes)
+
+    def show(self, state: State) -> None:
+        """During a fit: take on a particle's state, and measure changes from there."""
+        whole = replace(state, attributes=self.attributes_for(state.attributes))
+        whole.write(self.module, self.optimization, self._own)
+        self.mark(state.tensors)
+
+    def mark(self, tensors: Mapping[str, Tensor]) -> None:
+        """Make the state as it is the baseline. `tensors` are copies of those that changed since the last one."""
+        now, start = State.read(self.module, self.start(), self.optimization), self.start()
+        self.baseline = replace(
+            now, tensors={**self.baseline.tensors, **tensors}, attributes={**start, **now.attributes}
+        )
+        self._result, self._held = None, set(now.attributes)
 
     def changes(self) -> State:
-        """What the face's own hooks changed since a candidate was shown."""
-        expected = {**self.start(), **(self._shown.attributes if self._shown else {})}
-        changes = attributes.without_modes(State.difference(self.module, expected).attributes)
-        self._touched |= changes.keys()
-        return State(attributes=changes)
-
-    def forget_shown(self) -> None:
-        self._shown = None
+        return self.baseline.difference(self.module, self.optimization)
 
     def attributes_for(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """What to assign to the face, or a copy of it, to give it these changes and no others."""
         start = self.start()
-        return attributes.without_modes({path: start[path] for path in self._touched & start.keys()} | dict(changes))
+        return attributes.without_modes({path: start.get(path, ABSENT) for path in self._held} | dict(changes))
+
+    def enter_fit(self) -> None:
+        self._trainable = {name for name, each in self.module.named_parameters() if each.requires_grad}
+        self._own = {id(value): value for value in attributes.entries(self.module).values()}
+        self.start()
+
+    def leave_fit(self) -> None:
+        """What hooks froze is the particles' business. It would otherwise decide how the next fit stores them."""
+        if self._own:
+            State(trainable=list(self._trainable)).write(self.module)
+        self.baseline, self._own, self.table.roles = State(), {}, None
+        unseat(self.module)
 
     def copy(self, tensors: Mapping[str, Tensor], changes: Mapping[str, Any], own: Any = None) -> Any:
         """An independent plain module, in eval mode."""
@@ -91,23 +116,10 @@ class Face:
         return module.eval()
 
     def summary(self) -> dict[str, Any]:
-        return {
-            "parameters": {name: list(shape) for name, shape in zip(self.table.names, self.table.shapes, strict=True)},
-            "configs": [config.to_dict() for config in self.table.configs],
-            "dtype": self.module.dtype,
-            "vectorized": self.vectorized,
-        }
+        return self.table.summary() | {"dtype": self.module.dtype, "vectorized": self.vectorized}
 
-    def load_summary(self, summary: Mapping[str, Any]) -> None:
+    def load_summary(self, summary: Mapping[str, Any], keep_given: bool) -> None:
         self.follow_structure()
         check_structure(self.module, summary["parameters"], self.name)
-        for config, saved in zip(self.table.configs, summary["configs"], strict=True):
-            config.load_dict(saved)
-        self.vectorized, self._shown = summary["vectorized"], None
-
-    def hyperparameters(self) -> dict[str, Any] | None:
-        """What the model's `save_hyperparameters` kept, or None if that is not plain data."""
-        try:
-            return attributes.plain(dict(self.module.hparams))
-        except TypeError:
-            return None
+        self.table.load_summary(summary, keep_given)
+        self.vectorized, self._result = summary["vectorized"], None

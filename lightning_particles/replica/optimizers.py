@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from lightning_particles.replica.attributes import same
 from lightning_particles.runtime import lightning, pytorch
+from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.lightning import LightningModule, LRSchedulerConfig
+from lightning_particles.runtime.trees import on_cpu
 
 GroupSettings = list[dict[str, Any]]
 _NOT_SETTINGS = ("params", "param_names")
@@ -40,6 +42,16 @@ class Optimization:
     @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether an optimizer is not PyTorch's, and so may hold more than moments, such as weights for evaluation."""
+        return not all(type(each).__module__.startswith(FRAMEWORKS) for each in self.optimizers)
+
+    def trained_names(self, module: LightningModule) -> set[str]:
+        """The module's parameters that gradient steps move."""
+        optimized = {id(each) for group in self.groups for each in group["params"]}
+        return {name for name, each in module.named_parameters() if id(each) in optimized and each.requires_grad}
 
     def settings(self) -> GroupSettings:
         """A snapshot of the rates and other settings of every parameter group."""
@@ -79,3 +91,12 @@ def rebuilt(optimizer: Optimizer, tensors: Mapping[int, Tensor]) -> Optimizer:
     ]
     accepted = inspect.signature(type(optimizer)).parameters
     return type(optimizer)(groups, **{key: value for key, value in optimizer.defaults.items() if key in accepted})
+
+
+def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    """From a copy, or two optimizers would share their moments. The groups stay the dicts that others hold."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(on_cpu(saved, copy=True))
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        group.update(loaded)
+    optimizer.param_groups = groups

@@ -1,22 +1,28 @@
 """What a copy of the user's module finds around it: a Trainer in which it is the only model, on the only rank."""
 
 import numbers
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 from torchmetrics.metric import jit_distributed_available
 
 from lightning_particles.particles import copy_module
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.slots import placed
+from lightning_particles.replica.surroundings import Edits, Surroundings
 from lightning_particles.runtime import lightning, pytorch
+from lightning_particles.runtime.code import FRAMEWORKS, names_outside_loaders
 from lightning_particles.runtime.lightning import (
     DummyLogger,
     LightningModule,
@@ -24,7 +30,7 @@ from lightning_particles.runtime.lightning import (
     Trainer,
     overrides,
 )
-from lightning_particles.runtime.process import never_distributed
+from lightning_particles.runtime.process import heard, never_distributed, written_files
 
 _LOG_OPTIONS = (
     *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
@@ -32,6 +38,9 @@ _LOG_OPTIONS = (
 )
 # The swarm makes values equal on all ranks itself, and syncing them again would count them once for each rank.
 _DROPPED_OPTIONS = {"enable_graph", "sync_dist", "sync_dist_group", "metric_attribute", "rank_zero_only"}
+_SURROUNDINGS = frozenset({"datamodule", "train_dataloader", "callbacks", "fit_loop"})
+_LOADING = ContextVar("loading", default=False)
+_WARNED: WeakKeyDictionary[Trainer, set[str]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -54,10 +63,14 @@ class Seat:
         speaks: Whether the copy gets the real loggers and counts as global rank zero.
         optimization: Makes the copy's optimizers when it first asks for them, if none were assigned.
         rehearsal: Whether assignments such as `should_stop` are kept from the real Trainer.
+
+    Attributes:
+        edits: What the copy's latest turn did to its surroundings, before that was undone.
     """
 
     world_size = num_devices = num_nodes = 1
-    _OWN = frozenset({"optimization", "publish", "entries", "training", "validating", "evaluating"})
+    node_rank = 0
+    _OWN = frozenset({"optimization", "publish", "entries", "edits", "is_global_zero", "_turn", "_watch"})
 
     def __init__(
         self,
@@ -71,14 +84,17 @@ class Seat:
         self.publish: Callable[[Entry], None] = self.entries.append
         vars(self).update(real=trainer, model=module, lightning_module=module, is_global_zero=speaks)
         vars(self).update(strategy=SoloStrategy(self), _rehearsal=rehearsal, _make_optimization=optimization)
-        if not speaks and trainer.loggers:
-            vars(self).update(logger=DummyLogger(), loggers=[DummyLogger()])
+        self.edits: Edits = {}
+        self._turn = False
+        self._watch: Surroundings | None = None
         for part in _lightning_modules(module):
             vars(part).update({lightning.TRAINER: self, "log": self.log})
 
     def __getattr__(self, name: str) -> Any:
         if name == "real":
             raise AttributeError(name)
+        if name in _SURROUNDINGS and self._turn and self._watch is None:
+            self._watch = self.surroundings()
         return getattr(self.real, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -86,6 +102,71 @@ class Seat:
             vars(self)[name] = value
         else:
             setattr(self.real, name, value)
+
+    @property
+    def global_rank(self) -> int:
+        """A loader must not shard by it, and any other code may ask it whether to speak."""
+        return int(not self.is_global_zero and not _LOADING.get())
+
+    local_rank = global_rank
+
+    @property
+    def loggers(self) -> list[Any]:
+        return self.real.loggers if self.is_global_zero or not self.real.loggers else [DummyLogger()]
+
+    @property
+    def logger(self) -> Any:
+        return next(iter(self.loggers), None)
+
+    @property
+    def in_turn(self) -> bool:
+        return self._turn
+
+    @contextmanager
+    def turn(self, hook: str, watch_files: bool = False) -> Iterator[None]:
+        """Run user code that other copies run too. What it does to the surroundings is undone, and left in `edits`."""
+        self._turn, self.edits = True, {}
+        self._watch = self.surroundings() if self._data_in_use else None
+        try:
+            with heard(self.is_global_zero), written_files(watch_files) as files:
+                yield
+        finally:
+            watch, self._turn, self._watch = self._watch, False, None
+            self.edits, stuck = watch.undo() if watch else ({}, None)
+        if files or stuck:
+            what = f"writes {files[0]!r}" if files else f"edits the large {'.'.join(map(str, stuck or ()))} in place"
+            self._warn_of_repeats(hook, what)
+
+    @contextmanager
+    def unheard(self, validating: bool = False) -> Iterator[None]:
+        """Silence the copy for the block. With `validating`, it also finds a Trainer in that stage."""
+        stage = {"training": False, "validating": True, "evaluating": True} if validating else {}
+        with placed(((vars(self), key), value) for key, value in (stage | {"is_global_zero": False}).items()):
+            yield
+
+    def surroundings(self) -> Surroundings:
+        real, loader = self.real, self.real.train_dataloader
+        own = [each for each in real.callbacks if not type(each).__module__.startswith(FRAMEWORKS)]
+        roots = {"datamodule": real.datamodule, "train_dataloader": getattr(loader, "loader", loader), "callbacks": own}
+        return Surroundings(roots | self._shared_data())
+
+    def _shared_data(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self.model).items() if isinstance(value, Dataset | DataLoader)}
+
+    @cached_property
+    def _data_in_use(self) -> bool:
+        """Copies share a data set that the module holds. Most use it only to build loaders."""
+        return bool(self._shared_data().keys() & names_outside_loaders(self.model.__class__))
+
+    def _warn_of_repeats(self, hook: str, what: str) -> None:
+        warned = _WARNED.setdefault(self.real, set())
+        if hook not in warned:
+            warned.add(hook)
+            warnings.warn(
+                f"{type(self.model).__name__}.{hook} {what}, and a swarm runs it on many copies of the model. To do "
+                "that once, put it under `if self.trainer.is_global_zero:`, or into a Callback.",
+                stacklevel=1,
+            )
 
     @cached_property
     def optimization(self) -> Optimization:
@@ -196,6 +277,16 @@ class SoloStrategy:
         return value
 
     all_gather = broadcast = reduce_boolean_decision = reduce
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """In the block every copy is rank 0, since every rank needs all the data."""
+    token = _LOADING.set(True)
+    try:
+        yield
+    finally:
+        _LOADING.reset(token)
 
 
 def unseat(module: nn.Module) -> None:

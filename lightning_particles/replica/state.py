@@ -1,9 +1,10 @@
-"""All the state of one copy of the user's module, as plain data. Nothing else moves state between copies."""
+"""All the state of one copy of the user's module. Nothing else moves state between copies."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,14 @@ from torch import Tensor
 
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import attributes
-from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.runtime.lightning import TRAINER, LightningModule, overrides
+from lightning_particles.replica.hooks import load_own_checkpoint, own_checkpoint
+from lightning_particles.replica.metrics import MetricStates, read_metrics, write_metrics
+from lightning_particles.replica.optimizers import Optimization, load_optimizer
+from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.runtime.trees import on_cpu
+
+# Deeper than a scheduler's or a metric's state nests.
+same_deep = partial(attributes.same, depth=8)
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,8 @@ class State:
 
     Attributes:
         tensors: Parameters and buffers by name.
-        attributes: The plain Python attributes that differ from the model's start, by dotted path.
+        attributes: The Python attributes that differ from the model's start, by dotted path.
+        metrics: The states of its metric objects.
         module: What the module saves for itself: extra state, persistent metrics, `on_save_checkpoint` entries.
         trainable: The parameters that require gradients.
         gradients: Those that are being accumulated.
@@ -33,78 +40,71 @@ class State:
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     attributes: Mapping[str, Any] = field(default_factory=dict)
     module: Mapping[str, Any] | None = None
+    metrics: MetricStates = field(default_factory=dict)
     trainable: list[str] | None = None
     gradients: Mapping[str, Tensor] = field(default_factory=dict)
     optimizers: list[dict[str, Any]] | None = None
     schedule: dict[str, Any] | None = None
 
     @classmethod
-    def read(
-        cls, module: LightningModule, start: Mapping[str, Any], optimization: Optimization, accumulating: bool = False
-    ) -> State:
-        """Tensors are views. `start` has the attributes that the model began with."""
-        parameters = dict(module.named_parameters())
+    def read(cls, module: LightningModule, start: Mapping[str, Any], optimization: Optimization) -> State:
+        """What another copy needs to act as this one, beside its tensors. `start` has the model's first attributes."""
         return cls(
-            {name: tensor.detach() for name, tensor in named_tensors(module)},
-            cls.difference(module, start).attributes,
-            own_checkpoint(module),
-            [name for name, each in parameters.items() if each.requires_grad],
-            {name: each.grad for name, each in parameters.items() if accumulating and each.grad is not None},
-            [optimizer.state_dict() for optimizer in optimization.optimizers],
-            optimization.schedule_state(),
+            attributes=attributes.changes(module, start),
+            metrics=read_metrics(module),
+            trainable=[name for name, each in module.named_parameters() if each.requires_grad],
+            schedule=optimization.schedule_state(),
         )
 
-    @classmethod
-    def difference(cls, module: LightningModule, earlier: Mapping[str, Any]) -> State:
-        """The module's attributes that are no longer these."""
-        return cls(attributes=attributes.changes(module, earlier))
+    def for_training(self, module: LightningModule, optimization: Optimization, accumulating: bool) -> State:
+        """With all else that training goes on from. Tensors are views."""
+        gradients = {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
+        optimizers = [optimizer.state_dict() for optimizer in optimization.optimizers]
+        own = own_checkpoint(module, optimization)
+        return replace(self, module=own, gradients=gradients if accumulating else {}, optimizers=optimizers)
 
-    def write(self, module: LightningModule, optimization: Optimization | None = None) -> None:
-        """Copy this into a module. With `optimization`, also all that training goes on from."""
+    def difference(self, module: LightningModule, optimization: Optimization) -> State:
+        """What is otherwise in the module now, given that this was read from it with an empty `start`."""
+        now = State.read(module, self.attributes, optimization)
+        tensors = {name: each for name, each in named_tensors(module) if name in self.tensors}
+        return State(
+            on_cpu(_unlike(tensors, self.tensors), copy=True),
+            attributes.without_modes(now.attributes),
+            metrics=_unlike(now.metrics, self.metrics),
+            trainable=None if now.trainable == self.trainable else now.trainable,
+            schedule=None if same_deep(now.schedule, self.schedule) else now.schedule,
+        )
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values()) or self.trainable is not None
+
+    def write(
+        self, module: LightningModule, optimization: Optimization | None = None, own: Collection[int] = ()
+    ) -> None:
+        """Copy this into a module, and into its optimizers if they are given. For `own`, see `attributes.assign`."""
         with torch.inference_mode(False), torch.no_grad():
             for name, tensor in named_tensors(module) if self.tensors else ():
                 if name in self.tensors:
                     tensor.copy_(self.tensors[name])
-            attributes.assign(module, self.attributes, module.device)
+            attributes.assign(module, self.attributes, module.device, own)
             if self.module is not None:
-                _load_own_checkpoint(module, self.module)
+                load_own_checkpoint(module, self.module, optimization)
+            write_metrics(module, self.metrics)
+            for name, parameter in module.named_parameters() if self.trainable is not None else ():
+                parameter.requires_grad_(name in (self.trainable or ()))
             if optimization is not None:
                 self._write_training(module, optimization)
 
     def _write_training(self, module: LightningModule, optimization: Optimization) -> None:
-        assert self.trainable is not None and self.optimizers is not None and self.schedule is not None
-        for name, parameter in module.named_parameters():
-            if name in self.tensors:
-                parameter.requires_grad_(name in self.trainable)
-            gradient = self.gradients.get(name)
-            parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
-        for optimizer, saved in zip(optimization.optimizers, self.optimizers, strict=True):
-            optimizer.load_state_dict(on_cpu(saved, copy=True))
-        optimization.load_schedule_state(self.schedule)
+        if self.optimizers is not None:
+            for name, parameter in module.named_parameters():
+                gradient = self.gradients.get(name)
+                parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
+            for optimizer, saved in zip(optimization.optimizers, self.optimizers, strict=True):
+                load_optimizer(optimizer, saved)
+        if self.schedule is not None:
+            optimization.load_schedule_state(self.schedule)
 
 
-def own_checkpoint(module: LightningModule) -> dict[str, Any]:
-    state = module.state_dict(keep_vars=True)
-    tensors = {id(tensor) for _, tensor in named_tensors(module)}
-    extra = {key: value for key, value in state.items() if id(value) not in tensors}
-    entries = {}
-    if overrides(module, "on_save_checkpoint"):
-        given = _checkpoint_for_hooks(module)
-        known = set(given)
-        module.on_save_checkpoint(given)
-        entries = {key: value for key, value in given.items() if key not in known}
-    return {"extra_state": extra, "entries": entries}
-
-
-def _load_own_checkpoint(module: LightningModule, saved: Mapping[str, Any]) -> None:
-    saved = on_cpu(dict(saved), copy=True)
-    if overrides(module, "on_load_checkpoint"):
-        module.on_load_checkpoint(_checkpoint_for_hooks(module) | saved["entries"])
-    if saved["extra_state"]:
-        module.load_state_dict(saved["extra_state"], strict=False)
-
-
-def _checkpoint_for_hooks(module: LightningModule) -> dict[str, Any]:
-    trainer = vars(module)[TRAINER]
-    epoch, step = (trainer.current_epoch, trainer.global_step) if trainer else (0, 0)
-    return {"state_dict": module.state_dict(), "epoch": epoch, "global_step": step}
+def _unlike(now: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in now.items() if not same_deep(value, earlier.get(key))}

@@ -11,6 +11,7 @@ from lightning_particles.particles import ParamConfig, Species
 from lightning_particles.particles.species import describe, difference
 from lightning_particles.population.roles import Role, check_roles
 from lightning_particles.population.world import as_real
+from lightning_particles.replica import attributes
 from lightning_particles.runtime.lightning import LightningModule, overrides
 
 
@@ -20,6 +21,11 @@ class SwarmSpecies(Species):
     roles: dict[str, Role] | None = None
     # The face and the user's own model, whose parameters `get_param_id` knows.
     modules: tuple[weakref.ref[nn.Module], ...] = ()
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        # What was set outside a fit, by parameter name, as opposed to what callbacks and the fit itself set.
+        self.given = {name: dict(vars(config)) for name, config in zip(self.names, self.configs, strict=True)}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "modules"}
@@ -31,11 +37,18 @@ class SwarmSpecies(Species):
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
         def checked(param_id: int, config: ParamConfig) -> None:
+            before = dict(vars(config))
             fn(param_id, config)
             if self.roles is not None:
                 check_roles(self, self.roles)
+            else:
+                edits = {key: each for key, each in vars(config).items() if before.get(key, fn) is not each}
+                given[self.names[param_id]] = given.get(self.names[param_id], {}) | edits
+
+        given = dict(self.given)
 
         super().apply_param_config(checked if callable(fn) else fn, name)
+        self.given = given
 
     def get_param_id(self, parameter: nn.Parameter | str) -> int:
         """The id of a parameter, given by its name, or as an object of the swarm's or of the model that was passed."""
@@ -47,6 +60,29 @@ class SwarmSpecies(Species):
         if len(found) != 1:
             raise ValueError("parameter must be one parameter of this species' model, or the full name of one.")
         return found[0]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "parameters": {name: list(shape) for name, shape in zip(self.names, self.shapes, strict=True)},
+            "configs": [config.to_dict() for config in self.configs],
+            "given": [ParamConfig(**self.given.get(name, {})).to_dict() for name in self.names],
+        }
+
+    def load_summary(self, summary: Mapping[str, Any], keep_given: bool) -> None:
+        """With `keep_given`, what was given for this run, and not so for the saved one, overrides the saved configs."""
+        # Format 1 did not tell what was given from what the fit set.
+        rows = zip(self.names, self.configs, summary["configs"], summary.get("given", summary["configs"]), strict=True)
+        for name, config, saved, given_then in rows:
+            (earlier := ParamConfig()).load_dict(given_then)
+            now = self.given.get(name, {}) if keep_given else {}
+            new = {key: each for key, each in now.items() if not attributes.same(each, vars(earlier).get(key, ...))}
+            config.load_dict(saved)
+            vars(config).update(new)
+            self.given[name] = vars(earlier) | new
+
+    def original(self) -> nn.Module | None:
+        """The model that the user passed, while it lives."""
+        return self.modules[-1]() if self.modules else None
 
     def clamp(self, tensors: dict[str, Tensor], in_place: bool = True) -> None:
         """Bring these parameters within their bounds."""

@@ -9,15 +9,16 @@ from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, callbacks
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, __version__, callbacks
 from lightning.pytorch.core.optimizer import LightningOptimizer, _init_optimizers_and_lr_schedulers
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
+from lightning.pytorch.utilities import AttributeDict, CombinedLoader, rank_zero_warn
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+from lightning.pytorch.utilities.compile import to_uncompiled
 from lightning.pytorch.utilities.data import extract_batch_size, sized_len
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -29,6 +30,7 @@ from torch.optim import Optimizer
 FRAMEWORK_ATTRIBUTES = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name"}
 HPARAMS = "_hparams"
 TRAINER = "_trainer"
+VERSION_KEY = "pytorch-lightning_version"
 CURRENT_HOOK = "_current_fx_name"
 # Where `LightningModule.optimizers()` looks on the strategy.
 WRAPPED_OPTIMIZERS = "_lightning_optimizers"
@@ -42,8 +44,8 @@ def overrides(owner: Any, hook: str) -> bool:
     return not inherited and is_overridden(hook, owner)
 
 
-def takes_batch_idx(step: Callable[..., Any]) -> bool:
-    return is_param_in_hook_signature(step, "batch_idx", min_args=2)
+def takes_batch_idx(step: Callable[..., Any] | None) -> bool:
+    return step is not None and is_param_in_hook_signature(step, "batch_idx", min_args=2)
 
 
 def configured_optimizers(module: LightningModule) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
@@ -62,6 +64,11 @@ def train_source(trainer: Trainer) -> Any:
 
 def validation_source(trainer: Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def validation_loaders(trainer: Trainer) -> Any:
+    """Those that the fit validates on. `trainer.val_dataloaders` would not say how they are combined."""
+    return trainer.fit_loop.epoch_loop.val_loop._combined_loader
 
 
 def is_sequential(loader: CombinedLoader) -> bool:
@@ -120,6 +127,39 @@ def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None
     module._set_hparams(values)
     module._hparams_initial = dict(values)  # type: ignore[assignment]
     module._log_hyperparams = True
+
+
+def checkpoint_of(module: LightningModule, trainer: Any) -> dict[str, Any]:
+    """What Lightning gives a module's `on_save_checkpoint`, except for its optimizers. `trainer` may be None."""
+    checkpoint: dict[str, Any] = {"epoch": 0, "global_step": 0, VERSION_KEY: __version__}
+    checkpoint |= {"state_dict": module.state_dict(), "loops": {}, "callbacks": {}}
+    data = trainer.datamodule if trainer else None
+    if trainer:
+        checkpoint |= {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
+        checkpoint["loops"] = trainer._checkpoint_connector._get_loops_state_dict()
+        checkpoint["callbacks"] = {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}
+    for owner in (each for each in (module, data) if each is not None and each.hparams):
+        if hasattr(owner, "_hparams_name"):
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
+        if not isinstance(owner.hparams, dict):  # OmegaConf's
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = type(owner.hparams)
+        values = dict(owner.hparams) if isinstance(owner.hparams, dict) else owner.hparams
+        checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = values
+    if data is not None and (state := data.state_dict()):
+        checkpoint[type(data).__qualname__] = state
+    return checkpoint
+
+
+def monitored_files(trainer: Trainer) -> set[tuple[str, str, str]]:
+    """The monitored name, path and score of each file that a `ModelCheckpoint` keeps or is about to save."""
+    savers: list[Any] = [each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None)]
+    return {(each.monitor, path, repr(float(score))) for each in savers for path, score in each.best_k_models.items()}
+
+
+def uncompile(module: LightningModule) -> None:
+    """Undo `torch.compile(module)`, which Lightning has turned into compiled hooks."""
+    if module._compiler_ctx is not None:
+        to_uncompiled(module)
 
 
 def log_again(module: LightningModule, name: str, value: Tensor, batch_size: int | None) -> bool:

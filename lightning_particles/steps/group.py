@@ -1,7 +1,8 @@
 """The particles of one shape on one rank."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,14 +12,40 @@ from lightning_particles.particles import share_table
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.roles import Role, check_roles
 from lightning_particles.population.storage import Storage, checksums
+from lightning_particles.replica import attributes
 from lightning_particles.replica.face import Face
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.packing import ABSENT
 from lightning_particles.replica.seat import Seat, unseated
 from lightning_particles.replica.state import State
+from lightning_particles.replica.surroundings import Edits
 from lightning_particles.rules.view import SEARCH
-from lightning_particles.runtime.lightning import takes_batch_idx
+from lightning_particles.runtime.lightning import overrides, takes_batch_idx
+from lightning_particles.runtime.process import alone
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.tuning import Tuning
+from lightning_particles.steps.edits import WeightEdits
+from lightning_particles.vmap.axis import NotVectorizable
+
+
+@dataclass
+class News:
+    """Events in the turns of one rank's particles.
+
+    Attributes:
+        errors: What particles raised, by global index.
+        edits: What the heard particle did to the surroundings.
+        shared: What the species' first particle made of parameters that all share.
+        maintained: The parameters that it edits outside the optimizer.
+    """
+
+    errors: dict[int, Exception] = field(default_factory=dict)
+    edits: Edits = field(default_factory=dict)
+    shared: dict[str, Tensor] = field(default_factory=dict)
+    maintained: set[str] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
 
 
 class Group:
@@ -26,19 +53,29 @@ class Group:
 
     Args:
         indices: The particles' global indices, which key their random numbers.
+        first_index: That of the first particle of the species, on whichever rank it is.
         rehearses: The module to copy in place of the face, for a throw-away group that must leave no trace.
 
     Attributes:
         sick: Turns NaN for a particle whose loss was not finite.
+        news: What happened in the particles' turns that the other ranks must hear of.
         shared_gradients: For each parameter that the species shares, the particles' gradients of the last update.
         changing_buffers: Those that the probe saw a step change.
     """
 
-    def __init__(self, face: Face, roles: Mapping[str, Role], indices: range, seed: int, rehearses: Any = None) -> None:
+    def __init__(
+        self,
+        face: Face,
+        roles: Mapping[str, Role],
+        indices: range,
+        seed: int,
+        first_index: int = 0,
+        rehearses: Any = None,
+    ) -> None:
         self.face, self.indices, self.seed = face, indices, seed
         self.trainer = trainer = face.module.trainer.real
         self.device = trainer.strategy.root_device
-        rehearsal = rehearses is not None
+        self._first_index, self._rehearsal = first_index, (rehearsal := rehearses is not None)
         with unseated(prototype := rehearses if rehearsal else face.module):
             self.storage = Storage(prototype, roles, len(indices))
         self.modules: list[Any] = list(self.storage.modules)
@@ -50,7 +87,7 @@ class Group:
         self.optimizations = [seat.optimization for seat in self.seats]
         for module in () if rehearsal else self.modules:
             share_table(module, face.table)
-        self.tuning = Tuning()
+        self.tuning, self.news = Tuning(), News()
         self.sick = torch.zeros(len(indices), device=self.device)
         self.shared_gradients: dict[str, Tensor] = {}
         self.changing_buffers: frozenset[str] = frozenset()
@@ -62,19 +99,64 @@ class Group:
         return len(self.indices)
 
     def read(self, row: int, accumulating: bool = False) -> dict[str, Any]:
-        """One particle as plain data, in which tensors may be views. Call this inside `Stepper.as_particles`."""
-        state = State.read(self.modules[row], self.face.start(), self.optimizations[row], accumulating)
+        """One whole particle, in which tensors may be views. Call this inside `Stepper.as_particles`."""
+        module, optimization = self.modules[row], self.optimizations[row]
+        with self._unheard(row, "on_save_checkpoint"):
+            state = State.read(module, self.face.start(), optimization).for_training(module, optimization, accumulating)
         state = replace(state, tensors={name: stack[row] for name, stack in self.storage.stacked.items()})
         return on_cpu(vars(state) | {"sick": not bool(self.sick[row].isfinite())})
 
-    def write(self, row: int, saved: Mapping[str, Any], with_optimizers: bool = True) -> None:
-        """Copy in what `read` gave. Call this inside `Stepper.as_particles`."""
+    def write(self, row: int, saved: Mapping[str, Any], with_optimizers: bool = True, restart: bool = False) -> None:
+        """Copy in what `read` gave. A restart also undoes all else. Call this inside `Stepper.as_particles`."""
+        module, start = self.modules[row], self.face.start()
         own = {name: tensor for name, tensor in saved["tensors"].items() if name in self.storage.stacked}
-        state = replace(State(**{key: saved[key] for key in vars(State())}), tensors=own)
-        state.write(self.modules[row], self.optimizations[row] if with_optimizers else None)
+        undone = {path: start.get(path, ABSENT) for path in attributes.changes(module, start)} if restart else {}
+        state = replace(
+            State(**{key: saved[key] for key in vars(State())}),
+            tensors=own,
+            attributes=undone | saved["attributes"],
+            trainable=[name for name in saved["trainable"] if name not in self.frozen] if with_optimizers else None,
+        )
+        with self._unheard(row, "on_load_checkpoint"):
+            state.write(module, self.optimizations[row] if with_optimizers else None)
         if SEARCH in own:
             self.storage.stacked[SEARCH][row] = own[SEARCH]
         self.sick[row] = torch.nan if saved["sick"] else 0.0
+
+    @contextmanager
+    def _unheard(self, row: int, hook: str) -> Iterator[None]:
+        """The checkpoint hooks are heard where they run for the best."""
+        seat = self.seats[row]
+        if not overrides(self.modules[row], hook):
+            yield
+            return
+        with alone(self.trainer), seat.unheard(), seat.turn(hook, watch_files=self.indices[row] == self._first_index):
+            yield
+
+    def healthy(self) -> Tensor:
+        return self.storage.healthy() & self.sick.isfinite().cpu()
+
+    @contextmanager
+    def turn(self, row: int, hook: str, watch_weights: bool) -> Iterator[None]:
+        """Run the user's code on one particle, as if no other had. If that raises, the particle is dead."""
+        module, seat, index, news = self.modules[row], self.seats[row], self.indices[row], self.news
+        first, shared = index == self._first_index, {name: each.clone() for name, each in self.storage.shared.items()}
+        watch = WeightEdits(module, news.maintained.add) if first and watch_weights else nullcontext()
+        try:
+            with seat.turn(hook, watch_files=index == self._first_index + 1 and not self._rehearsal), watch:
+                yield
+        except Exception as error:
+            if self._rehearsal:
+                raise
+            self.sick[row], news.errors[index] = torch.nan, error
+            seat.take_entries()
+        if seat.is_global_zero:
+            news.edits |= seat.edits
+        for name, before in shared.items():
+            parameter, tensor = module.get_parameter(name), self.storage.shared[name]
+            if not attributes.same(parameter.detach(), before):
+                news.shared |= {name: parameter.detach().to("cpu", copy=True)} if first else {}
+            parameter.data = tensor.copy_(before)
 
     def tune(self, tuning: Tuning) -> None:
         self.tuning = tuning
@@ -105,5 +187,12 @@ class Group:
         seed_all(derive(self.seed, *moment), self.device, self.key(row, *moment))
 
     def training_step(self, row: int, batch: Any, batch_idx: int) -> Any:
-        """Every path calls the user's step through this."""
-        return self.modules[row].training_step(*((batch, batch_idx) if self._passes_batch_idx else (batch,)))
+        """Every path calls the user's step through this: in a particle's turn, or once for all."""
+        seat, arguments = self.seats[row], (batch, batch_idx) if self._passes_batch_idx else (batch,)
+        if seat.in_turn:
+            return self.modules[row].training_step(*arguments)
+        with seat.turn("training_step"):
+            output = self.modules[row].training_step(*arguments)
+        if seat.edits:
+            raise NotVectorizable(f"training_step edits {'.'.join(map(str, next(iter(seat.edits))))}")
+        return output

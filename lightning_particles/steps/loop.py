@@ -15,17 +15,23 @@ from lightning_particles.runtime.trees import fresh
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.path import Outcome, Path
 
+# Watching for edits of weights slows a particle's every operation, so it is done in one batch out of this many.
+_WATCH_EVERY = 16
+
 
 class Loop(Path):
     together = False
 
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
-        group, outputs = self.group, []
+        group = self.group
+        outputs: list[dict[str, Any]] = []
         for row, (module, seat) in enumerate(zip(group.modules, group.seats, strict=True)):
             group.seed_particle(row, "step", group.trainer.current_epoch, batch_idx)
             seat.strategy.around_update = partial(_around_update, group, row)
             step = _automatic_step if module.automatic_optimization else _manual_step
-            outputs.append(step(group, row, fresh(batches.of(row)), batch_idx, update))
+            outputs.append({})
+            with group.turn(row, "training_step", watch_weights=batch_idx % _WATCH_EVERY == 0):
+                outputs[row] = step(group, row, fresh(batches.of(row)), batch_idx, update)
         return Outcome(Batches(separate=outputs), [seat.take_entries() for seat in group.seats])
 
 

@@ -1,10 +1,11 @@
 """Drives one group: its gradient steps and training hooks, on whichever path is right."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.shard import Shard
@@ -15,9 +16,10 @@ from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.lightning import overrides, rank_zero_warn
 from lightning_particles.runtime.process import alone, console
 from lightning_particles.search.space import SearchSpace
-from lightning_particles.steps.group import Group
+from lightning_particles.steps.group import Group, News
 from lightning_particles.steps.logs import LOSS, TrainingLog
 from lightning_particles.steps.loop import Loop
+from lightning_particles.steps.news import Faults, share_edits
 from lightning_particles.steps.path import Path
 from lightning_particles.steps.probe import probe, step_reads
 from lightning_particles.steps.shared import shared_optimizer, step_shared
@@ -33,6 +35,8 @@ class Stepper:
 
     Attributes:
         shard: Where the group's particles are among those of all ranks.
+        maintained: The parameters that the model edits outside its optimizer.
+        surroundings_edited: Counts the edits that particles made to the data module and the like.
         shown: The face's optimizers, which Lightning and callbacks see. Edits to their settings reach the particles.
     """
 
@@ -47,6 +51,9 @@ class Stepper:
         self._path: Path | None = None
         self._shown_settings = self.shown.settings()
         self._outputs = Batches()
+        self.faults = Faults(self.name, world, shard.total)
+        self.maintained: set[str] = set()
+        self.surroundings_edited = 0
         if execution == "loop":
             self.loop("execution='loop'", quietly=True)
         while self.shown.optimizers and (reason := _refusal(self._paths[0].check, group.face.module)):
@@ -66,6 +73,8 @@ class Stepper:
             while len(group) and (reason := _refusal(self._step, batches, batch_idx, update)):
                 self._fall_back(reason)
         self._show_settings()
+        if group.storage.shared and self.world.maximum(bool(group.news.shared)):
+            self.agree_on_news()
         if update and self.shared_optimizer:
             step_shared(self.shared_optimizer, group, self.world, self.shard.total)
         group.keep_in_bounds()
@@ -74,14 +83,59 @@ class Stepper:
 
     def call(self, hook: str, moment: tuple[int, ...], arguments: Callable[[int], tuple[Any, ...]]) -> list[Any]:
         """Call a hook of the user's on every particle."""
-        group, results = self.group, []
+        group = self.group
+        results: list[Any] = []
         if overrides(group.face.module, hook):
             with self.as_particles(), alone(group.trainer):
                 for row, (module, seat) in enumerate(zip(group.modules, group.seats, strict=True)):
                     group.seed_particle(row, hook, *moment)
-                    results.append(getattr(module, hook)(*arguments(row)))
+                    with group.turn(row, hook, watch_weights="batch" in hook or "epoch" in hook):
+                        results.append(getattr(module, hook)(*arguments(row)))
                     self._log.add(seat.take_entries(), group.modules, stepwise="batch" in hook)
         return results
+
+    def agree_on_news(self) -> None:
+        """All ranks call this if any has news."""
+        group, world, news = self.group, self.world, self.group.news
+        group.news = News()
+        self.faults.agree(news.errors, bool(group.sick.isfinite().any()), group.trainer.current_epoch)
+        for edited, shared, maintained in world.gather_objects((bool(news.edits), news.shared, news.maintained)):
+            self.maintained |= maintained
+            for name, tensor in shared.items():
+                group.storage.shared[name].copy_(tensor)
+            if edited:
+                share_edits(group, news.edits, world)
+                self.surroundings_edited += 1
+
+    def reached_names(self) -> set[str]:
+        """The parameters that the latest step gave a gradient or, under manual optimization, could have."""
+        manual, names = not self.group.face.module.automatic_optimization, set()
+        with self.as_particles():
+            for module in self.group.modules[: 1 if self.together else None]:
+                named = module.named_parameters()
+                names |= {name for name, each in named if each.requires_grad and (manual or each.grad is not None)}
+        return names
+
+    def fetch(self, row: int) -> dict[str, Tensor]:
+        """Copies of the tensors of one particle of the species, on every rank."""
+        owner, storage = self.shard.owner(row), self.group.storage
+        tensors = {name: stack.new_zeros(stack.shape[1:]) for name, stack in storage.stacked.items()}
+        for name, tensor in tensors.items() if owner == self.world.rank else ():
+            tensor.copy_(storage.stacked[name][row - self.shard.rows.start])
+        self.world.share(list(tensors.values()), owner)
+        return tensors | {name: tensor.clone() for name, tensor in storage.shared.items()}
+
+    def ask(self, row: int, question: Callable[[Any, Optimization], Any]) -> Any:
+        """`question(module, optimization)` for one particle of the species, on every rank. It leaves the path alone."""
+        owner, answer = self.shard.owner(row), None
+        self._take_edits()
+        if owner == self.world.rank:
+            row -= self.shard.rows.start
+            optimization = self.group.optimizations[row]
+            if self._path and self.together:
+                optimization.load_schedule_state(self.group.optimizations[0].schedule_state())
+            answer = question(self.group.modules[row], optimization)
+        return self.world.share_object(answer, owner)
 
     def output(self, row: int) -> dict[str, Any]:
         """What one particle's last step returned."""
@@ -152,8 +206,13 @@ class Stepper:
 
     def _probe(self, batches: Batches, batch_idx: int) -> None:
         def attempt() -> None:
-            with alone(group.trainer):
-                group.changing_buffers = probe(self._paths[0], group, batches, batch_idx)
+            try:
+                with alone(group.trainer):
+                    group.changing_buffers = probe(self._paths[0], group, batches, batch_idx)
+            except NotVectorizable:
+                raise
+            except Exception as error:  # if that is the model's own bug, the loop will meet it again
+                raise NotVectorizable(f"a trial step raised {type(error).__name__}: {error}") from error
 
         group, self._probed = self.group, True
         while True:
@@ -163,12 +222,14 @@ class Stepper:
                 break
             self._fall_back(reason, quietly=self.world.rank > 0)
         for name, paths in self.space.paths.items() if len(group) else ():
-            with alone(group.trainer):
-                if not step_reads(group, batches.of(0), batch_idx, paths, self.space.samples(name)):
-                    rank_zero_warn(
-                        f"The searched {name!r} made no difference to the first training step. Unless it matters only "
-                        "later, search the attribute that the step reads, such as 'criterion.label_smoothing'."
-                    )
+            reads = True
+            with alone(group.trainer), suppress(Exception):  # likewise
+                reads = step_reads(group, batches.of(0), batch_idx, paths, self.space.samples(name))
+            if not reads:
+                rank_zero_warn(
+                    f"The searched {name!r} made no difference to the first training step. Unless it matters only "
+                    "later, search the attribute that the step reads, such as 'criterion.label_smoothing'."
+                )
 
     def _fall_back(self, reason: str, quietly: bool = False) -> None:
         if self._execution == "vectorized" and not self._paths[1].together:

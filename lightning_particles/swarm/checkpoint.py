@@ -1,28 +1,25 @@
-"""The checkpoint file: its format, its safe writing and reading, and the best model in it.
-
-Format 1 is a Lightning checkpoint of plain data with two additions:
-
-- `state_dict` holds each species' best weights under `<species>.<key>`, and a summary under `_extra_state`.
-- `swarm` holds the settings and, unless only weights were saved, the population by global particle index.
-"""
+"""The checkpoint file: its format, and its safe writing and reading. docs/distributed.md lists its keys."""
 
 import os
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from typing_extensions import override
 
-from lightning_particles.replica.state import State
-from lightning_particles.replica.table import build_layers, check_structure
-from lightning_particles.runtime.lightning import LightningModule, TorchCheckpointIO
+from lightning_particles.fit.resume import Saved
+from lightning_particles.runtime.lightning import TorchCheckpointIO
+from lightning_particles.swarm.columns import join, split
 
-FORMAT = 1
+FORMAT = 2
 KEY = "swarm"
 SUMMARY = "_extra_state"
-ModuleT = TypeVar("ModuleT", bound=LightningModule)
+# A key of the state dict. `MyModel.load_from_checkpoint` prints it among the keys that it did not expect.
+SIGNPOST = "(This is a SwarmModule's checkpoint: use lightning_particles.load_best(path, model), or the export command)"
+# A species with more particles is stored by columns.
+_MOST_ROWS = 64
 
 
 def check_format(checkpoint: Mapping[str, Any]) -> None:
@@ -69,7 +66,10 @@ class SafeCheckpointIO(TorchCheckpointIO):
         except (RuntimeError, OSError, EOFError) as error:
             raise ValueError(f"The checkpoint {str(path)!r} is truncated or damaged; use an earlier one.") from error
         except pickle.UnpicklingError as error:
-            error.add_note(f"{str(path)!r} holds objects that the model's or a callback's own hooks put there.")
+            error.add_note(
+                f"{str(path)!r} holds objects that a model, data module or callback put there. If you trust the file, "
+                "pass weights_only=False."
+            )
             raise
 
 
@@ -79,40 +79,27 @@ def read(path: str | os.PathLike[str], weights_only: bool | None = True) -> dict
     return checkpoint
 
 
-def best_state(checkpoint: Mapping[str, Any], species: str | None = None) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """A species' name, the state dict of its best model, and that candidate. The default is the overall best."""
-    summary = checkpoint["state_dict"][SUMMARY]
-    name = summary["best_species"] if species is None else species
-    if name is not None and name not in summary["species"]:
-        raise ValueError(f"species={name!r} is not in the checkpoint; use one of {list(summary['species'])}.")
-    candidates = [summary["species"][name][key] for key in ("best", "leader")] if name else []
-    if not any(candidates):
-        raise ValueError("The checkpoint was saved before any particle was scored; use one from a fit.")
-    prefix = f"{name}."
-    weights = {
-        key.removeprefix(prefix): value for key, value in checkpoint["state_dict"].items() if key.startswith(prefix)
-    }
-    return name, weights, min(filter(None, candidates), key=lambda candidate: candidate["cost"])
+def stored_population(population: Saved) -> Saved:
+    """As it goes into the file."""
+    particles, columns, first = dict(population["particles"]), {}, 0
+    for name, species in population["species"].items():
+        indices = range(first, first := first + species["count"])
+        if len(indices) > _MOST_ROWS and all(index in particles for index in indices):
+            columns[name] = join([particles.pop(index) for index in indices])
+    return population | {"particles": particles, "columns": columns}
 
 
-def load_best(path: str | os.PathLike[str], model: ModuleT, species: str | None = None) -> ModuleT:
-    """Fill a plain model with the best weights of a checkpoint, and return it.
-
-    Args:
-        path: A checkpoint that a `SwarmModule` wrote. It is read with `weights_only=True`.
-        model: An instance of the class that was trained. It also gets the attributes that training or the search
-            changed. Its train or eval mode stays as it is.
-        species: Whose best to load. The default is the species of the overall best.
-    """
-    if not isinstance(model, LightningModule):
-        raise TypeError(f"model must be an instance of the LightningModule that was trained, got {model!r}.")
-    checkpoint = read(path)
-    name, weights, candidate = best_state(checkpoint, species)
-    parameters = checkpoint["state_dict"][SUMMARY]["species"][name]["parameters"]
-    build_layers(model, parameters)
-    check_structure(model, parameters, name)
-    model.load_state_dict(weights)
-    unsaved = {key: tensor for key, tensor in candidate["tensors"].items() if key not in weights}  # not persistent
-    State(unsaved, module=checkpoint[KEY]["faces"][name] | {"extra_state": {}}).write(model)
-    State(attributes=candidate["attributes"]).write(model)
-    return model
+def read_population(saved: Mapping[str, Any]) -> Saved | None:
+    """From a checkpoint's `swarm` entry of any format."""
+    if (population := saved["population"]) is None:
+        return None
+    particles, species, first = dict(population["particles"]), population["species"], 0
+    for name, each in species.items():
+        indices = range(first, first := first + each["count"])
+        if name in population.get("columns", ()):
+            particles |= dict(zip(indices, split(population["columns"][name], len(indices)), strict=True))
+    if saved["format"] == 1:
+        particles = {index: each | {"metrics": {}} for index, each in particles.items()}
+        added = {"leading": 0, "followed": 0, "maintained": [], "unbegun": False}
+        species = {name: each | added for name, each in species.items()}
+    return population | {"particles": dict(sorted(particles.items())), "species": species}

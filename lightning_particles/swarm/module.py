@@ -1,8 +1,9 @@
 """`SwarmModule`: its arguments, what users ask of it, and Lightning's hooks, each of which passes the work on."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
@@ -13,19 +14,22 @@ from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, species_of
 from lightning_particles.fit.supply import Supply, world_of
 from lightning_particles.particles.config import ParamConfig
+from lightning_particles.population.keys import derive, kept_random_state
+from lightning_particles.replica.seat import loading
 from lightning_particles.replica.table import SwarmSpecies, setting
 from lightning_particles.rules import PSO, SwarmRule
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.heap import return_freed_memory
 from lightning_particles.runtime.lightning import Callback, LightningModule, TorchCheckpointIO, Trainer
 from lightning_particles.search.distributions import Distribution
 from lightning_particles.swarm import checkpoint as files
 from lightning_particles.swarm import refusals, saving
 from lightning_particles.swarm.facades import facades
+from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
 from lightning_particles.swarm.results import Results
 
 _DEFAULT_RULE = PSO()
+_NEVER_PASSED_ON = lightning.FRAMEWORK_ATTRIBUTES | {lightning.HPARAMS}
 
 
 @relays_evaluation
@@ -89,7 +93,9 @@ class SwarmModule(LightningModule):
             if hasattr(self, name):
                 raise ValueError(f"The species name {name!r} is an attribute of every SwarmModule; choose another.")
         self._results = results = Results(models, self._settings)
-        self._relay = Relay(self, results, _global_seed() if seed is None else int(seed))
+        self._relay = Relay(self, results)
+        self._seed = _global_seed() if seed is None else int(seed)
+        self._random_state = ExitStack()
         self._supply: Supply | None = None
         self._set_up = False  # whether a Trainer is between `setup` and `teardown`
         shown = self._settings.hyperparameters()
@@ -101,6 +107,7 @@ class SwarmModule(LightningModule):
         self.prepare_data_per_node = results.modules[0].prepare_data_per_node
         self._late_configs = results.configure(param_config or {}, final=False)
         lightning.set_hyperparameters(self, shown)
+        vars(self)[lightning.HPARAMS] = Hyperparameters(shown, results.modules)
 
     @property
     def species(self) -> Mapping[str, SwarmSpecies]:
@@ -146,7 +153,7 @@ class SwarmModule(LightningModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The best's `forward`; during a validation, that of the weights being validated."""
-        return (self._relay.evaluated or self._results.show_best()).module(*args, **kwargs)
+        return (self._relay.evaluated.module if self._relay.evaluated else self._results.predictor())(*args, **kwargs)
 
     def set_param_config(
         self, /, operational: bool | None = None, clone: bool | None = None, name: str | None = None, **tags: Any
@@ -183,11 +190,13 @@ class SwarmModule(LightningModule):
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = files.SafeCheckpointIO()
         self._set_up = True
+        lightning.uncompile(self)
         relay.seat_faces()
         relay.on_all("setup", stage)
-        seed = _global_seed() if relay.seed is None else relay.seed
-        relay.seed = seed = world_of(trainer).share_object(int(torch.randint(2**62, ())) if seed is None else seed, 0)
         if stage == "fit":
+            seed = _global_seed() if self._seed is None else self._seed
+            seed = world_of(trainer).share_object(int(torch.randint(2**62, ())) if seed is None else seed, 0)
+            seed = derive(seed, "fit", self._results.fits) if self._results.fits else seed
             self._supply = Supply(self, self._results.modules[0], self._settings, seed)
 
     def configure_model(self) -> None:
@@ -195,32 +204,32 @@ class SwarmModule(LightningModule):
 
     def train_dataloader(self) -> Any:
         assert self._supply is not None, "this hook belongs to Trainer.fit"
-        return self._supply.new_feed()
+        with loading():
+            return self._supply.new_feed()
 
     def configure_optimizers(self) -> Any:
         results, supply = self._results, self._supply
         assert supply is not None, "this hook belongs to Trainer.fit"
+        # The fit keys every draw, and puts the global generators back afterwards.
+        self._random_state.enter_context(kept_random_state(supply.world.device))
         refusals.check_fit(self.trainer, results.modules, self._settings, supply.has_data)
         for face in results.faces.values():
             face.follow_structure()
-            face.forget_shown()
-        self._late_configs = results.configure({} if supply.resumed else self._late_configs, final=True)
+        self._late_configs = results.configure(self._late_configs, final=True)
         results.show_best()
-        self._relay.seed = supply.seed
         results.fit = Fit(list(results.faces.values()), results.champions, self._settings, supply)
         return facades(results.fit.steppers, self.automatic_optimization)
 
     def on_fit_start(self) -> None:
-        self._fit.call("on_fit_start")
-        self._relay.on_all("on_fit_start")
         self._fit.place(self._results.parked)
 
     def on_train_start(self) -> None:
         self._fit.start()
         self._results.parked = self._results.resume_point = None
+        self._results.fits += not self._fit.supply.resumed
 
     def on_train_epoch_start(self) -> None:
-        self._fit.call("on_train_epoch_start")
+        self._fit.start_epoch()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         return -1 if self._fit.start_batch(batch, batch_idx) else None
@@ -245,7 +254,12 @@ class SwarmModule(LightningModule):
         self._fit.finish()
 
     def on_fit_end(self) -> None:
-        self._fit.call("on_fit_end")
+        if not self._fit.started:
+            self._results.why_unscored = (
+                f"the last fit trained nothing, with its Trainer at epoch {self.current_epoch}. "
+                "Use a new Trainer for each fit, and check max_epochs, max_steps and limit_train_batches"
+            )
+        self._fit.end()
 
     def teardown(self, stage: str) -> None:
         self._relay.on_all("teardown", stage)
@@ -262,6 +276,11 @@ class SwarmModule(LightningModule):
         saving.show_best_weights(self._results, state, kwargs.get("prefix", ""))
         return state
 
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        state = copy.copy(state_dict)
+        state.pop(files.SIGNPOST, None)
+        return super().load_state_dict(state, *args, **kwargs)
+
     def get_extra_state(self) -> dict[str, Any]:
         """This is how the result of a spawned fit reaches the launching process."""
         return saving.summary(self._results)
@@ -273,6 +292,10 @@ class SwarmModule(LightningModule):
         saving.save(self._results, self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._supply:  # the layers exist by now, and the checkpoint's configs go on top
+            for face in self._results.faces.values():
+                face.follow_structure()
+            self._late_configs = self._results.configure(self._late_configs, final=True)
         saving.load(self._results, checkpoint, self._supply, by_hand=not self._set_up)
 
     @classmethod
@@ -309,18 +332,41 @@ class SwarmModule(LightningModule):
         self._park()
         return super().__getstate__()
 
+    def __getattr__(self, name: str) -> Any:
+        """A callback that was written for the model finds its members. The swarm's own names win."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not (owners := self._owners(name)):
+                raise
+        return getattr(owners[0], name)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        """A callback written for the plain model would otherwise set an attribute that no particle reads."""
         if name == lightning.CURRENT_HOOK:  # Lightning sets this some 45 times in each step
             vars(self)[name] = value
             return
-        modules = self._results.modules if "_results" in vars(self) else ()
-        foreign = not name.startswith("_") and name not in vars(self) and not hasattr(type(self), name)
-        if foreign and not callable(value) and any(name in vars(module) for module in modules):
-            raise AttributeError(
-                f"Setting {name!r} on the swarm would not reach its particles; set it in a hook of the model."
-            )
-        super().__setattr__(name, value)
+        new = self._results.modules if vars(self).get("_supply") and self._is_foreign(name) and name[0] != "_" else []
+        for module in (owners := self._owners(name) or new):
+            setattr(module, name, value)
+        if not owners:
+            super().__setattr__(name, value)
+
+    def _is_foreign(self, name: str) -> bool:
+        own = name in vars(self) or hasattr(type(self), name) or name in _NEVER_PASSED_ON
+        return (
+            "_late_configs" in vars(self) and not own and not name.startswith("__") and name not in self._results.faces
+        )
+
+    def _owners(self, name: str) -> list[LightningModule]:
+        """The faces that have a member which the swarm lacks, the one being evaluated first."""
+        if not self._is_foreign(name):
+            return []
+        evaluated = self._relay.evaluated and self._relay.evaluated.module
+        return [
+            each
+            for each in sorted(self._results.modules, key=lambda each: each is not evaluated)
+            if hasattr(each, name)
+        ]
 
     @property
     def _fit(self) -> Fit:
@@ -332,6 +378,7 @@ class SwarmModule(LightningModule):
         if self._supply:
             self._supply.close()
         self._supply, self._set_up = None, False
+        self._random_state.close()
 
 
 class _BeforeCheckpoints(Callback):
@@ -348,8 +395,8 @@ class _BeforeCheckpoints(Callback):
             pl_module._relay.end("on_validation_end")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if trainer.state.fn == "fit":
-            return_freed_memory(trainer.strategy.root_device.type)
+        if isinstance(pl_module, SwarmModule):
+            pl_module._random_state.close()
 
 
 def _global_seed() -> int | None:

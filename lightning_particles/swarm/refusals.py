@@ -89,7 +89,7 @@ def _check_model(face: LightningModule, settings: Settings) -> None:
         if not overrides(face, hook):
             raise ValueError(f"{name} has no {hook}; define it, or use gradient=False for swarm steps alone.")
     for step in (face.training_step, face.validation_step):
-        if is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
+        if step is not None and is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
             raise ValueError(f"{name} takes a dataloader_iter, which particles cannot share; take a batch instead.")
     if not any(True for _ in face.parameters()):
         raise ValueError(f"{name} has no parameters, so there is nothing to optimise; add an nn.Parameter.")

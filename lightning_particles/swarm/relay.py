@@ -1,12 +1,16 @@
 """The hooks that a swarm passes to a face: set-up, loaders, validation, test and predict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
+from torchmetrics import Metric
+
+from lightning_particles.fitness.batches import FitnessBatch, every_validation_batch
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.face import Face
-from lightning_particles.replica.seat import Entry, Seat
+from lightning_particles.replica.seat import Entry, Seat, loading
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
 from lightning_particles.runtime.process import alone, never_distributed
@@ -29,8 +33,11 @@ class Relay:
         evaluated: The face that is being validated, tested or asked for predictions.
     """
 
-    def __init__(self, swarm: LightningModule, results: Results, seed: int | None) -> None:
-        self._swarm, self._results, self.seed = swarm, results, seed
+    def __init__(self, swarm: LightningModule, results: Results) -> None:
+        self._swarm, self._results = swarm, results
+        # The batches of the running validation, by loader and index, and the metric objects that it logged.
+        self._batches: set[tuple[int | None, int]] = set()
+        self._metrics: list[Metric] = []
         self.evaluated: Face | None = None
         for hook in _DATA_HOOKS:
             if overrides(results.modules[0], hook):
@@ -61,6 +68,7 @@ class Relay:
 
     def step(self, hook: str, batch: Any, batch_idx: int, *loader: int) -> Any:
         assert self.evaluated is not None
+        self._batches.add((loader[0] if loader else None, batch_idx))
         index = (batch_idx,) if takes_batch_idx(getattr(self.evaluated.module, hook)) else ()
         return self.on_evaluated(hook, batch, *index, *loader)
 
@@ -69,12 +77,10 @@ class Relay:
         self.on_evaluated(hook)
         face, fit, self.evaluated = self.evaluated, self._results.fit, None
         assert face is not None
-        if fit and not (fit.supply.resumed and fit.trainer.sanity_checking) and (changes := face.changes()).attributes:
-            stepper = fit.stepper(face.name)
-            with stepper.as_particles():
-                for module in stepper.group.modules:
-                    changes.write(module)
-        face.forget_shown()
+        if fit:
+            for metric in self._metrics:  # Lightning would do so only later
+                metric.reset()
+            fit.end_validation(face, self._validated_batches)
 
     def train(self, hook: str) -> None:
         self._swarm.train()
@@ -82,17 +88,21 @@ class Relay:
 
     def _enter(self) -> Face:
         """During a fit the current leader is evaluated; otherwise the best."""
-        trainer = self._swarm.trainer
-        if fit := self._results.started:
-            fit.refresh(scheduled=lightning.validation_is_due(trainer))
-            fit.supply.position.validated = True
-        face = self._results.show_leader() if fit else self._results.show_best()
-        seed_all(derive(self.seed or 0, "evaluation", trainer.global_step), self._swarm.device)
+        self._batches, self._metrics = set(), []
+        if (fit := self._results.fit) is None:
+            return self._results.show_best()
+        face = fit.start_validation()
+        seed_all(derive(fit.supply.seed, "evaluation", fit.trainer.global_step), self._swarm.device)
         return face
+
+    def _validated_batches(self) -> Iterator[FitnessBatch]:
+        trainer = self._swarm.trainer
+        batches = every_validation_batch(trainer, lightning.validation_loaders(trainer))
+        return islice((each for each in batches if (each.loader, each.index) in self._batches), len(self._batches))
 
     def _on_first(self, hook: str, *args: Any) -> Any:
         """Data comes from the first species."""
-        with alone(self._swarm.trainer):
+        with alone(self._swarm.trainer), loading():
             return getattr(self._results.modules[0], hook)(*args)
 
     def _log(self, entry: Entry) -> None:
@@ -103,6 +113,7 @@ class Relay:
         for part in entry.metric.modules():
             if hasattr(part, "distributed_available_fn"):
                 vars(part)["distributed_available_fn"] = never_distributed
+        self._metrics += [] if any(each is entry.metric for each in self._metrics) else [entry.metric]
         self._swarm.log(entry.name, entry.metric, metric_attribute=entry.metric_path, **entry.options)
 
 

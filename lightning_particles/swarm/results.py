@@ -11,7 +11,6 @@ from lightning_particles.particles.config import ParamConfig
 from lightning_particles.particles.species import undone_on_error
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.replica.face import Face
-from lightning_particles.replica.seat import unseat
 from lightning_particles.replica.table import setting
 from lightning_particles.runtime.lightning import LightningModule
 
@@ -23,6 +22,7 @@ class Results:
         fit: The one that is running.
         parked: The population outside a fit, or on its way into one.
         resume_point: See `Fit`.
+        fits: How many have begun to train. Each has random numbers of its own.
     """
 
     def __init__(self, models: Mapping[str, LightningModule], settings: Settings) -> None:
@@ -32,6 +32,9 @@ class Results:
         self.fit: Fit | None = None
         self.parked: Saved | None = None
         self.resume_point: Saved | None = None
+        self.fits = 0
+        self.why_unscored = "call Trainer.fit, or load a checkpoint, first"
+        self._copy: tuple[Candidate, Any] | None = None
 
     @property
     def modules(self) -> list[Any]:
@@ -52,20 +55,25 @@ class Results:
         results = [(name, each.result) for name, each in self.champions.items() if species in (None, name)]
         scored = [(self.faces[name], result) for name, result in results if result is not None]
         if not scored:
-            raise RuntimeError("No particle has been scored yet; call Trainer.fit, or load a checkpoint, first.")
+            raise RuntimeError(f"No particle has been scored yet; {self.why_unscored}.")
         return min(scored, key=lambda pair: pair[1].cost)
 
     def show_best(self) -> Face:
-        """Before any fit, that is the first species as it was passed."""
+        """Outside a fit. Before any, that is the first species as it was passed."""
         for name, face in self.faces.items():
-            face.show(self.champions[name].result)
+            face.show_result(self.champions[name].result)
         return self.best()[0] if self.scored else next(iter(self.faces.values()))
 
-    def show_leader(self) -> Face:
-        leaders = {name: champion.leader for name, champion in self.champions.items() if champion.leader}
-        name = min(leaders, key=lambda name: leaders[name].cost)
-        self.faces[name].show(leaders[name])
-        return self.faces[name]
+    def predictor(self) -> Any:
+        """A module that holds the best. During a fit the faces are busy, so it is a copy."""
+        if not self.fit:
+            return self.show_best().module
+        if not self.scored:
+            return self.modules[0]
+        face, best = self.best()
+        if self._copy is None or self._copy[0] is not best:
+            self._copy = best, face.copy(best.tensors, best.attributes)
+        return self._copy[1].train(face.module.training)
 
     def local_particles(self) -> list[int]:
         if self.fit:
@@ -106,10 +114,9 @@ class Results:
             self.parked, self.resume_point = fit.export(), fit.resume_point
         if self.fit:
             self.fit.close()
-        self.fit = None
+        self.fit = self._copy = None
         for face in self.faces.values():
-            face.table.roles = None
-            unseat(face.module)
+            face.leave_fit()
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None) -> None:
         tables, errors = [], []

@@ -1,19 +1,22 @@
 """What a swarm puts into Lightning's checkpoint, and takes from it."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_particles.fit import resume
 from lightning_particles.fit.supply import Supply, world_of
 from lightning_particles.population.storage import named_tensors
-from lightning_particles.replica.state import State, own_checkpoint
+from lightning_particles.replica.hooks import HYPERPARAMETERS
+from lightning_particles.replica.state import State
 from lightning_particles.replica.table import build_layers
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import LightningModule
-from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.swarm import checkpoint as files
+from lightning_particles.swarm.best import stored_best
 from lightning_particles.swarm.refusals import ShardsParticles
 from lightning_particles.swarm.results import Results
 
@@ -33,6 +36,7 @@ def summary(results: Results) -> dict[str, Any]:
     best = results.best() if results.scored else None
     return {
         "mode": results.settings.mode,
+        "fits": results.fits,
         "best_species": best and best[0].name,
         "best_fitness": best and results.settings.sign * best[1].cost,
         "species": {name: face.summary() | results.champions[name].summary() for name, face in results.faces.items()},
@@ -48,10 +52,11 @@ def load_summary(results: Results, state: Mapping[str, Any], by_hand: bool) -> N
         )
     if state["mode"] != results.settings.mode:
         raise ValueError(f"The checkpoint was made with mode={state['mode']!r}; use the same mode.")
+    results.fits = state.get("fits", 1)
     for name, face in results.faces.items():
         saved = state["species"][name]
         build_layers(face.module, saved["parameters"])
-        face.load_summary(saved)
+        face.load_summary(saved, keep_given=not by_hand)
         results.champions[name].load_summary(saved)
         if by_hand and saved["dtype"] != face.module.dtype:
             face.module.to(saved["dtype"])
@@ -64,23 +69,35 @@ def save(results: Results, swarm: LightningModule, checkpoint: dict[str, Any]) -
     trainer = swarm.trainer
     if isinstance(trainer.strategy, ShardsParticles) and not trainer.strategy.ranks_are_together():
         return
-    if (fit := results.started) and not trainer.interrupted:
-        fit.refresh(scheduled=False)
-        for stepper in fit.steppers:
-            stepper.agree_on_path()
-        checkpoint["state_dict"] = swarm.state_dict()
+    fit = None if trainer.interrupted else results.started
+    with fit.refreshed() if fit else nullcontext():
+        if fit:
+            for stepper in fit.steppers:
+                stepper.agree_on_path()
+            for champion in results.champions.values() if fit.is_monitored_save() else ():
+                champion.verdict = champion.leader  # the score that the file is kept for is the leader's
+            checkpoint["state_dict"] = swarm.state_dict()
+        bests = {
+            name: stored_best(face, results.champions[name].result, trainer) for name, face in results.faces.items()
+        }
+        own, arguments = bests[results.best()[0].name if results.scored else next(iter(bests))]
     population = results.population() if "optimizer_states" in checkpoint else None
     if population is not None:
-        population = resume.gather(population, world_of(trainer))
+        population = files.stored_population(resume.gather(resume.as_plain_data(population), world_of(trainer)))
         lightning.write_position(checkpoint["loops"], **population["position"])
-    # The settings below take their place, and LightningCLI would mistake them for arguments.
-    for key in (swarm.CHECKPOINT_HYPER_PARAMS_KEY, swarm.CHECKPOINT_HYPER_PARAMS_NAME):
-        checkpoint.pop(key, None)
+    # LightningCLI would mistake the swarm's hparams for arguments. Under Lightning's older key, the model's let
+    # `MyModel.load_from_checkpoint` get as far as the signpost, and so do the entries that its hook expects.
+    checkpoint.pop(swarm.CHECKPOINT_HYPER_PARAMS_NAME, None)
+    checkpoint |= {HYPERPARAMETERS: {}, "hparams": arguments}
+    checkpoint["state_dict"][files.SIGNPOST] = torch.zeros(0)
+    borrowed = {key: value for key, value in own["entries"].items() if key not in checkpoint}
+    checkpoint |= borrowed
     checkpoint[files.KEY] = {
         "format": files.FORMAT,
         "settings": results.settings.encoded(),
-        "faces": on_cpu({name: own_checkpoint(face.module) for name, face in results.faces.items()}),
-        "model_hyper_parameters": {name: face.hyperparameters() for name, face in results.faces.items()},
+        "faces": {name: each[0] for name, each in bests.items()},
+        "model_hyper_parameters": {name: each[1] for name, each in bests.items()},
+        "borrowed": list(borrowed),
         "population": population,
     }
 
@@ -89,10 +106,10 @@ def load(results: Results, checkpoint: Mapping[str, Any], supply: Supply | None,
     """With a `supply`, a fit is about to resume."""
     files.check_format(checkpoint)
     saved = checkpoint[files.KEY]
+    population = files.read_population(saved)
     load_summary(results, checkpoint["state_dict"][files.SUMMARY], by_hand)
     if supply:
-        resume.check_resumable(saved["population"], results.settings)
-        supply.resume(saved["population"])
+        supply.resume(resume.resumable(population, results.settings))
     for name, face in results.faces.items():
         State(module=saved["faces"][name]).write(face.module)
-    results.parked, results.resume_point = saved["population"], None
+    results.parked, results.resume_point = population, None

@@ -1,0 +1,111 @@
+"""What all copies of a module share, such as the data module: their edits to it must count once."""
+
+import logging
+import math
+import operator
+from collections import deque
+from collections.abc import Iterable, Mapping
+from copy import copy
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_particles.replica import attributes
+from lightning_particles.replica.packing import ABSENT
+from lightning_particles.runtime import pytorch
+from lightning_particles.runtime.lightning import Logger, Trainer
+
+# Up to this many items, a container or an array is backed up. Of a larger one, only growth can be undone.
+_SMALL = 4096
+_DEPTH = 4
+_FOREIGN = (type, ModuleType, FunctionType, nn.Module, Trainer, Logger, logging.Logger)
+Place = tuple[Any, ...]
+Edits = dict[Place, Any]
+
+
+class Surroundings:
+    """A record of the containers and arrays that some roots reach, each under the keys that lead to it."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self.objects: dict[Place, Any] = {}
+        self._backups: dict[Place, Any] = {}
+        self._seen: set[int] = set()
+        self._visit((), roots.items(), _DEPTH)
+
+    def undo(self) -> tuple[Edits, Place | None]:
+        """Put everything back. Return what it had become, and the place of an edit that cannot be undone."""
+        edits: Edits = {}
+        stuck = None
+        for place, backup in self._backups.items():
+            body = _body(self.objects[place])
+            if isinstance(backup, int):
+                if _mark(body) != backup and (isinstance(body, Tensor | dict | set) or len(body) < backup):
+                    stuck = place
+                elif _mark(body) != backup:
+                    edits[place] = _Tail(reversed([body.pop() for _ in range(len(body) - backup)]))
+            elif not _alike(body, backup):
+                edits[place] = _delta(body, backup) if isinstance(body, dict) else _copy(body)
+                _fill(body, backup)
+        return edits, stuck
+
+    def apply(self, edits: Edits) -> None:
+        for place, content in edits.items():
+            body = _body(self.objects[place])
+            if isinstance(body, dict):
+                _fill(body, {key: value for key, value in (body | content).items() if value is not ABSENT})
+            else:
+                body.extend(content) if isinstance(content, _Tail) else _fill(body, content)
+
+    def _visit(self, above: Place, items: Iterable[tuple[Any, Any]], depth: int) -> None:
+        for key, item in items:
+            if type(item) in attributes.SCALARS or id(item) in self._seen or isinstance(item, _FOREIGN):
+                continue
+            self._seen.add(id(item))
+            self.objects[place := (*above, key)], body = item, _body(item)
+            if isinstance(body, Tensor | np.ndarray):
+                if (small := math.prod(body.shape) <= _SMALL) or isinstance(body, Tensor):
+                    self._backups[place] = _copy(body) if small else _mark(body)
+            elif isinstance(body, dict | list | deque | set | tuple):
+                if not isinstance(body, tuple):
+                    self._backups[place] = _copy(body) if len(body) <= _SMALL else _mark(body)
+                if depth and len(body) <= 64 and not isinstance(body, set):
+                    self._visit(place, body.items() if isinstance(body, dict) else enumerate(body), depth - 1)
+
+
+class _Tail(list[Any]):
+    """What was appended to a long sequence."""
+
+
+def _body(item: Any) -> Any:
+    contains = isinstance(item, Tensor | np.ndarray | dict | list | deque | set | tuple)
+    return item if contains else getattr(item, "__dict__", None)
+
+
+def _mark(body: Any) -> int:
+    return pytorch.version(body) if isinstance(body, Tensor) else len(body)
+
+
+def _copy(body: Any) -> Any:
+    return body.detach().clone() if isinstance(body, Tensor) else dict(body) if isinstance(body, dict) else copy(body)
+
+
+def _alike(body: Any, backup: Any) -> bool:
+    if isinstance(body, Tensor | np.ndarray | set):
+        return attributes.same(body, backup)
+    now, then = (each.values() if isinstance(each, dict) else each for each in (body, backup))
+    return len(now) == len(then) and all(map(operator.is_, now, then))
+
+
+def _delta(now: dict[Any, Any], then: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: now.get(key, ABSENT) for key in then | now if now.get(key, ABSENT) is not then.get(key, ABSENT)}
+
+
+def _fill(body: Any, content: Any) -> None:
+    if isinstance(body, Tensor | np.ndarray):
+        with torch.no_grad():
+            body[...] = content
+    else:
+        attributes.refill(body, content)

@@ -1,0 +1,49 @@
+"""Notices that the user's code edits weights by itself, as it does to maintain a constraint."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow", "mod"))}
+_HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
+
+
+class WeightEdits(TorchFunctionMode):
+    """Watches the calls, since a clamp that does not bind yet changes no value, and `.data` hides from versions."""
+
+    def __init__(self, module: nn.Module, found: Callable[[str], object]) -> None:
+        super().__init__()
+        self._found = found
+        self._names = {each.untyped_storage().data_ptr(): name for name, each in module.named_parameters()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling():
+            name = getattr(func, "__name__", "")
+            in_place = name in _OPERATORS or (name[-1:] == "_" and name[-2:] != "__" and name not in _HARMLESS)
+            if in_place or func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                self._note(args[0] if args else kwargs.get("tensor"))
+            elif "out" in kwargs:
+                self._note(kwargs["out"])
+        return func(*args, **kwargs)
+
+    def _note(self, target: Any) -> None:
+        for tensor in target if isinstance(target, list | tuple) else [target]:
+            dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided and tensor.numel()
+            with suppress(NotImplementedError, RuntimeError):  # it has no storage of its own
+                name = dense and self._names.get(tensor.untyped_storage().data_ptr())
+                if name and not _in_an_optimizer(sys._getframe()):
+                    self._found(name)
+
+
+def _in_an_optimizer(frame: FrameType | None) -> bool:
+    while frame and not isinstance(frame.f_locals.get("self"), Optimizer | nn.Module):
+        frame = frame.f_back
+    return frame is not None and isinstance(frame.f_locals["self"], Optimizer)

@@ -1,0 +1,183 @@
+"""The best model of a checkpoint: how it is stored, and the ways back to a plain model."""
+
+import io
+import os
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_particles.fit.champion import Champion
+from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.storage import stand_ins
+from lightning_particles.replica import attributes
+from lightning_particles.replica.face import Face
+from lightning_particles.replica.hooks import HYPERPARAMETERS, as_edited, own_checkpoint
+from lightning_particles.replica.packing import Packed
+from lightning_particles.replica.seat import Seat, plain_copy, unseat
+from lightning_particles.replica.state import State
+from lightning_particles.replica.table import build_layers, check_structure
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.lightning import TRAINER, LightningModule, Trainer, overrides
+from lightning_particles.runtime.process import alone
+from lightning_particles.runtime.trees import on_cpu
+from lightning_particles.swarm import checkpoint as files
+
+ModuleT = TypeVar("ModuleT", bound=LightningModule)
+
+
+def stored_best(face: Face, best: Candidate | None, trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the model's hooks save for the best, and its arguments that are plain data.
+
+    Its other arguments and attributes go in as bytes, which only a reader who trusts the file unpickles.
+    """
+    module = face.module
+    if best is not None:
+        module = plain_copy(module, stand_ins(module, {name: each.clone() for name, each in best.tensors.items()}))
+        State(attributes=face.attributes_for(best.attributes)).write(module)
+        Seat(trainer, module, trainer.is_global_zero, rehearsal=True)
+    with alone(trainer):
+        own = own_checkpoint(module, face.optimization if vars(face.module)[TRAINER] else None)
+    if best is not None:
+        unseat(module)
+    given, arguments, objects = lightning.checkpoint_of(module, None), {}, {}
+    for key, value in module.hparams.items():
+        try:
+            arguments[key] = attributes.plain(value)
+        except TypeError:
+            objects[key] = _as_bytes(value)
+    packed = {path: each for path, each in (best.attributes if best else {}).items() if isinstance(each, Packed)}
+    own |= {
+        "hparams_name": given.get(module.CHECKPOINT_HYPER_PARAMS_NAME),
+        "hparams_type": _as_bytes(given[key]) if (key := module.CHECKPOINT_HYPER_PARAMS_TYPE) in given else None,
+        "argument_objects": objects,
+        "attribute_objects": {path: (_as_tensor(each.data), each.kind) for path, each in packed.items() if each.data},
+        "mirrored": [
+            key
+            for key in arguments
+            if type(arguments[key]) is float and face.start().get(key) == face.start().get(f"hparams.{key}")
+        ],
+    }
+    return on_cpu(own), arguments
+
+
+class StoredBest:
+    """One species' best in a checkpoint. The default is the overall best.
+
+    Attributes:
+        weights: Its state dict.
+    """
+
+    def __init__(self, checkpoint: Mapping[str, Any], species: str | None, trusted: bool) -> None:
+        summary = checkpoint["state_dict"][files.SUMMARY]
+        self.name = name = summary["best_species"] if species is None else species
+        if name is not None and name not in summary["species"]:
+            raise ValueError(f"species={name!r} is not in the checkpoint; use one of {list(summary['species'])}.")
+        champion = Champion()
+        if name is not None:
+            champion.load_summary(summary["species"][name])
+        if champion.result is None:
+            raise ValueError("The checkpoint was saved before any particle was scored; use one from a fit.")
+        self._checkpoint, self._trusted, self._candidate = checkpoint, trusted, champion.result
+        self._parameters, self._own = summary["species"][name]["parameters"], checkpoint[files.KEY]["faces"][name]
+        state, prefix = checkpoint["state_dict"], f"{name}."
+        self.weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        self.weights |= self._own["extra_state"]
+
+    def fill(self, model: LightningModule) -> None:
+        build_layers(model, self._parameters)
+        check_structure(model, self._parameters, self.name)
+        if overrides(model, "on_load_checkpoint"):
+            model.on_load_checkpoint(on_cpu(self._as_plain(dict(model.hparams)), copy=True))
+        model.load_state_dict(self.weights)
+        unsaved = {key: each for key, each in self._candidate.tensors.items() if key not in self.weights}
+        objects = self._own.get("attribute_objects", {})
+        changes = {
+            path: Packed(data.numpy().tobytes(), kind) for path, (data, kind) in objects.items() if self._trusted
+        }
+        State(unsaved, self._candidate.attributes | changes).write(model)
+        if objects and not self._trusted and not overrides(model, "on_load_checkpoint"):
+            warnings.warn(
+                f"Training changed {', '.join(f'self.{path}' for path in list(objects)[:3])}, which is not plain data "
+                "and was not loaded. If you trust the file, pass weights_only=False.",
+                stacklevel=3,
+            )
+
+    def export(self) -> tuple[dict[str, Any], list[str]]:
+        """A checkpoint of the model's own class, and a note for each thing that it does not hold."""
+        arguments = self._checkpoint[files.KEY]["model_hyper_parameters"][self.name]
+        objects, notes = self._own.get("argument_objects", {}), []
+        loaded = {key: _from_bytes(data) for key, data in objects.items() if self._trusted and data is not None}
+        if arguments is None:  # format 1 kept all of them or none
+            notes.append("The model's arguments are not plain data; pass them to load_from_checkpoint.")
+        elif left := [key for key in objects if key not in loaded]:
+            remedy = "export with --weights_only false, or " * (not self._trusted)
+            notes.append(f"The arguments {left} are not plain data; {remedy}pass them to load_from_checkpoint.")
+        changes, arguments = attributes.without_modes(self._candidate.attributes), (arguments or {}) | loaded
+        # An attribute that began as a copy of an argument comes back through the constructor.
+        values = {key: changes[key] for key in self._own.get("mirrored", ()) if key in changes}
+        values |= {key: value for key, value in self._candidate.hyperparameters.items() if key in arguments}
+        lost = [path for path in (*changes, *self._own.get("attribute_objects", ())) if not path.startswith("hparams.")]
+        lost = [path for path in lost if path not in values and path not in self._own["entries"]]
+        if lost:
+            notes.append(
+                f"Training changed attributes that only the model's own checkpoint hooks could restore "
+                f"({', '.join(lost[:5])}); lightning_particles.load_best restores those too."
+            )
+        plain = self._as_plain(arguments | values)
+        if self._trusted and self._own.get("hparams_type") is not None:
+            plain[LightningModule.CHECKPOINT_HYPER_PARAMS_TYPE] = _from_bytes(self._own["hparams_type"])
+        return plain, notes
+
+    def _as_plain(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """All but what belongs to the swarm's own training."""
+        ours = (
+            files.KEY,
+            HYPERPARAMETERS,
+            "hparams",
+            "loops",
+            "optimizer_states",
+            "lr_schedulers",
+            *self._checkpoint[files.KEY].get("borrowed", ()),
+        )
+        plain = {key: value for key, value in self._checkpoint.items() if key not in ours}
+        plain |= {"state_dict": self.weights} | ({HYPERPARAMETERS: arguments} if arguments else {})
+        if self._own.get("hparams_name"):
+            plain[LightningModule.CHECKPOINT_HYPER_PARAMS_NAME] = self._own["hparams_name"]
+        return as_edited(plain, self._own)
+
+
+def load_best(
+    path: str | os.PathLike[str], model: ModuleT, species: str | None = None, *, weights_only: bool = True
+) -> ModuleT:
+    """Fill a plain model with the best weights of a checkpoint, and return it.
+
+    Args:
+        path: A checkpoint that a `SwarmModule` wrote.
+        model: An instance of the class that was trained. It also gets the attributes that training or the search
+            changed. Its train or eval mode stays as it is.
+        species: Whose best to load. The default is the species of the overall best.
+        weights_only: False also reads objects, which can run any code; use it only for a file that you trust.
+    """
+    if not isinstance(model, LightningModule):
+        raise TypeError(f"model must be an instance of the LightningModule that was trained, got {model!r}.")
+    StoredBest(files.read(path, weights_only), species, trusted=weights_only is False).fill(model)
+    return model
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _as_bytes(value: Any) -> Tensor | None:
+    with suppress(Exception):  # as Lightning leaves out an argument that cannot be pickled
+        torch.save(value, file := io.BytesIO())
+        return _as_tensor(file.getvalue())
+    return None
+
+
+def _from_bytes(data: Tensor) -> Any:
+    return torch.load(io.BytesIO(data.numpy().tobytes()), map_location="cpu", weights_only=False)
