@@ -176,3 +176,16 @@ def test_a_long_order_is_a_well_mixed_permutation_that_depends_on_its_key_alone(
     assert all(torch.equal(alone.table(step)[0], table[1, 999 * step : 999 * (step + 1)]) for step in (70, 3))
     series = torch.cat([table, table[:1].roll(1), torch.arange(rows)[None]]).double()
     assert (series.corrcoef() - torch.eye(5)).abs().max() < 0.02
+
+
+class ShardsItsTests(L.LightningDataModule):
+    def test_dataloader(self):
+        return DataLoader(Subset(loader().dataset, range(self.trainer.global_rank, 40, self.trainer.world_size)), 8)
+
+
+def scores_of_a_test():
+    return trainer().test(SwarmModule(built(Net), 2), ShardsItsTests(), verbose=False)
+
+
+def test_a_test_run_has_all_its_data_on_every_rank():
+    assert succeeding(2, scores_of_a_test) == [scores_of_a_test()] * 2

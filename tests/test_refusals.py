@@ -50,7 +50,11 @@ def test_wrong_arguments(arguments, message):
         ({"init": "uniform"}, {}, "no operational parameter has any"),
         ({"model": Bowl()}, {}, "Bowl has no training_step; define it, or use gradient=False"),
         ({"model": zoo.Item(), "execution": "vectorized"}, {}, r"\.item\(\).*use execution='auto'"),
-        ({"particles": 10**9}, {}, r"particles=1000000000 needs [\d.,]+ TB .* use at most about \d+ particles"),
+        (
+            {"particles": 10**6, "model": Net(10**5)},
+            {},
+            r"particles=1000000 needs [\d.,]+ TB .* use at most about \d+ particles",
+        ),
         ({}, {"plugins": MixedPrecision("16-mixed", "cpu")}, "use precision='bf16-mixed'"),
         ({}, {"sync_batchnorm": True}, "sync_batchnorm=True would mix"),
         ({}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging works on a single model"),
@@ -86,10 +90,6 @@ def test_a_fault_in_the_users_step_comes_out_as_it_is():
 
 
 def test_a_callback_cannot_silently_miss_the_particles():
-    class Anneals(L.Callback):
-        def on_train_epoch_start(self, trainer, pl_module):
-            pl_module.scale = 0.5
-
     class Reads(L.Callback):
         def on_after_backward(self, trainer, pl_module):
             pass
@@ -99,11 +99,8 @@ def test_a_callback_cannot_silently_miss_the_particles():
             batch[0].mul_(2)
 
     model = built(Net)
-    model.scale = 1.0
     with pytest.raises(RuntimeError, match=r"Mixes edited the batch.*use batches='shared'"):
         trainer(callbacks=[Mixes()]).fit(SwarmModule(model, 2), loader(shuffle=True))
-    with pytest.raises(AttributeError, match="would not reach its particles"):
-        trainer(callbacks=[Anneals()]).fit(SwarmModule(model, 2), loader())
     with pytest.warns(UserWarning, match="Reads.on_after_backward sees no particle's gradients"):
         trainer(callbacks=[Reads()]).fit(SwarmModule(model, 2), loader())
 

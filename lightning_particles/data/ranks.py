@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_particles.population.world import World
+from lightning_particles.replica.seat import loading
+from lightning_particles.replica.slots import placed
+from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.process import alone
 
@@ -48,10 +52,20 @@ def as_only_rank(trainer: Trainer) -> Iterator[None]:
 
         if trainer.world_size > 1:
             stack.enter_context(alone(trainer))
+            stack.enter_context(loading())
             swap(torch.distributed, "get_rank", lambda group=None: 0)
             swap(torch.distributed, "get_world_size", lambda group=None: 1)
             if (datamodule := trainer.datamodule) is not None:  # type: ignore[attr-defined]
                 swap(datamodule, "trainer", _OnlyRank(trainer, strategy=_OnlyRank(trainer.strategy)))
+        yield
+
+
+@contextmanager
+def evaluating_on_all_data(trainer: Trainer) -> Iterator[None]:
+    """What evaluation logs is not reduced over the ranks, so it too needs all the data on each."""
+    sources = lightning.evaluation_sources(trainer) if trainer.world_size > 1 else []
+    whole = as_only_rank(trainer)
+    with placed(((vars(each), "dataloader"), whole(partial(type(each).dataloader, each))) for each in sources):
         yield
 
 

@@ -21,7 +21,9 @@ from lightning_particles.population.world import as_real
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT
+from lightning_particles.rules.plateau import warn_if_stuck
 from lightning_particles.rules.view import SEARCH, Block, SwarmView
+from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.steps.probe import tolerance
@@ -111,6 +113,8 @@ class Island:
         else:
             self._replace(dead)
             if self.rule:
+                if not type(self.rule).__module__.startswith(FRAMEWORKS):  # ours explore, or say so themselves
+                    warn_if_stuck(self.view, f"{type(self.rule).__name__}, unless it explores,")
                 self.rule.move(self.view)
         self.moves += 1
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -52,10 +51,6 @@ class Supply:
         self._source = type(source)(module if source.instance is swarm else source.instance, source.name)
         self.has_data = self._source.is_defined()
         source.instance = swarm
-        if self.world.size > 1:
-            # Validation logs are not reduced over the ranks, so it too needs all the data on each.
-            validation = lightning.validation_source(self.trainer)
-            validation.dataloader = as_only_rank(self.trainer)(partial(type(validation).dataloader, validation))
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         self.seed, self.position, self.resumed = saved["seed"], Position(**saved["position"]), True
@@ -95,7 +90,6 @@ class Supply:
 
     def close(self) -> None:
         """The Trainer keeps the feed, which must not keep the population alive or stop a later spawn from pickling."""
-        vars(lightning.validation_source(self.trainer)).pop("dataloader", None)
         if self.feed is not None:
             self.feed.close()
 

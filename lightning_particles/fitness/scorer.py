@@ -21,8 +21,8 @@ from lightning_particles.replica.state import State
 from lightning_particles.runtime.lightning import LightningModule, Trainer
 from lightning_particles.runtime.process import alone
 from lightning_particles.steps.probe import jittered, tolerance
-from lightning_particles.vmap.axis import NotVectorizable, reason_for
 from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.reasons import NotVectorizable, reason_for
 
 Changes = Mapping[str, Any]
 

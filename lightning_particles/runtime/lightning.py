@@ -66,6 +66,11 @@ def validation_source(trainer: Trainer) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop._data_source
 
 
+def evaluation_sources(trainer: Trainer) -> list[Any]:
+    loops = trainer.validate_loop, trainer.test_loop, trainer.predict_loop
+    return [validation_source(trainer), *(loop._data_source for loop in loops)]
+
+
 def validation_loaders(trainer: Trainer) -> Any:
     """Those that the fit validates on. `trainer.val_dataloaders` would not say how they are combined."""
     return trainer.fit_loop.epoch_loop.val_loop._combined_loader

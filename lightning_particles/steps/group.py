@@ -25,7 +25,7 @@ from lightning_particles.runtime.process import alone
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.tuning import Tuning
 from lightning_particles.steps.edits import WeightEdits
-from lightning_particles.vmap.axis import NotVectorizable
+from lightning_particles.vmap.reasons import NotVectorizable
 
 
 @dataclass

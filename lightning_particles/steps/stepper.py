@@ -24,7 +24,7 @@ from lightning_particles.steps.path import Path
 from lightning_particles.steps.probe import probe, step_reads
 from lightning_particles.steps.shared import shared_optimizer, step_shared
 from lightning_particles.steps.vectorized import Vectorized
-from lightning_particles.vmap.axis import NotVectorizable
+from lightning_particles.vmap.reasons import NotVectorizable
 
 # The fastest first. A group that one cannot follow goes on to the next, and the last follows anything.
 PATHS: tuple[type[Path], ...] = (Vectorized, Loop)

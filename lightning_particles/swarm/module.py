@@ -10,12 +10,12 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_particles.data.ranks import evaluating_on_all_data
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, species_of
 from lightning_particles.fit.supply import Supply, world_of
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.population.keys import derive, kept_random_state
-from lightning_particles.replica.seat import loading
 from lightning_particles.replica.table import SwarmSpecies, setting
 from lightning_particles.rules import PSO, SwarmRule
 from lightning_particles.runtime import lightning
@@ -95,7 +95,7 @@ class SwarmModule(LightningModule):
         self._results = results = Results(models, self._settings)
         self._relay = Relay(self, results)
         self._seed = _global_seed() if seed is None else int(seed)
-        self._random_state = ExitStack()
+        self._on_leaving = ExitStack()  # undoes what a run did to the Trainer and the process
         self._supply: Supply | None = None
         self._set_up = False  # whether a Trainer is between `setup` and `teardown`
         shown = self._settings.hyperparameters()
@@ -190,6 +190,7 @@ class SwarmModule(LightningModule):
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = files.SafeCheckpointIO()
         self._set_up = True
+        self._on_leaving.enter_context(evaluating_on_all_data(trainer))
         lightning.uncompile(self)
         relay.seat_faces()
         relay.on_all("setup", stage)
@@ -204,14 +205,13 @@ class SwarmModule(LightningModule):
 
     def train_dataloader(self) -> Any:
         assert self._supply is not None, "this hook belongs to Trainer.fit"
-        with loading():
-            return self._supply.new_feed()
+        return self._supply.new_feed()
 
     def configure_optimizers(self) -> Any:
         results, supply = self._results, self._supply
         assert supply is not None, "this hook belongs to Trainer.fit"
         # The fit keys every draw, and puts the global generators back afterwards.
-        self._random_state.enter_context(kept_random_state(supply.world.device))
+        self._on_leaving.enter_context(kept_random_state(supply.world.device))
         refusals.check_fit(self.trainer, results.modules, self._settings, supply.has_data)
         for face in results.faces.values():
             face.follow_structure()
@@ -378,7 +378,7 @@ class SwarmModule(LightningModule):
         if self._supply:
             self._supply.close()
         self._supply, self._set_up = None, False
-        self._random_state.close()
+        self._on_leaving.close()
 
 
 class _BeforeCheckpoints(Callback):
@@ -396,7 +396,7 @@ class _BeforeCheckpoints(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(pl_module, SwarmModule):
-            pl_module._random_state.close()
+            pl_module._on_leaving.close()
 
 
 def _global_seed() -> int | None:

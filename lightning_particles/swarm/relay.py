@@ -10,7 +10,7 @@ from torchmetrics import Metric
 from lightning_particles.fitness.batches import FitnessBatch, every_validation_batch
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.face import Face
-from lightning_particles.replica.seat import Entry, Seat, loading
+from lightning_particles.replica.seat import Entry, Seat
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
 from lightning_particles.runtime.process import alone, never_distributed
@@ -102,7 +102,7 @@ class Relay:
 
     def _on_first(self, hook: str, *args: Any) -> Any:
         """Data comes from the first species."""
-        with alone(self._swarm.trainer), loading():
+        with alone(self._swarm.trainer):
             return getattr(self._results.modules[0], hook)(*args)
 
     def _log(self, entry: Entry) -> None:
