@@ -6,6 +6,7 @@ from typing_extensions import override
 
 from lightning_particles.fit.report import SwarmObserver
 from lightning_particles.runtime.lightning import LightningModule, TensorBoardLogger, Trainer
+from lightning_particles.runtime.namespaces import both
 from lightning_particles.swarm.module import SwarmModule
 
 
@@ -22,7 +23,7 @@ class SwarmCallback(SwarmObserver):
 
 def boards(trainer: Trainer) -> list[TensorBoardLogger]:
     """The loggers that take text, histograms and images. Only rank 0 has any."""
-    return [each for each in trainer.loggers if isinstance(each, TensorBoardLogger) and trainer.is_global_zero]
+    return [each for each in trainer.loggers if isinstance(each, both(TensorBoardLogger)) and trainer.is_global_zero]
 
 
 def writers(trainer: Trainer) -> list[Any]:

@@ -87,7 +87,11 @@ def _describe(species: Report) -> Record:
 
 
 def _fields(rule: Any) -> dict[str, Any]:
-    return {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
+    return (
+        {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
+        if dataclasses.is_dataclass(rule)
+        else {}
+    )
 
 
 def _as_json(value: Any) -> Any:

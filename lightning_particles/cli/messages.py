@@ -20,7 +20,7 @@ def with_suggestion(message: str, options: Sequence[str]) -> str:
     for owner, key in re.findall(r"class_path '(.+)':\s+Option '(.+)' is not accepted", message):
         if near := difflib.get_close_matches(key, inspect.signature(pkgutil.resolve_name(owner)).parameters, n=1):
             return f"{owner} has no argument {key!r}; did you mean {near[0]!r}?"
-    return "\n".join(line for line in message.splitlines() if not _PADDING.match(line))
+    return "\n".join(dict.fromkeys(line for line in message.splitlines() if not _PADDING.match(line)))
 
 
 def _unknown(key: str, known: Sequence[str]) -> str:

@@ -11,9 +11,7 @@ from lightning_particles.cli import documents, limits
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.files import Files
 from lightning_particles.cli.messages import with_suggestion
-from lightning_particles.rules import SwarmRule
 from lightning_particles.runtime.parsing import files_read_by, keep_quoted_strings
-from lightning_particles.search.distributions import Distribution
 
 _TOO_DEEP = f"The config is nested more than {limits.CONFIG_DEPTH} levels deep; flatten it."
 # A mode of our own leaves other parsers in the process as they are.
@@ -25,8 +23,6 @@ keep_quoted_strings()
 
 class ConfigParser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Otherwise a dataclass in a type hint stands for itself alone, and `rule: PSO` is refused.
-        jsonargparse.set_parsing_settings(subclasses_enabled=[SwarmRule, Distribution])
         kwargs["parser_mode"] = _MODE
         super().__init__(*args, **kwargs)
 

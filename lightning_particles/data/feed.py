@@ -14,7 +14,14 @@ from lightning_particles.population.keys import derive, keyed, seed_all
 from lightning_particles.population.world import World
 from lightning_particles.replica.attributes import same
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.lightning import CombinedLoader, Trainer, is_overridden, rank_zero_warn, sized_len
+from lightning_particles.runtime.code import FRAMEWORKS
+from lightning_particles.runtime.lightning import (
+    CombinedLoader,
+    Trainer,
+    overrides,
+    rank_zero_warn,
+    sized_len,
+)
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import fresh
 
@@ -68,7 +75,7 @@ class Feed:
         self._editors = [
             type(each).__name__
             for each in trainer.callbacks  # type: ignore[attr-defined]
-            if is_overridden("on_train_batch_start", each) and not type(each).__module__.startswith("lightning.")
+            if overrides(each, "on_train_batch_start") and not type(each).__module__.startswith(FRAMEWORKS)
         ]
         if streams and self._obstacle and trainer.is_global_zero:
             console.info(f"All particles share the batches of the training loader, because {self._obstacle}.")

@@ -20,7 +20,8 @@ from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.replica.face import Face
 from lightning_particles.runtime.code import FRAMEWORKS, names_in, own_methods, uses_argument
-from lightning_particles.runtime.lightning import TRANSFER_HOOKS, Callback, Trainer, overrides, rank_zero_warn
+from lightning_particles.runtime.lightning import TRANSFER_HOOKS, Callback, overrides, rank_zero_warn
+from lightning_particles.runtime.namespaces import TRAINERS
 
 _BATCH_HOOKS = (
     *("on_train_batch_start", "on_train_batch_end", "on_before_optimizer_step"),
@@ -148,7 +149,7 @@ def _reach(roots: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
             if type(value) in attributes.SCALARS:
                 continue
             yield holder, key, value
-            ends = isinstance(value, nn.Module | Tensor | Trainer | type | ModuleType)
+            ends = isinstance(value, (nn.Module, Tensor, type, ModuleType, *TRAINERS))
             if depth < _DEPTH and id(value) not in seen and not ends:
                 seen.add(id(value))
                 alive.append(value)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lightning_particles.fit.island import Island
-from lightning_particles.runtime.lightning import Callback, Trainer
+from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.runtime.namespaces import EitherCallback
 
 
 class Report:
@@ -34,7 +35,7 @@ class Report:
         return self.world.gather_rows(self._island.score(), self.shard)
 
 
-class SwarmObserver(Callback):
+class SwarmObserver(EitherCallback):
     """Every rank gets each call, so an observer may use collectives. It must change nothing."""
 
     def on_swarm_start(self, trainer: Trainer, species: Sequence[Report]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from lightning_particles.fitness.sources import FitnessFunction
 from lightning_particles.population.start import INITS, Init
 from lightning_particles.rules import SwarmRule
 from lightning_particles.runtime.lightning import LightningModule
+from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search.distributions import Distribution, LogUniform, Uniform
 
 DEFAULT_SPECIES = "model"
@@ -66,11 +67,7 @@ class Settings:
         if not isinstance(self.search, Mapping):
             raise TypeError(f"search must be a dict such as {{'lr': LogUniform(1e-4, 1e-1)}}, got {self.search!r}.")
         for name, values in self.search.items():
-            if (
-                not isinstance(name, str)
-                or not isinstance(values, Distribution | Unsaved)
-                or type(values) is Distribution
-            ):
+            if not isinstance(name, str) or not isinstance(values, Distribution | Unsaved):
                 raise TypeError(
                     f"search[{name!r}] must be Uniform(low, high) or LogUniform(low, high), got {values!r}."
                 )
@@ -117,7 +114,7 @@ def species_of(model: Any) -> dict[str, LightningModule]:
     for name, each in models.items():
         if not isinstance(name, str) or not name or "." in name:
             raise ValueError(f"The species name {name!r} in model must be a string without dots.")
-        if not isinstance(each, LightningModule):
+        if not isinstance(each, MODULES):
             raise TypeError(f"model must be a LightningModule, got {type(each).__name__}; {_remedy(each)}.")
     if len({each.automatic_optimization for each in models.values()}) > 1:
         raise ValueError("The species in model mix automatic and manual optimization; fit the two kinds separately.")
@@ -137,7 +134,7 @@ def encode(value: Any) -> Any:
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if isinstance(value, tuple | list):
+    if isinstance(value, Sequence):
         return [encode(item) for item in value]
     if isinstance(value, Mapping):
         return {"items": {key: encode(item) for key, item in value.items()}}
@@ -160,8 +157,6 @@ def decode(value: Any) -> Any:
 def _remedy(model: Any) -> str:
     if isinstance(model, type):
         return f"pass an instance, as in {model.__name__}()"
-    if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
-        return "subclass lightning.LightningModule, not pytorch_lightning's"
     if hasattr(model, "_orig_mod"):
         return "compile its submodules in place of the whole"
     return "wrap it in one that defines training_step and configure_optimizers"

@@ -16,6 +16,7 @@ from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, Trainer, overrides
+from lightning_particles.runtime.namespaces import as_new
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Supply:
     def new_feed(self) -> Feed:
         trainer, settings = self.trainer, self._settings
         with as_only_rank(trainer):
-            loader = self._source.dataloader() if self.has_data else range(STEPS_WITHOUT_DATA)
+            loader = as_new(self._source.dataloader()) if self.has_data else range(STEPS_WITHOUT_DATA)
         owners = [self._module, trainer.datamodule]  # type: ignore[attr-defined]
         transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
         own_batches = settings.batches == "own" and settings.gradient
@@ -107,7 +108,7 @@ class Supply:
             sample = self._training_sample
             return ([FitnessBatch(None)], "") if sample is None else (prepared(trainer, sample), "training")
         with as_only_rank(trainer):
-            loaders = lightning.validation_source(trainer).dataloader()
+            loaders = as_new(lightning.validation_source(trainer).dataloader())
         with attributes.unchanged(self._module):
             batches = validation_batches(trainer, loaders, self._settings.fitness_batches)
         if not batches:

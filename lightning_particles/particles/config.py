@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -101,7 +101,7 @@ def _unset(name: str, value: Any) -> bool:
 def _checked_bounds(value: Any) -> tuple[float, float] | None:
     if value is None:
         return None
-    is_pair = isinstance(value, tuple | list) and len(value) == 2
+    is_pair = isinstance(value, Sequence) and len(value) == 2
     if not is_pair or not all(isinstance(end, numbers.Real) and not isinstance(end, bool) for end in value):
         raise TypeError(f"bounds must be None or a pair of numbers such as (-1.0, 1.0), got {value!r}.")
     low, high = float(value[0]), float(value[1])
@@ -144,8 +144,10 @@ def _plain(value: Any) -> Any:
         return value
     if kind in (list, tuple, set):
         return kind(_plain(item) for item in value)
-    if kind is dict:
+    if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, MutableSequence):
+        return [_plain(item) for item in value]
     if isinstance(value, torch.Tensor):
         return value.detach().clone()
     if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0 and type(value.item()) is not kind:

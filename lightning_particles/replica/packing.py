@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_particles.runtime.lightning import LightningDataModule, Logger, Trainer
+from lightning_particles.runtime.namespaces import DATA_MODULES, LOGGERS, TRAINERS
 
 # What a module refers to but does not own.
 SERVICES = (
-    *(Dataset, DataLoader, LightningDataModule, Trainer, Logger, logging.Logger),
+    *(Dataset, DataLoader, *DATA_MODULES, *TRAINERS, *LOGGERS, logging.Logger),
     *(Optimizer, LRScheduler, ModuleType),
 )
 # Pickle cannot name a class that was defined in a function.

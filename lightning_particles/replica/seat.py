@@ -30,6 +30,7 @@ from lightning_particles.runtime.lightning import (
     Trainer,
     overrides,
 )
+from lightning_particles.runtime.namespaces import MODULES, OLD, both, namespace_of
 from lightning_particles.runtime.process import heard, never_distributed, written_files
 
 _LOG_OPTIONS = (
@@ -112,7 +113,11 @@ class Seat:
 
     @property
     def loggers(self) -> list[Any]:
-        return self.real.loggers if self.is_global_zero or not self.real.loggers else [DummyLogger()]
+        return (
+            self.real.loggers
+            if self.is_global_zero or not self.real.loggers
+            else [both(DummyLogger)[namespace_of(self.real) == OLD]()]
+        )
 
     @property
     def logger(self) -> Any:
@@ -292,7 +297,7 @@ def loading() -> Iterator[None]:
 def unseat(module: nn.Module) -> None:
     """Make the module plain again."""
     for part in module.modules():
-        if isinstance(part, LightningModule):
+        if isinstance(part, MODULES):
             vars(part)[lightning.TRAINER] = None
             vars(part).pop("log", None)
         elif isinstance(part, Metric) and part.distributed_available_fn is never_distributed:
@@ -316,4 +321,4 @@ def plain_copy(module: Any, replace: Mapping[int, Any] | None = None) -> Any:
 
 
 def _lightning_modules(module: nn.Module) -> list[LightningModule]:
-    return [part for part in module.modules() if isinstance(part, LightningModule)]
+    return [part for part in module.modules() if isinstance(part, MODULES)]

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from lightning_particles.replica import attributes
 from lightning_particles.replica.packing import ABSENT
 from lightning_particles.runtime import pytorch
-from lightning_particles.runtime.lightning import Logger, Trainer
+from lightning_particles.runtime.namespaces import LOGGERS, TRAINERS
 
 # Up to this many items, a container or an array is backed up. Of a larger one, only growth can be undone.
 _SMALL = 4096
 _DEPTH = 4
-_FOREIGN = (type, ModuleType, FunctionType, nn.Module, Trainer, Logger, logging.Logger)
+_FOREIGN = (type, ModuleType, FunctionType, nn.Module, *TRAINERS, *LOGGERS, logging.Logger)
 Place = tuple[Any, ...]
 Edits = dict[Place, Any]
 

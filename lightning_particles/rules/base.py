@@ -1,12 +1,10 @@
 """The base of all rules."""
 
-from dataclasses import dataclass
-
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.rules.view import SwarmView
 
 
-@dataclass(frozen=True)
+# No dataclass itself: LightningCLI takes a dataclass in a type hint to stand for itself alone.
 class SwarmRule:
     """Subclass this as a frozen dataclass, and write `move`.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from lightning_particles.rules import plateau
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.schedule import Schedule, check_coefficient
 from lightning_particles.rules.view import Block, SwarmView
+from lightning_particles.runtime.trees import as_python
 
 # How far ahead of the mean the proposals lie, in units of its momentum.
 _REACHES = (0.0, 0.5, 1.0)
@@ -51,9 +52,9 @@ class PSO(SwarmRule):
     textbook: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.explore, tuple | list) or len(self.explore) != 3:
+        if not isinstance(self.explore, Sequence) or len(self.explore) != 3:
             raise TypeError(f"explore must be (inertia, cognitive, social), got {self.explore!r}.")
-        object.__setattr__(self, "explore", tuple(self.explore))
+        object.__setattr__(self, "explore", tuple(as_python(self.explore)))
         for name, high in (("inertia", 1), ("cognitive", torch.inf), ("social", torch.inf), ("momentum", 1)):
             check_coefficient(name, getattr(self, name), high)
         for value in self.explore:

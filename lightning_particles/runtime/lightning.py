@@ -4,20 +4,20 @@
 """
 
 # ruff: noqa: F401
+import inspect
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, __version__, callbacks
-from lightning.pytorch.core.optimizer import LightningOptimizer, _init_optimizers_and_lr_schedulers
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, StrategyRegistry
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import AttributeDict, CombinedLoader, rank_zero_warn
-from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 from lightning.pytorch.utilities.compile import to_uncompiled
 from lightning.pytorch.utilities.data import extract_batch_size, sized_len
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -26,6 +26,32 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_particles.runtime.namespaces import CALLBACKS, DATA_MODULES, MODULES, as_new
+
+_CHANGED = (
+    f"Lightning {__version__} no longer has {{}}, which lightning-particles uses; upgrade lightning-particles, or "
+    "install 'lightning<2.7' and 'pytorch-lightning<2.7'."
+)
+try:
+    from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
+    from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+    from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
+except ImportError as error:
+    raise ImportError(_CHANGED.format(f"a private function ({error})")) from None
+
+# All that the functions below reach from a Trainer. A name that they only set would otherwise go missing in silence.
+_PRIVATE_PATHS = (
+    *(f"{loop}._data_source" for loop in ("fit_loop", "validate_loop", "test_loop", "predict_loop")),
+    *(f"fit_loop.{name}" for name in ("_should_accumulate", "_data_fetcher", "epoch_loop.val_loop._combined_loader")),
+    *(f"fit_loop.epoch_loop.{name}" for name in ("_should_check_val_fx", "_batches_that_stepped", "restarting")),
+    *(f"fit_loop.epoch_loop._results.{name}" for name in ("update_metrics", "_extract_batch_size")),
+    *(f"_logger_connector.{name}" for name in ("_first_loop_iter", "_current_fx", "_callback_metrics")),
+    *(f"_accelerator_connector.{name}" for name in ("use_distributed_sampler", "_layer_sync")),
+    *(f"lightning_module.{name}" for name in ("_on_before_batch_transfer", "_current_fx_name", "_compiler_ctx")),
+    *(f"lightning_module.{name}" for name in ("_set_hparams", "_log_hyperparams", "_trainer")),
+    *("_checkpoint_connector._get_loops_state_dict", "strategy._lightning_optimizers"),
+)
+_STOCK_HOOKS = {id(member) for kind in MODULES for _, member in inspect.getmembers_static(kind, inspect.isfunction)}
 # What every LightningModule keeps in its __dict__, and what `save_hyperparameters` adds beside the values.
 FRAMEWORK_ATTRIBUTES = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name"}
 HPARAMS = "_hparams"
@@ -38,10 +64,20 @@ TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_af
 
 
 def overrides(owner: Any, hook: str) -> bool:
-    """Whether a module or data module has its own version of a hook."""
+    """Whether a module, data module or callback of either namespace has its own version of a hook."""
     # The quick test first, since this runs several times in each step.
-    inherited = hook not in vars(owner) and getattr(type(owner), hook) is getattr(LightningModule, hook)
-    return not inherited and is_overridden(hook, owner)
+    if hook not in vars(owner) and id(getattr(type(owner), hook)) in _STOCK_HOOKS:
+        return False
+    parent = next(each for each in (*MODULES, *DATA_MODULES, *CALLBACKS) if isinstance(owner, each))
+    return is_overridden(hook, owner, parent)
+
+
+def check_private_names(trainer: Trainer) -> None:
+    for path in _PRIVATE_PATHS:
+        try:
+            attrgetter(path)(trainer)
+        except AttributeError as error:
+            raise RuntimeError(_CHANGED.format(f"Trainer.{path}")) from error
 
 
 def takes_batch_idx(step: Callable[..., Any] | None) -> bool:
@@ -73,7 +109,7 @@ def evaluation_sources(trainer: Trainer) -> list[Any]:
 
 def validation_loaders(trainer: Trainer) -> Any:
     """Those that the fit validates on. `trainer.val_dataloaders` would not say how they are combined."""
-    return trainer.fit_loop.epoch_loop.val_loop._combined_loader
+    return as_new(trainer.fit_loop.epoch_loop.val_loop._combined_loader)
 
 
 def is_sequential(loader: CombinedLoader) -> bool:

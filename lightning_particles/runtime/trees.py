@@ -1,6 +1,7 @@
 """Nested containers of tensors."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping, MutableSequence
 from typing import Any
 
 import numpy as np
@@ -33,3 +34,12 @@ def on_cpu(tree: Any, copy: bool = False) -> Any:
     """Without `copy`, tensors that are on the CPU stay views. NumPy numbers become Python's."""
     tree = tree_map_only(np.generic, lambda number: number.item(), tree)
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=copy), tree)
+
+
+def as_python(value: Any) -> Any:
+    """Any mapping or list as a plain one. Hydra passes OmegaConf's, and has made those of dataclasses too."""
+    if type(value).__module__.startswith("omegaconf."):
+        return sys.modules["omegaconf"].OmegaConf.to_object(value)
+    if isinstance(value, Mapping):
+        return {key: as_python(item) for key, item in value.items()}
+    return [as_python(item) for item in value] if isinstance(value, MutableSequence) else value

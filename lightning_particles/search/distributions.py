@@ -2,15 +2,21 @@
 
 import math
 import numbers
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 
-@dataclass(frozen=True)
-class Distribution:
-    """A range of values, onto which a position from 0 to 1 is mapped."""
+# No dataclass itself: LightningCLI takes a dataclass in a type hint to stand for itself alone.
+class Distribution(ABC):
+    """The values of a searched name, onto which a position from 0 to 1 is mapped."""
 
+    @abstractmethod
+    def at(self, position: float) -> float: ...
+
+
+@dataclass(frozen=True)
+class _Range(Distribution):
     low: float
     high: float
 
@@ -20,13 +26,9 @@ class Distribution:
         if not self.low < self.high:
             raise ValueError(f"low must be below high, got low={self.low} and high={self.high}.")
 
-    @abstractmethod
-    def at(self, position: float) -> float:
-        """The value at a position."""
-
 
 @dataclass(frozen=True)
-class Uniform(Distribution):
+class Uniform(_Range):
     """
     >>> Uniform(0.0, 0.2).at(0.5)
     0.1
@@ -37,7 +39,7 @@ class Uniform(Distribution):
 
 
 @dataclass(frozen=True)
-class LogUniform(Distribution):
+class LogUniform(_Range):
     """
     >>> round(LogUniform(1e-4, 1e-2).at(0.5), 9)
     0.001

@@ -22,6 +22,7 @@ from lightning_particles.replica.state import State
 from lightning_particles.replica.table import build_layers, check_structure
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRAINER, LightningModule, Trainer, overrides
+from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.runtime.process import alone
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.swarm import checkpoint as files
@@ -162,7 +163,7 @@ def load_best(
         species: Whose best to load. The default is the species of the overall best.
         weights_only: False also reads objects, which can run any code; use it only for a file that you trust.
     """
-    if not isinstance(model, LightningModule):
+    if not isinstance(model, MODULES):
         raise TypeError(f"model must be an instance of the LightningModule that was trained, got {model!r}.")
     StoredBest(files.read(path, weights_only), species, trusted=weights_only is False).fill(model)
     return model

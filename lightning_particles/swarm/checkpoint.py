@@ -1,5 +1,6 @@
 """The checkpoint file: its format, and its safe writing and reading. docs/distributed.md lists its keys."""
 
+import inspect
 import os
 import pickle
 from collections.abc import Mapping
@@ -57,7 +58,8 @@ class SafeCheckpointIO(TorchCheckpointIO):
     @override
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
         if "://" in str(path) or not Path(path).is_file():
-            return super().load_checkpoint(path, map_location, weights_only)
+            known = "weights_only" in inspect.signature(super().load_checkpoint).parameters  # from Lightning 2.6
+            return super().load_checkpoint(path, map_location, *[weights_only] * known)
         try:
             # Mapped, so that a rank reads only its own particles. Windows could not replace a mapped file.
             return torch.load(path, map_location=map_location, weights_only=weights_only, mmap=os.name != "nt")

@@ -20,6 +20,16 @@ from lightning_particles.replica.table import SwarmSpecies, setting
 from lightning_particles.rules import PSO, SwarmRule
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Callback, LightningModule, TorchCheckpointIO, Trainer
+from lightning_particles.runtime.namespaces import (
+    CALLBACKS,
+    EitherCallback,
+    EitherModule,
+    OldModule,
+    both,
+    inherit_hooks_from,
+    let_wrapped_models_keep_their_hparams,
+)
+from lightning_particles.runtime.trees import as_python
 from lightning_particles.search.distributions import Distribution
 from lightning_particles.swarm import checkpoint as files
 from lightning_particles.swarm import refusals, saving
@@ -30,10 +40,11 @@ from lightning_particles.swarm.results import Results
 
 _DEFAULT_RULE = PSO()
 _NEVER_PASSED_ON = lightning.FRAMEWORK_ATTRIBUTES | {lightning.HPARAMS}
+let_wrapped_models_keep_their_hparams()
 
 
 @relays_evaluation
-class SwarmModule(LightningModule):
+class SwarmModule(EitherModule):
     """Trains a population of copies of an unmodified LightningModule, with gradient steps and swarm steps in turn.
 
     Args:
@@ -55,7 +66,7 @@ class SwarmModule(LightningModule):
 
     def __init__(
         self,
-        model: LightningModule | Mapping[str, LightningModule],
+        model: LightningModule | OldModule | Mapping[str, LightningModule | OldModule],
         particles: int | Mapping[str, int] = 8,
         *,
         rule: SwarmRule | Mapping[str, SwarmRule | None] | None = _DEFAULT_RULE,
@@ -72,10 +83,10 @@ class SwarmModule(LightningModule):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        models = species_of(model)
+        models = species_of(as_python(model))
         self._settings = Settings(
-            particles=per_species("particles", particles, list(models)),
-            rule=per_species("rule", rule, list(models)),
+            particles=per_species("particles", as_python(particles), list(models)),
+            rule=per_species("rule", as_python(rule), list(models)),
             every_n_steps=(DEFAULT_INTERVAL if gradient else 1) if every_n_steps is None else every_n_steps,
             fitness=fitness,
             mode=mode,
@@ -83,7 +94,7 @@ class SwarmModule(LightningModule):
             gradient=gradient,
             init=init,
             batches=batches,
-            search={} if search is None else search,  # type: ignore[arg-type]
+            search={} if search is None else as_python(search),
             execution=execution,
             seed=seed,
         )
@@ -105,9 +116,9 @@ class SwarmModule(LightningModule):
             shown |= {f"{name}/{key}": value for key, value in own.items() if not key.startswith("_")}
         self.automatic_optimization = results.modules[0].automatic_optimization or not gradient
         self.prepare_data_per_node = results.modules[0].prepare_data_per_node
-        self._late_configs = results.configure(param_config or {}, final=False)
+        self._late_configs = results.configure(as_python(param_config) or {}, final=False)
         lightning.set_hyperparameters(self, shown)
-        vars(self)[lightning.HPARAMS] = Hyperparameters(shown, results.modules)
+        self.__dict__[lightning.HPARAMS] = Hyperparameters(shown, results.modules)
 
     @property
     def species(self) -> Mapping[str, SwarmSpecies]:
@@ -177,7 +188,7 @@ class SwarmModule(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         own = self._results.modules[0].configure_callbacks()
-        return [*([own] if isinstance(own, Callback) else own), _BeforeCheckpoints()]
+        return [*([own] if isinstance(own, CALLBACKS) else own), _BeforeCheckpoints()]
 
     def prepare_data(self) -> None:
         self._relay.seat_faces()
@@ -185,9 +196,11 @@ class SwarmModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         trainer, relay = self.trainer, self._relay
+        lightning.check_private_names(trainer)
+        refusals.check_namespaces(trainer, self._results.modules)
         refusals.check_strategy(trainer)
         self._park()
-        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        if type(trainer.strategy.checkpoint_io) in both(TorchCheckpointIO):
             trainer.strategy.checkpoint_io = files.SafeCheckpointIO()
         self._set_up = True
         self._on_leaving.enter_context(evaluating_on_all_data(trainer))
@@ -343,8 +356,10 @@ class SwarmModule(LightningModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == lightning.CURRENT_HOOK:  # Lightning sets this some 45 times in each step
-            vars(self)[name] = value
+            self.__dict__[name] = value
             return
+        if name == "trainer":
+            inherit_hooks_from(value, self)
         new = self._results.modules if vars(self).get("_supply") and self._is_foreign(name) and name[0] != "_" else []
         for module in (owners := self._owners(name) or new):
             setattr(module, name, value)
@@ -381,7 +396,7 @@ class SwarmModule(LightningModule):
         self._on_leaving.close()
 
 
-class _BeforeCheckpoints(Callback):
+class _BeforeCheckpoints(EitherCallback):
     """Lightning runs this after the other callbacks but before `ModelCheckpoint`, and the module's hooks after it."""
 
     def on_train_batch_end(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from lightning_particles.fit.settings import Settings
 from lightning_particles.runtime import lightning
@@ -12,16 +13,21 @@ from lightning_particles.runtime.lightning import (
     SingleDeviceStrategy,
     Trainer,
     callbacks,
-    is_overridden,
     is_param_in_hook_signature,
     overrides,
     rank_zero_warn,
 )
+from lightning_particles.runtime.namespaces import DATA_MODULES, OLD, both, namespace_of
 
 # They edit the weights or the data of the one model that they expect.
-_REFUSED_CALLBACKS = (
-    *(callbacks.StochasticWeightAveraging, callbacks.WeightAveraging, callbacks.ModelPruning),
-    *(callbacks.BaseFinetuning, callbacks.LearningRateFinder, callbacks.BatchSizeFinder),
+_REFUSED_CALLBACKS = tuple(
+    kind
+    for name in (
+        *("StochasticWeightAveraging", "WeightAveraging", "ModelPruning"),
+        *("BaseFinetuning", "LearningRateFinder", "BatchSizeFinder"),
+    )
+    if hasattr(callbacks, name)  # not all are in Lightning 2.4
+    for kind in both(getattr(callbacks, name))
 )
 _GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 
@@ -34,8 +40,20 @@ class ShardsParticles(ABC):
         """False after an exception that did not strike all ranks at once, when a collective would hang."""
 
 
+def check_namespaces(trainer: Any, modules: Sequence[LightningModule]) -> None:
+    """A model of `pytorch_lightning` runs under either Trainer, since libraries leave their users no choice."""
+    own, sources = namespace_of(trainer), (lightning.train_source(trainer), *lightning.evaluation_sources(trainer))
+    data = [each.instance for each in sources if isinstance(each.instance, DATA_MODULES)]
+    for item in (*data, *(modules if own == OLD else ())):
+        if (other := namespace_of(item)) not in (own, None):
+            raise TypeError(
+                f"{type(item).__name__} comes from {other}, but the Trainer from {own}, and the two do not mix; write "
+                f"`from {other} import Trainer`, and take the callbacks and loggers from there too."
+            )
+
+
 def check_strategy(trainer: Trainer) -> None:
-    if not isinstance(trainer.strategy, SingleDeviceStrategy | ShardsParticles):
+    if not isinstance(trainer.strategy, (*both(SingleDeviceStrategy), ShardsParticles)):
         raise ValueError(
             f"A SwarmModule cannot run under {type(trainer.strategy).__name__}, which would mix different particles "
             "across ranks; use Trainer(strategy='particle_ddp'), or devices=1."
@@ -77,7 +95,7 @@ def _check_callback(callback: Callback) -> None:
             "or use it on best_module() afterwards."
         )
     for hook in _GRADIENT_HOOKS:
-        if is_overridden(hook, callback):
+        if overrides(callback, hook):
             rank_zero_warn(
                 f"{name}.{hook} sees no particle's gradients; to read or edit them, use the model's own hook."
             )

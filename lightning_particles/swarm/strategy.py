@@ -9,7 +9,8 @@ import torch.distributed as dist
 from typing_extensions import override
 
 from lightning_particles.runtime import lightning, pytorch
-from lightning_particles.runtime.lightning import DDPStrategy, LightningModule, StrategyRegistry, Trainer, TrainerFn
+from lightning_particles.runtime.lightning import LightningModule, Trainer, TrainerFn
+from lightning_particles.runtime.namespaces import REGISTRIES, EitherDDPStrategy
 from lightning_particles.swarm.module import SwarmModule
 from lightning_particles.swarm.refusals import ShardsParticles
 
@@ -17,7 +18,7 @@ from lightning_particles.swarm.refusals import ShardsParticles
 _ROLL_CALL_SECONDS = 3.0
 
 
-class ParticleDDPStrategy(DDPStrategy, ShardsParticles):
+class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
     """Gives each rank a shard of the particles and all of the data. It takes the arguments of `DDPStrategy`."""
 
     strategy_name = "particle_ddp"
@@ -113,4 +114,5 @@ class ParticleDDPStrategy(DDPStrategy, ShardsParticles):
             strategy_registry.register(name, cls, description=description, override=True, start_method=start_method)
 
 
-ParticleDDPStrategy.register_strategies(StrategyRegistry)
+for _registry in REGISTRIES:
+    ParticleDDPStrategy.register_strategies(_registry)
