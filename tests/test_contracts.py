@@ -10,6 +10,7 @@ from lightning_particles import LogUniform, SwarmModule
 from lightning_particles.steps import stepper
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.stacked import STACKINGS
+from lightning_particles.vmap.axis import NotVectorizable
 from lightning_particles.vmap.call import Host
 from lightning_particles.vmap.lowerings import LOWERINGS, SAMPLES
 from tests.support import zoo
@@ -95,3 +96,46 @@ def test_a_path_gives_the_loops_result_or_hands_over_to_it(path, model, monkeypa
     monkeypatch.setattr(path, "step", lambda self, *args: steps.append(len(self.group)) or step(self, *args))
     assert_same(fitted(built(model), "auto", **options), expected, exact=False)
     assert steps.count(ROWS) == (4 if model is zoo.LateItem else 10)
+
+
+class Drops(zoo.PlainSGD):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.drop = nn.MultiheadAttention(2, 1, dropout=0.3), nn.Dropout(0.5)
+
+    def forward(self, x):
+        tokens = x.view(-1, 3, 2).transpose(0, 1)
+        hidden = self.drop(self.body(self.attention(tokens, tokens, tokens)[0].transpose(0, 1).flatten(1)))
+        return self.head(torch.distributions.Normal(hidden, 0.1).rsample())
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN], ids=name_of)
+def test_a_recurrent_layer_drops_what_it_drops_in_the_loop(kind):
+    layers, x, expected = (
+        [kind(2, 3, 3, dropout=0.4, bidirectional=True) for _ in range(ROWS)],
+        torch.randn(4, 5, 2),
+        [],
+    )
+    for row, layer in enumerate(layers):
+        torch.manual_seed(row)
+        expected.append(layer(x)[0])
+    host = Host(layers[0], ROWS, lambda path: [], torch.device("cpu"))
+    found, _ = host.call(lambda _: layers[0](x)[0], None, torch.func.stack_module_state(layers)[0], int)
+    assert_same(found, torch.stack(expected), exact=False, tolerance=1e-5)
+
+
+def test_random_layers_draw_what_the_loop_draws_also_with_a_searched_probability():
+    search = dict.fromkeys(["drop.p", "attention.dropout"], LogUniform(0.1, 0.6))
+    assert_same(*(fitted(built(Drops), each, search=search) for each in ("vectorized", "loop")), exact=False)
+
+
+def test_a_distribution_still_checks_its_arguments():
+    host = Host(nn.Module(), ROWS, lambda path: [], torch.device("cpu"))
+    with pytest.raises(NotVectorizable, match="reads a tensor's value"):
+        host.call(lambda scale: torch.distributions.Normal(0, scale).mean, torch.tensor([1.0, -1, 1]), {}, int)
+
+
+def test_batch_norm_is_vectorized_in_mixed_precision():
+    swarm = SwarmModule(built(zoo.BatchNormConv), ROWS, execution="vectorized", seed=0)
+    trainer(precision="bf16-mixed", max_epochs=1).fit(swarm, loader(), val_loader())
+    assert swarm.particle(1).first[1].running_mean.abs().sum() > 0

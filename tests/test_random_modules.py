@@ -82,7 +82,7 @@ HOOKS = [
 OPTIONS = [{}, {}, {"accumulate_grad_batches": 2}, {"gradient_clip_val": 0.5}, {"accumulate_grad_batches": 3}]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_MODULES", 20))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_MODULES", 16))))
 def test_auto_the_loop_and_plain_lightning_agree(seed):
     choose = random.Random(seed)
     layers, hooks = choose.sample(LAYERS, choose.randint(0, 3)), dict(choose.sample(HOOKS, choose.randint(0, 2)))

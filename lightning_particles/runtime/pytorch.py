@@ -24,6 +24,8 @@ without_function_modes = torch._C.DisableTorchFunction
 # Two Python objects trade the tensors that they stand for. Each keeps its identity, class and attributes.
 swap_tensors = torch._C._swap_tensor_impl
 batch_dim = _functorch.maybe_get_bdim
+weight_norm = torch._weight_norm
+is_all_true = torch._is_all_true
 
 
 def physical(tensor: Tensor) -> Tensor:
@@ -66,8 +68,9 @@ def children_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
+def has_aliases(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and the storage's Python object
 
 
 def version(tensor: Tensor) -> int:

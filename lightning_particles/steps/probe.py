@@ -18,6 +18,7 @@ from lightning_particles.vmap.axis import NotVectorizable
 
 # Ties in ReLU and max-pooling fall differently after rounding, which moves gradients far more than it moves values.
 _GRADIENT_SLACK = 30
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class _WithoutDropout(TorchFunctionMode):
@@ -29,6 +30,8 @@ class _WithoutDropout(TorchFunctionMode):
             kwargs["training"] = False
         elif func is F.scaled_dot_product_attention and "dropout_p" in kwargs:
             kwargs["dropout_p"] = 0.0
+        elif func in _RECURRENT and isinstance(args[3], bool):
+            args = (*args[:5], 0.0, *args[6:])
         return func(*args, **kwargs)
 
 

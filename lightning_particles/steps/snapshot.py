@@ -1,9 +1,10 @@
 """The Python state of the module on which a step runs for all particles."""
 
+import copy
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.attributes import DEPTH, SCALARS, is_record, layers, own_items, same
 from lightning_particles.runtime import pytorch
+from lightning_particles.vmap.edits import storage_of
 
 
 class Snapshot:
@@ -28,6 +30,8 @@ class Snapshot:
         self._seen = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
         for name, tensor in named_tensors(module):
             self._watch_table(f"{name}.", vars(tensor))
+        self._module = module
+        self._attributes = [(name, vars(layer), dict(vars(layer))) for name, layer in layers(module)]
         for name, layer in layers(module):
             self._watch_layer(f"{name}." if name else "", layer, DEPTH)
 
@@ -49,6 +53,30 @@ class Snapshot:
             if pytorch.version(tensor) != version:
                 return path
         return next((path for path, array, saved in self._arrays if not same(array, saved)), None)
+
+    def share_caches(self, others: Sequence[nn.Module]) -> bool:
+        """If the step only cached tensors in attributes, give the other particles copies, and return True."""
+        changes = []
+        for prefix, table, before in self._attributes:
+            changes += [(prefix, table, before, key) for key in table if before.get(key, self) is not table[key]]
+        values = [table[key] for _, table, _, key in changes]
+        tensors = [each for value in values for each in (value if type(value) is tuple else [value])]
+        tensors = [each for each in tensors if type(each) not in SCALARS]
+        owned = {storage_of(tensor) for _, tensor in named_tensors(self._module)}
+        if not tensors or not all(
+            type(each) is Tensor and not each.requires_grad and storage_of(each) not in owned for each in tensors
+        ):
+            return False
+        # Anything else that changed shows once these are taken back.
+        for _, table, before, key in changes:
+            table.update({key: before[key]}) if key in before else table.pop(key)
+        if self.changed() is not None:
+            return False
+        for (prefix, table, _, key), value in zip(changes, values, strict=True):
+            table[key] = value
+            for other in others:
+                vars(other.get_submodule(prefix))[key] = copy.deepcopy(value)
+        return True
 
     def restore(self) -> None:
         for table in self._empty:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.keys import derive, seed_all
@@ -25,10 +25,8 @@ from lightning_particles.vmap.axis import NotVectorizable, reason_for
 from lightning_particles.vmap.call import Host
 from lightning_particles.vmap.reasons import Refused
 
-_GRADIENT_HOOKS = (
-    *("backward", "on_before_backward", "on_after_backward", "on_before_optimizer_step", "optimizer_step"),
-    *("configure_gradient_clipping", "on_before_zero_grad", "optimizer_zero_grad"),
-)
+_LOOPED_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", "optimizer_zero_grad")
+_FOLLOWED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class Vectorized(Path):
@@ -40,12 +38,9 @@ class Vectorized(Path):
     def check(module: LightningModule) -> None:
         if not module.automatic_optimization:
             raise NotVectorizable("the model uses manual optimization")
-        for hook in _GRADIENT_HOOKS:
+        for hook in _LOOPED_HOOKS:
             if overrides(module, hook):
                 raise NotVectorizable(f"the model overrides {hook}, which needs one particle's gradients")
-        for name, layer in module.named_modules():
-            if isinstance(layer, nn.RNNBase):
-                raise NotVectorizable(f"{name!r} is an {type(layer).__name__}, for which vmap has no rule")
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -67,7 +62,8 @@ class Vectorized(Path):
         self._layout = _layout(optimizers[0])
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
         self._take_gradients()
-        self._stepped = False
+        self._stepped, self._running = False, "training_step"
+        self._hooks = {name for name in _FOLLOWED_HOOKS if overrides(self._module, name)}
         self._host = Host(
             self._module, len(group), lambda path: [each.get_submodule(path) for each in group.modules], group.device
         )
@@ -80,8 +76,7 @@ class Vectorized(Path):
 
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         with self._rolled_back_on_error():
-            output, entries, rebound = self._forward(batches, batch_idx)
-            self._backward(output, batch_idx)
+            output, entries, rebound = self._differentiate(batches, batch_idx, update)
         # One buffer may have been rebound to another's old value.
         for name, value in [(name, value.detach().clone()) for name, value in rebound.items()]:
             self._buffers[name].copy_(value)
@@ -105,23 +100,27 @@ class Vectorized(Path):
         if self._stepped:
             self._give_gradients({name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None})
 
-    def _forward(self, batches: Batches, batch_idx: int) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
+    def _differentiate(
+        self, batches: Batches, batch_idx: int, update: bool
+    ) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
         group, trainer = self.group, self.group.trainer
         moment = ("step", trainer.current_epoch, batch_idx)
         seed_all(derive(group.seed, *moment), group.device)
         rows = stacked(batches)
         entries: list[Entry] = []
-        shared = fresh(batches.shared) if rows is None else None
 
         def step(own: Any) -> list[Any]:
-            batch = shared if rows is None else own
-            loss, extra = split_output(group.training_step(0, batch, batch_idx))
+            with pytorch.without_function_modes():
+                batch = fresh(batches.shared) if rows is None else own
+            with trainer.precision_plugin.train_step_context():
+                loss, extra = split_output(group.training_step(0, batch, batch_idx))
+            loss = self._backward(loss, batch_idx, update)
             logged = self._seat.take_entries()
             entries.extend(replace(entry, value=None) for entry in logged)
             return [{} if loss is None else {"loss": loss, **extra}, *(entry.value for entry in logged)]
 
         optimizer, state = group.optimizations[0].optimizers[0], _HiddenState()
-        with trainer.precision_plugin.train_step_context(), placed([((vars(optimizer), "state"), state)]):
+        with placed([((vars(optimizer), "state"), state)]):
             tensors = self.leaves | {name: stack.detach() for name, stack in self._buffers.items()}
             (output, *values), rebound = self._host.call(step, rows, tensors, lambda row: group.key(row, *moment))
         for name, new in rebound.items():
@@ -132,25 +131,48 @@ class Vectorized(Path):
             raise state.refusal
         if pytorch.has_step_hooks(optimizer) or self._layout != _layout(optimizer):
             raise Refused("gives the optimizer a hook or other parameters", "do that in configure_optimizers")
-        if (path := self._snapshot.changed()) is not None or self._host.kept_rows:
+        path = self._snapshot.changed()
+        if path is not None and not self._host.kept_rows and self._snapshot.share_caches(group.modules[1:]):
+            self._snapshot = Snapshot(self._module)
+        elif path is not None or self._host.kept_rows:
             what = "its module" if path is None else "self" + ("" if path.startswith("'") else ".") + path
             raise Refused(f"changes {what}, of which each particle needs its own", "use a buffer or a metric")
         return output, [replace(entry, value=value) for entry, value in zip(entries, values, strict=True)], rebound
 
-    def _backward(self, output: dict[str, Any], batch_idx: int) -> None:
-        accumulate = self.group.trainer.accumulate_grad_batches
-        earlier = [(leaf, leaf.grad) for leaf in self.leaves.values()] if batch_idx % accumulate else []
-        for leaf in self.leaves.values():
-            leaf.grad = None
-        if "loss" in output:
-            loss = output["loss"] / accumulate if accumulate > 1 else output["loss"]
-            if loss.numel() != len(self.group):
-                raise Refused("returns a loss that is no scalar")
-            output["loss"] = loss.detach()
-            loss.backward(torch.ones_like(loss))
-        for leaf, gradient in earlier:
-            if gradient is not None:
-                leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad.add_(gradient)
+    def _backward(self, loss: Tensor | None, batch_idx: int, update: bool) -> Tensor | None:
+        """Runs under vmap, with the model's hooks in Lightning's order. Returns the loss as Lightning reports it."""
+        accumulate, optimizer = self.group.trainer.accumulate_grad_batches, self._seat.optimizers[0]
+        if batch_idx % accumulate == 0:
+            self._hook("on_before_zero_grad", optimizer)
+        if loss is not None:
+            loss = loss / accumulate if accumulate > 1 else loss
+            self._hook("on_before_backward", loss)
+        with self._host.backward() as level:
+            level.edits.check_reads(loss)
+            earlier = [(leaf, leaf.grad) for leaf in self.leaves.values()] if batch_idx % accumulate else []
+            for leaf in self.leaves.values():
+                leaf.grad = None
+            if loss is not None:
+                if loss.numel() != 1:
+                    raise Refused("returns a loss that is no scalar")
+                losses, loss = level.unwrap(loss), loss.detach()
+                with pytorch.outside_vmap():
+                    losses.backward(torch.ones_like(losses))
+            # The earlier gradients stay as they are, for a rollback.
+            for leaf, gradient in earlier:
+                if gradient is not None:
+                    leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad.add_(gradient)
+        if loss is not None:
+            self._hook("on_after_backward")
+        if update:
+            self._hook("on_before_optimizer_step", optimizer)
+        return loss
+
+    def _hook(self, name: str, *args: Any) -> None:
+        if name in self._hooks:
+            self._running = name
+            getattr(self._module, name)(*args)
+            self._running = "training_step"
 
     def _update(self) -> None:
         trainer = self.group.trainer
@@ -183,7 +205,7 @@ class Vectorized(Path):
             del optimizer.param_groups[len(self._layout) :]
             for settings, count in zip(optimizer.param_groups, self._layout, strict=True):
                 del settings["params"][count:]
-            reason = reason_for(error, "training_step", self._module.training_step)
+            reason = reason_for(error, self._running, getattr(self._module, self._running))
             if self.group.tuning.attributes and (error.__cause__ or not isinstance(error, NotVectorizable)):
                 reason += f"; under vmap the searched {next(iter(self.group.tuning.attributes))!r} is a tensor"
             raise NotVectorizable(reason) from error

@@ -24,6 +24,7 @@ class Level:
 
     Attributes:
         made: The tensors that the step was given, none of which may outlive the level.
+        after_backward: Whether the stacked parameters hold this step's gradients.
     """
 
     number: int
@@ -31,6 +32,7 @@ class Level:
     draws: KeyedDraws
     edits: Edits
     made: list[weakref.ref[Tensor]] = field(default_factory=list)
+    after_backward: bool = False
 
     def wrap(self, stacked: Tensor, dim: int = 0) -> Tensor:
         tensor = pytorch.add_batch_dim(stacked, dim, self.number)
@@ -40,6 +42,20 @@ class Level:
     def unwrap(self, tensor: Tensor) -> Tensor:
         """A tensor that is the same for all particles is expanded."""
         return pytorch.remove_batch_dim(tensor, self.number, self.size, 0)
+
+    def numbers(self, value: Any) -> list[float]:
+        """Each row's value of an argument that may be searched."""
+        return self.unwrap(value).tolist() if isinstance(value, Tensor) else [value] * self.size
+
+    def separate(self, tensor: Tensor) -> None:
+        """Give each row its own copy of a tensor that was the same for all, as before writing rows' values into it."""
+        if pytorch.is_batched(tensor):
+            return
+        self.edits.before(tensor)
+        other = pytorch.add_batch_dim(self.unwrap(tensor).clone(), 0, self.number)
+        pytorch.swap_tensors(tensor, other)
+        self.edits.separated(tensor, other)
+        self.made.append(weakref.ref(tensor))
 
     def wrap_all(self, tree: Any) -> Any:
         return map_tensors(self.wrap, tree)

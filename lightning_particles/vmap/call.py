@@ -37,6 +37,7 @@ class Host:
         self._tensors: dict[str, Tensor] = {name: slots[0][0][slots[0][1]] for name, slots in self._slots.items()}
         self._tuned: list[tuple[Slot, Tensor]] = []
         self._edits: Edits | None = None
+        self._level: Level | None = None
         self.metrics = MetricRouter(module, twins)
         self.kept_rows = False
 
@@ -56,6 +57,7 @@ class Host:
         """
         draws, self._edits = KeyedDraws(key_of, self._size, self._device), Edits(self._owned)
         with particle_axis(self._size, draws, self._edits) as level:
+            self._level = level
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled()):
                     outcome = self._run(level, function, rows, tensors)
@@ -66,11 +68,20 @@ class Host:
                 self._edits.undo()
                 raise
             finally:
-                self.kept_rows = False
+                self.kept_rows = self._edits.rejoin()
                 for tensor in escapes.survivors(level.made):
-                    self.kept_rows = True
+                    rows = escapes.rows_of(tensor)
+                    self.kept_rows |= rows.requires_grad or not torch.equal(rows[1:], rows[:-1])
                     escapes.make_plain(tensor)
         return outcome
+
+    @contextmanager
+    def backward(self) -> Iterator[Level]:
+        """For a backward pass in the middle of a call. The block works on stacks, and `.grad` can be read after it."""
+        assert self._level is not None
+        with pytorch.without_function_modes():
+            yield self._level
+        self._level.after_backward = True
 
     def roll_back(self) -> None:
         """Undo what the calls since the last `end` did to tensors and metrics."""

@@ -62,6 +62,7 @@ class Edits:
         self._families: dict[weakref.ref[UntypedStorage], list[weakref.ref[UntypedStorage]]] = {}
         # Storages that two sides share here, though the loop may have made a copy.
         self._shared: set[weakref.ref[UntypedStorage]] = set()
+        self._separated: list[tuple[weakref.ref[Tensor], Tensor]] = []
 
     @cached_property
     def _owned(self) -> dict[UntypedStorage, tuple[str, bool]]:
@@ -70,6 +71,9 @@ class Edits:
     @cached_property
     def _backups(self) -> weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]:
         return weakref.WeakKeyDictionary()
+
+    def is_owned(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._owned
 
     def reshaped(self, name: str, source: Tensor, result: Tensor) -> Tensor:
         """Note a call that gives an alias or a copy, depending on the layout."""
@@ -101,6 +105,20 @@ class Edits:
                 self.stale[member] = {}
             elif key in self._shared:
                 self.stale[key] = {id(target): weakref.ref(target)}
+
+    def separated(self, tensor: Tensor, earlier: Tensor) -> None:
+        """`tensor` now has a copy for each row, so its earlier aliases no longer follow it."""
+        self._separated.append((weakref.ref(tensor), earlier))
+        if pytorch.has_aliases(earlier):
+            self.stale[weakref.ref(storage_of(earlier))] = {}
+
+    def rejoin(self) -> bool:
+        """Undo the separation of tensors that outlive the call, and tell whether there were any."""
+        pairs = [(tensor, earlier) for reference, earlier in self._separated if (tensor := reference()) is not None]
+        for tensor, earlier in pairs:
+            pytorch.swap_tensors(tensor, earlier)
+        self._separated.clear()
+        return bool(pairs)
 
     def before_statistics(self, arguments: Any) -> None:
         for tensor in tensors_in(arguments):

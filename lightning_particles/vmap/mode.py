@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from lightning_particles.runtime.pytorch import is_batched
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.draws import may_draw
 from lightning_particles.vmap.edits import RESHAPES, edits_first_argument, keeps_statistics, tensors_in
@@ -42,12 +43,17 @@ class Rerouting(TorchFunctionMode):
             result = NotImplemented
             if refusal := REFUSALS.get(func):
                 result = refusal(level, *args, **kwargs)
-            if result is not NotImplemented:
-                pass
-            elif level.edits.stale or _is_special(name) or (kwargs and _edited_by_option(args, kwargs)):
-                result = self._watched(func, name, args, kwargs)
-            elif not (kernel := LOWERINGS.get(func)) or (result := kernel(level, *args, **kwargs)) is NotImplemented:
-                result = func(*args, **kwargs)
+            elif kwargs.get("requires_grad"):  # a new tensor by which the step will differentiate
+                new = self._watched(func, name, args, kwargs | {"requires_grad": False})
+                result = REFUSALS[Tensor.requires_grad_](level, new)
+            if result is NotImplemented:
+                if level.edits.stale or _is_special(name) or (kwargs and _edited_by_option(args, kwargs)):
+                    result = self._watched(func, name, args, kwargs)
+                elif kernel := LOWERINGS.get(func):
+                    result = kernel(level, *args, **kwargs)
+                    result = func(*args, **kwargs) if result is NotImplemented else result
+                else:
+                    result = func(*args, **kwargs)
         except Exception as error:
             self.failure = self.failure or as_refusal(error)
             raise
@@ -62,6 +68,8 @@ class Rerouting(TorchFunctionMode):
         edits.check_reads(arguments, name)
         first = args[0] if args else next(iter(kwargs.values()), None)
         for target in tensors_in(first if edits_first_argument(name) else _edited_by_option(args, kwargs)):
+            if not is_batched(target) and (may_draw(name) or any(map(is_batched, tensors_in(arguments)))):
+                self._level.separate(target)
             edits.before(target)
         if keeps_statistics(name):
             edits.before_statistics(arguments)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_particles.runtime.pytorch import is_batched, physical
+from lightning_particles.runtime.pytorch import is_batched, outside_vmap, physical
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.reasons import Refused
@@ -26,9 +26,7 @@ def _refuse(does: str, remedy: str, *operators: Any, always: bool = False) -> No
 
 
 _refuse(
-    "uses .grad",
-    "do that in on_after_backward",
-    *(_TENSOR.grad.__get__, _TENSOR.grad.__set__, _TENSOR.grad.__delete__, Tensor.retain_grad),
+    "assigns or retains .grad", "edit it in place", _TENSOR.grad.__set__, _TENSOR.grad.__delete__, Tensor.retain_grad
 )
 _refuse("calls backward", "return the loss", Tensor.backward, torch.autograd.backward, always=True)
 _refuse(
@@ -54,12 +52,27 @@ def _grad_fn(level: Level, tensor: Tensor) -> Any:
     return NotImplemented
 
 
+def _grad(level: Level, tensor: Tensor) -> Any:
+    if not is_batched(tensor):
+        return NotImplemented
+    if not (level.after_backward and isinstance(tensor, nn.Parameter)):
+        raise Refused("uses .grad", "do that in on_after_backward")
+    gradient = physical(tensor).grad
+    return None if gradient is None else level.wrap(gradient)
+
+
 def _set_requires_grad(level: Level, tensor: Tensor, requires_grad: bool = True) -> Any:
     if physical(tensor).requires_grad == requires_grad:
         return tensor
-    what = "a parameter" if isinstance(tensor, nn.Parameter) else "a tensor"
-    raise Refused(f"sets requires_grad of {what}", "freeze and unfreeze in a hook such as on_train_epoch_start")
+    if isinstance(tensor, nn.Parameter) or level.edits.is_owned(tensor) or not requires_grad:
+        raise Refused("sets requires_grad", "freeze and unfreeze in a hook such as on_train_epoch_start")
+    # The step is about to differentiate by this tensor, and each row needs a derivative of its own.
+    level.separate(tensor)
+    with outside_vmap():
+        physical(tensor).requires_grad_()
+    return tensor
 
 
+REFUSALS[_TENSOR.grad.__get__] = _grad
 REFUSALS[_TENSOR.grad_fn.__get__] = _grad_fn
 REFUSALS[Tensor.requires_grad_] = REFUSALS[_TENSOR.requires_grad.__set__] = _set_requires_grad

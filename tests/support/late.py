@@ -155,7 +155,7 @@ values(
 )
 values("uses .grad", reads_gradient=lambda m, h: h if (grad := m.head.weight.grad) is None else h + grad.norm())
 effects(
-    "uses .grad",
+    ".grad",
     zeroes_gradients=lambda m, h: m.optimizers().zero_grad(),
     steps_the_optimizer=lambda m, h: torch.optim.SGD([m.head.weight], 0.1).step(),
 )

@@ -4,7 +4,8 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
-from torch import nn, optim
+from lightning.pytorch.utilities import grad_norm
+from torch import distributions, nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.basics import Net
@@ -216,7 +217,7 @@ class RebindsBuffer(Net):
         return self.head(hidden - self.centre)
 
 
-@looped("LSTM")
+@looped("self.hidden")
 class CarriesState(Net):
     def __init__(self):
         super().__init__()
@@ -291,7 +292,7 @@ class Checkpointed(Net):
         return self.head(checkpoint(self.body, x, use_reentrant=False))
 
 
-@looped("sets requires_grad")
+@vectorized
 class DifferentiatesItself(Net):
     def training_step(self, batch, batch_idx):
         x = batch[0].requires_grad_()
@@ -381,7 +382,7 @@ class WarmsUpByHand(Net):
         optimizer.param_groups[0]["lr"] = 0.005 * (self.trainer.global_step + 1)
 
 
-@looped("on_after_backward")
+@vectorized
 class EditsGradients(Net):
     def on_after_backward(self):
         self.head.weight.grad[0] = 0
@@ -440,3 +441,89 @@ class PadsLater(Net):
 
     def training_step(self, batch, batch_idx):
         return self.loss((batch[0] + self.embed(batch[1] + (batch_idx == 0)), batch[1]))
+
+
+@vectorized
+class Recurrent(PlainSGD):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 3, 2, batch_first=True, bidirectional=True, proj_size=2)
+        self.gru, self.rnn = nn.GRU(4, 3, 2, bias=False), nn.RNN(3, 2, nonlinearity="relu", bidirectional=True)
+        self.lstm_cell, self.gru_cell, self.rnn_cell = nn.LSTMCell(4, 3), nn.GRUCell(3, 7), nn.RNNCell(7, 7, False)
+
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        out, (_, memory) = self.lstm(x.view(-1, 3, 2))
+        out, _ = self.rnn(self.gru(out.transpose(0, 1))[0])
+        hidden, _ = self.lstm_cell(out[-1], (memory[0], memory[-1]))
+        return self.head(self.rnn_cell(self.gru_cell(hidden)))
+
+
+@vectorized
+class Normalised(PlainSGD):
+    def __init__(self):
+        super().__init__(8)
+        first = nn.utils.parametrizations.weight_norm(nn.Conv1d(1, 4, 3, padding="same"))
+        self.lines = nn.Sequential(first, nn.GroupNorm(2, 4), nn.ReLU(True), nn.Conv1d(4, 2, 3), nn.BatchNorm1d(2))
+        self.images = nn.Sequential(nn.Conv2d(2, 2, 1), nn.GroupNorm(1, 2), nn.Flatten())
+
+    def forward(self, x):
+        return self.head(self.images(self.lines(x[:, None]).view(-1, 2, 2, 2)))
+
+
+@vectorized
+class Variational(PlainSGD):
+    def loss(self, batch):
+        hidden = self.body(batch[0])
+        posterior = distributions.Normal(hidden, F.softplus(hidden))
+        divergence = distributions.kl_divergence(posterior, distributions.Normal(0, 1)).mean()
+        # A plain fit draws other numbers, so the sample must not count.
+        logits = self.head(hidden + 0 * posterior.rsample())
+        return divergence - distributions.Categorical(logits=logits).log_prob(batch[1]).mean()
+
+
+@vectorized
+class Scatters(PlainSGD):
+    def forward(self, x):
+        hidden = self.body(x)
+        cluster = hidden[:, :3].argmax(axis=1)
+        spread = cluster[:, None].expand_as(hidden)
+        largest = torch.zeros(3, 7).scatter_reduce_(0, spread, hidden, "amax", include_self=False)
+        sums, filled = torch.zeros(3, 7), torch.zeros(len(x), 7)
+        sums.index_add_(0, cluster, hidden)
+        filled[:, :3] = torch.zeros(len(x), 3).scatter_(1, cluster[:, None], 1.0)
+        return self.head(hidden + (largest + 0.1 * sums)[cluster] + filled)
+
+
+@vectorized
+class CachesMask(PlainSGD):
+    """It also asks, as Hugging Face's encoders do, whether its padding mask can be dropped."""
+
+    causal, length = None, 0
+
+    def forward(self, x):
+        if self.length != len(x):
+            self.causal, self.length = x.new_ones(len(x), len(x), dtype=torch.bool).tril(), len(x)
+        hidden = self.body(x)
+        padding = hidden[:, 0] >= hidden[:, 0].median()
+        mask = self.causal if padding.all() else self.causal & padding | torch.eye(len(x), dtype=torch.bool)
+        return self.head(F.scaled_dot_product_attention(*[hidden[None]] * 3, mask)[0])
+
+
+@vectorized
+class PhysicsInformed(PlainSGD):
+    def training_step(self, batch, batch_idx):
+        points = torch.linspace(0, 1, 4, requires_grad=True)
+        values = self(points[:, None] * batch[0][:4])[:, 0]
+        (slope,) = torch.autograd.grad(values, points, torch.ones_like(values), create_graph=True)
+        (curvature,) = torch.autograd.grad(slope.sum(), points, create_graph=True)
+        return self.loss(batch) + 0.1 * (curvature + values).square().mean()
+
+
+@vectorized
+class WatchesGradients(Net):
+    def on_before_backward(self, loss):
+        self.log("scaled", loss)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(grad_norm(self, 2))

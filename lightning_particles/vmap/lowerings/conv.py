@@ -1,4 +1,4 @@
-"""Convolutions, pooling and BatchNorm."""
+"""Convolutions and pooling."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,12 +18,12 @@ def _channels_last(images: Tensor) -> Tensor:
     return images.to(memory_format=torch.channels_last)
 
 
-def _fold(level: Level, images: Tensor) -> Tensor:
+def fold(level: Level, images: Tensor) -> Tensor:
     """`[batch, particles * channels, ...]`"""
     return level.unwrap(images).transpose(0, 1).flatten(1, 2)
 
 
-def _unfold(level: Level, images: Tensor) -> Tensor:
+def unfold(level: Level, images: Tensor) -> Tensor:
     return level.wrap(images.unflatten(1, (level.size, -1)), 1)
 
 
@@ -41,29 +41,39 @@ def _conv2d(
     if not is_batched(weight) or input.dim() != 4:
         return NotImplemented
     if is_batched(input) or groups > 1:
-        input, groups = _fold(level, input), groups * level.size
+        input, groups = fold(level, input), groups * level.size
     filters = _channels_last(level.unwrap(weight).flatten(0, 1))
     biases = None if bias is None else level.unwrap(bias).flatten()
-    return _unfold(level, F.conv2d(_channels_last(input), filters, biases, stride, padding, dilation, groups))
+    return unfold(level, F.conv2d(_channels_last(input), filters, biases, stride, padding, dilation, groups))
+
+
+@lowers(F.conv1d, sample=lambda op, random: op(random(2, 4, 7), random(6, 2, 3), random(6), 2, (1,), 1, 2))
+def _conv1d(
+    level: Level,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    if not is_batched(weight) or input.dim() != 3:
+        return NotImplemented
+    # As an image of height 1, for which there is a layout with the channels last.
+    sizes = _planar(stride, 1), _planar(padding, 0), _planar(dilation, 1)
+    return _conv2d(level, input.unsqueeze(2), weight.unsqueeze(2), bias, *sizes, groups).squeeze(2)
+
+
+def _planar(size: Any, height: int) -> Any:
+    return size if isinstance(size, str) else (height, size if isinstance(size, int) else size[0])
 
 
 def _pool2d(pool: Callable[..., Tensor], level: Level, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not is_batched(input) or input.dim() != 4 or kwargs.get("return_indices"):
         return NotImplemented
-    return _unfold(level, pool(_fold(level, input), *args, **kwargs))
+    return unfold(level, pool(fold(level, input), *args, **kwargs))
 
 
 for _pool in (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d):
     lowers(_pool, sample=lambda op, random: op(random(2, 3, 4, 4), 2))(partial(_pool2d, _pool))
-
-
-@lowers(F.batch_norm, sample=lambda op, random: op(random(5, 3), random(3).detach(), torch.ones(3)))
-def _batch_norm(level: Level, input: Tensor, running_mean: Any, running_var: Any, **options: Any) -> Any:
-    # Each particle has its own statistics, even in a frozen backbone. While they agree, it runs once for all.
-    shared = not any(is_batched(each) for each in (input, *options.values()) if isinstance(each, Tensor))
-    if options["training"] or not shared or running_mean is None or running_var is None:
-        return NotImplemented
-    stacks = [level.unwrap(running_mean), level.unwrap(running_var)]
-    if any(stack.requires_grad or not torch.equal(stack[1:], stack[:-1]) for stack in stacks):
-        return NotImplemented
-    return F.batch_norm(input, stacks[0][0], stacks[1][0], **options)

@@ -49,7 +49,10 @@ def _cross_entropy(level: Level, input: Tensor, target: Tensor, label_smoothing:
     return level.wrap(losses / (targets != ignored).sum(1) if reduction == "mean" else losses)
 
 
-@lowers(torch.argmax, Tensor.argmax, sample=lambda op, random: op(random(5, 3), 1))
-def _argmax(level: Level, input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+@lowers(torch.argmax, Tensor.argmax, sample=lambda op, random: op(random(5, 3), axis=1))
+def _argmax(level: Level, input: Tensor, dim: int | None = None, keepdim: bool = False, **numpy_names: Any) -> Any:
+    dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
+    if dim is None or numpy_names or not is_batched(input):
+        return NotImplemented
     # `argmax` is slow across the layout that `_linear` leaves. Both give the first of equal maxima.
-    return input.max(dim, keepdim).indices if dim is not None and is_batched(input) else NotImplemented
+    return input.max(dim, keepdim).indices

@@ -1,0 +1,138 @@
+"""LSTM, GRU and RNN layers and their cells, for which vmap has no rules.
+
+States are `[particles, features, batch]`, so that a step is one batched product and each gate is a block of its result.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_particles.runtime.pytorch import is_batched, outside_vmap
+from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.edits import tensors_in
+from lightning_particles.vmap.lowerings import lowers
+from lightning_particles.vmap.reasons import Refused
+
+States = Sequence[Tensor]
+# Takes the input's share of the gates, the states, and the hidden weight and bias.
+Cell = Callable[[Tensor, States, Tensor, Tensor | None], States]
+
+
+def _affine(weight: Tensor, columns: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias, weight, columns)
+
+
+def _lstm(given: Tensor, states: States, weight: Tensor, bias: Tensor | None) -> States:
+    enter, keep, new, show = torch.baddbmm(given, weight, states[0]).chunk(4, 1)
+    memory = torch.addcmul(keep.sigmoid() * states[1], enter.sigmoid(), _tanh(new))
+    return show.sigmoid() * _tanh(memory), memory
+
+
+def _gru(given: Tensor, states: States, weight: Tensor, bias: Tensor | None) -> States:
+    sizes = [2 * states[0].shape[1], states[0].shape[1]]
+    (given_gates, given_new), (gates, new) = given.split(sizes, 1), _affine(weight, states[0], bias).split(sizes, 1)
+    reset, keep = (given_gates + gates).sigmoid().chunk(2, 1)
+    new = _tanh(torch.addcmul(given_new, reset, new))
+    return (torch.addcmul(new, keep, states[0] - new),)
+
+
+def _tanh(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().tanh()  # its CPU kernel is slow on a block of a larger tensor
+
+
+def _plain(activation: Callable[[Tensor], Tensor]) -> Cell:
+    return lambda given, states, weight, bias: (activation(torch.baddbmm(given, weight, states[0])),)
+
+
+def _biases(cell: Cell, biases: Sequence[Tensor | None]) -> tuple[Tensor | None, Tensor | None]:
+    """The input's and the hidden one, as columns. Only a GRU needs them apart."""
+    first, second = (None if each is None else each.unsqueeze(2) for each in biases)
+    if cell is _gru or second is None:
+        return first, second
+    return second if first is None else first + second, None
+
+
+def _direction(
+    cell: Cell, sequence: Tensor, states: States, weights: Sequence[Tensor], has_biases: bool, backwards: bool
+) -> tuple[Tensor, States]:
+    """`sequence` and the output are `[particles, features, time, batch]`."""
+    projection = weights[-1] if len(weights) % 2 else None
+    input_bias, hidden_bias = _biases(cell, weights[2:4] if has_biases else (None, None))
+    outputs, order = [], slice(None, None, -1 if backwards else 1)
+    for columns in sequence.unbind(2)[order]:
+        states = cell(_affine(weights[0], columns, input_bias), states, weights[1], hidden_bias)
+        if projection is not None:
+            states = torch.bmm(projection, states[0]), states[1]
+        outputs.append(states[0])
+    return torch.stack(outputs[order], 2), states
+
+
+def _layers(cell: Cell, level: Level, input: Tensor, hx: Any, *options: Any) -> Any:
+    if not isinstance(options[1], bool):
+        raise Refused("gives a recurrent layer a PackedSequence", "pass the padded tensor, and mask the outputs")
+    params, has_biases, layers, dropout, train, bidirectional, batch_first = options
+    drops = train and layers > 1 and (isinstance(dropout, Tensor) or dropout > 0)
+    if not drops and not any(map(is_batched, tensors_in((input, hx, params)))):
+        return NotImplemented
+    sequence = level.unwrap(input).permute((0, 3, 2, 1) if batch_first else (0, 3, 1, 2))
+    starts = list(zip(*(level.unwrap(each).mT.unbind(1) for each in tensors_in(hx)), strict=True))
+    weights, directions = [level.unwrap(each) for each in params], 1 + bidirectional
+    count, rates, ends = len(weights) // len(starts), level.numbers(dropout), []
+    with outside_vmap():
+        sequence = sequence.contiguous()
+        for layer in range(layers):
+            if layer and drops:
+                sequence = sequence * _masks(level, sequence, rates)
+            outputs = []
+            for place in range(layer * directions, (layer + 1) * directions):
+                own = weights[place * count : (place + 1) * count]
+                output, end = _direction(cell, sequence, starts[place], own, has_biases, place % directions == 1)
+                outputs.append(output)
+                ends.append(end)
+            sequence = torch.cat(outputs, 1) if bidirectional else outputs[0]
+        finals = [torch.stack(each, 1).mT for each in zip(*ends, strict=True)]
+    return tuple(map(level.wrap, (sequence.permute((0, 3, 2, 1) if batch_first else (0, 2, 3, 1)), *finals)))
+
+
+def _masks(level: Level, sequence: Tensor, rates: list[float]) -> Tensor:
+    ones = sequence.new_ones(*sequence.shape[2:], sequence.shape[1])
+    return torch.stack(level.draws.each(lambda row: F.dropout(ones, rates[row]))).permute(0, 3, 1, 2)
+
+
+def _one_step(cell: Cell, level: Level, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
+    if not any(map(is_batched, tensors_in((input, hx, w_ih, w_hh, biases)))):
+        return NotImplemented
+    input_bias, hidden_bias = _biases(cell, [level.unwrap_all(each) for each in (*biases, None, None)[:2]])
+    given = _affine(level.unwrap(w_ih), level.unwrap(input).mT, input_bias)
+    states = cell(given, [level.unwrap(each).mT for each in tensors_in(hx)], level.unwrap(w_hh), hidden_bias)
+    results = tuple(level.wrap(each.mT) for each in states)
+    return results if cell is _lstm else results[0]
+
+
+def _layer_sample(gates: int, op: Any, random: Any) -> Tensor:
+    start, bias = random(2, 3, 2), torch.linspace(-1, 1, 2 * gates)
+    weights = [random(2 * gates, 5), random(2 * gates, 2), bias, bias.flip(0)]
+    hx = (start, start.cos()) if gates == 4 else start
+    results = op(random(3, 4, 5), hx, [*weights, *(-each for each in weights)], True, 1, 0.0, True, True, True)
+    return torch.cat([each.flatten() for each in results])
+
+
+def _cell_sample(gates: int, op: Any, random: Any) -> Tensor:
+    start, bias = random(3, 2), torch.linspace(-1, 1, 2 * gates)
+    hx = (start, start.cos()) if gates == 4 else start
+    result = op(random(3, 5), hx, random(2 * gates, 5), random(2 * gates, 2), bias, bias.flip(0))
+    return torch.cat(list(tensors_in(result)))
+
+
+for _cell, _gates, _layer, _step in (
+    (_lstm, 4, torch.lstm, torch.lstm_cell),
+    (_gru, 3, torch.gru, torch.gru_cell),
+    (_plain(torch.tanh), 1, torch.rnn_tanh, torch.rnn_tanh_cell),
+    (_plain(torch.relu), 1, torch.rnn_relu, torch.rnn_relu_cell),
+):
+    lowers(_layer, sample=partial(_layer_sample, _gates))(partial(_layers, _cell))
+    lowers(_step, sample=partial(_cell_sample, _gates))(partial(_one_step, _cell))
