@@ -140,3 +140,8 @@ def test_a_checksum_sees_order_and_signs(dtype):
         module.register_buffer(f"b{number}", variant)
     sums = checksums(module, list(dict(module.named_buffers()))).tolist()
     assert len(set(sums)) == len(variants) and sums[0] == sums[-1]
+
+
+def test_buffers_that_the_loop_rebinds_to_each_other_keep_their_values():
+    make = partial(late.Late, [(late.BEHAVIOURS["shifts_buffers"], 4)])
+    late.assert_swarm_ends_at(late.plain_states(make, max_epochs=1), make, "loop", max_epochs=1)

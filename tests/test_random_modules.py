@@ -90,8 +90,9 @@ def test_auto_the_loop_and_plain_lightning_agree(seed):
     names = choose.sample(followed, choose.randint(0, 2)) + choose.sample(list(late.BEHAVIOURS), choose.randint(0, 2))
     behaviours = [(late.BEHAVIOURS[name], choose.randint(1, 9)) for name in names]
     optimizer, options = choose.choice([{"momentum": 0.5}, {"weight_decay": 0.1}]), choose.choice(OPTIONS)
+    options = options | {"precision": "64-true"}  # stacks of normalisations amplify rounding
     kind = type("Random", (late.Late,), hooks)
-    print(names, list(hooks), options, layers)
+    print(names, [(name, hook.__name__) for name, hook in hooks.items()], options, list(map(LAYERS.index, layers)))
 
     def make():
         return kind(behaviours, [layer() for layer in layers], optimizer)
@@ -101,4 +102,4 @@ def test_auto_the_loop_and_plain_lightning_agree(seed):
     except RuntimeError:
         pytest.skip("plain Lightning rejects this mixture too")
     for execution in ("loop", "auto"):
-        late.assert_swarm_ends_at(expected, make, execution, **options)
+        late.assert_swarm_ends_at(expected, make, execution, 1e-7, **options)

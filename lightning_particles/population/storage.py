@@ -75,10 +75,11 @@ class Storage:
     def collect(self) -> None:
         """Take in the values of tensors that the model rebound, and make them views again."""
         for row, module in enumerate(self.modules):
-            for name, tensor, view in self._pairs(row):
-                if tensor.data_ptr() != view.data_ptr():
-                    view.copy_(tensor.detach())
-                    _point_at(module, name, tensor, view)
+            moved = [pair for pair in self._pairs(row) if pair[1].data_ptr() != pair[2].data_ptr()]
+            # One tensor may have been rebound to another's row, so all are read before any is written.
+            values = [tensor.detach().clone() for _, tensor, _ in moved]
+            for (name, tensor, view), value in zip(moved, values, strict=True):
+                _point_at(module, name, tensor, view.copy_(value))
 
     def align_rows(self) -> None:
         """Start every row on a cache line, since BLAS results depend on alignment, and so would on the shard."""

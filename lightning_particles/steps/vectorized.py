@@ -1,6 +1,6 @@
 """The tuned path: the user's step runs once, under vmap, for the whole shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -158,6 +158,7 @@ class Vectorized(Path):
                 losses, loss = level.unwrap(loss), loss.detach()
                 with pytorch.outside_vmap():
                     losses.backward(torch.ones_like(losses))
+                    _part_gradients(self.leaves.values())
             # The earlier gradients stay as they are, for a rollback.
             for leaf, gradient in earlier:
                 if gradient is not None:
@@ -237,6 +238,18 @@ class _HiddenState(dict[Any, Any]):
 
     __getitem__ = __setitem__ = __contains__ = __iter__ = __len__ = _refuse
     get = keys = values = items = clear = pop = setdefault = update = _refuse  # type: ignore[assignment]
+
+
+def _part_gradients(leaves: Iterable[Tensor]) -> None:
+    """Autograd may give two leaves views of one gradient, which clipping or accumulation would then edit twice."""
+    seen = set()
+    for leaf in leaves:
+        if (gradient := leaf.grad) is not None:
+            if gradient.is_sparse:
+                raise Refused("gives a sparse gradient", "use sparse=False")
+            if gradient.data_ptr() in seen:
+                leaf.grad = gradient.clone()
+            seen.add(gradient.data_ptr())
 
 
 def _layout(optimizer: torch.optim.Optimizer) -> list[int]:

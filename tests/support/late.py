@@ -58,10 +58,10 @@ def plain_states(make, **options):
     return states
 
 
-def assert_swarm_ends_at(states, make, execution, **options):
+def assert_swarm_ends_at(states, make, execution, tolerance=2e-4, **options):
     swarm = SwarmModule(built(make), 2, rule=None, batches="shared", init=_start, execution=execution, seed=0)
     trainer(**options).fit(swarm, loader(), val_loader())
-    assert_same([dict(swarm.particle(index).state_dict()) for index in range(2)], states, exact=False)
+    assert_same([dict(swarm.particle(index).state_dict()) for index in range(2)], states, False, tolerance)
     return swarm
 
 
