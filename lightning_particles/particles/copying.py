@@ -10,7 +10,7 @@ import functools
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +21,7 @@ from lightning_particles.particles.ownership import ATOMS, WEAK, Ownership, refe
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_TABLES = frozenset({dict, OrderedDict, set})
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 
 
@@ -36,15 +37,24 @@ def copy_module(module: ModuleT, replace: Mapping[int, Any] | None = None) -> Mo
             copied. A tensor given here receives the Python attributes and gradient hooks of the original, unless
             it has its own.
     """
+    return next(copies(module, [replace or {}]))
+
+
+def copies(module: ModuleT, replacements: Iterable[Mapping[int, Any]]) -> Iterator[ModuleT]:
+    """Yield a `copy_module` for each `replace`. All have the same keys, so that one survey of the module serves."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}.")
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"The lazy tensor {name!r} has no shape yet; run one batch through the model first.")
+    survey = None
     try:
-        # Tensors made in inference mode could never be trained.
-        with torch.inference_mode(False), torch.no_grad():
-            return _Copier(module, replace or {}).run()
+        for replace in replacements:
+            # Tensors made in inference mode could never be trained.
+            with torch.inference_mode(False), torch.no_grad():
+                survey = survey or Ownership(module, replace)
+                result = _Copier(module, survey, replace).run()
+            yield result
     except _Uncopyable as failure:
         path = type(module).__name__ + "".join(reversed(failure.steps))
         raise TypeError(
@@ -60,13 +70,13 @@ class _Uncopyable(Exception):
 
 
 class _Copier:
-    def __init__(self, module: nn.Module, replace: Mapping[int, Any]) -> None:
+    def __init__(self, module: nn.Module, survey: Ownership, replace: Mapping[int, Any]) -> None:
         self.module = module
-        self.survey = Ownership(module, replace)
+        self.survey = survey
         # In copy.deepcopy's format, so that a class's own __deepcopy__ can take part.
         self.memo: dict[int, Any] = {**self.survey.shared, **replace}
         self.alive: list[Any] = []  # an id in the memo must not be reused by a later temporary
-        self.tensors = [item for item in self.survey.owned.values() if isinstance(item, torch.Tensor)]
+        self.tensors = survey.tensors
         self.delegated = False
 
     def run(self) -> Any:
@@ -125,9 +135,19 @@ class _Copier:
         return result
 
     def _fill(self, result: Any, source: Mapping[Any, Any]) -> Any:
+        memo = self.memo
         for key, value in source.items():
-            step = "" if key in _MODULE_TABLES else f".{key}" if type(key) is str else "[...]"
-            result[self.copy(key)] = self.copy(value, step)
+            kind = type(value)
+            if type(key) is not str:
+                result[self.copy(key)] = self.copy(value, "[...]")
+            elif kind in ATOMS:
+                result[key] = value
+            elif kind in _TABLES and not value and id(value) not in memo and not getattr(value, "__dict__", None):
+                # Most of a layer is empty tables of hooks.
+                self.alive.append(value)
+                result[key] = memo[id(value)] = kind()
+            else:
+                result[key] = self.copy(value, "" if key in _MODULE_TABLES else f".{key}")
         return result
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -146,8 +166,9 @@ class _Copier:
             for name, value in vars(tensor).items():
                 if name not in vars(result):
                     vars(result)[name] = self.copy(value, f".<tensor>.{name}")
-        if result.requires_grad and result.is_leaf and not internals.gradient_hooks(result):
-            for method, hooks in internals.gradient_hooks(tensor).items():
+        found = internals.gradient_hooks(tensor)
+        if found and result.requires_grad and result.is_leaf and not internals.gradient_hooks(result):
+            for method, hooks in found.items():
                 for hook in hooks:
                     getattr(result, method)(self.copy(hook, ".<gradient hook>"))
 

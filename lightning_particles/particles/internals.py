@@ -13,7 +13,7 @@ WRAPPER_ID = "_torchdynamo_wrapper_id"
 
 def is_compile_wrapper(kind: type) -> bool:
     """Whether this is the class that ``torch.compile(module)`` returns. By name: importing dynamo takes a second."""
-    return any(base.__name__ == "OptimizedModule" and is_compiler_state(base) for base in kind.__mro__)
+    return any(map(is_compiler_state, [base for base in kind.__mro__ if base.__name__ == "OptimizedModule"]))
 
 
 def is_compiler_state(kind: type) -> bool:
@@ -30,6 +30,8 @@ def is_parametrized_class(kind: type) -> bool:
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[str, list[Callable[..., Any]]]:
     """The hooks of a tensor, under the name of the method that registers them."""
+    if not tensor._backward_hooks and not tensor._post_accumulate_grad_hooks:
+        return {}
     hooks = {
         "register_hook": tensor._backward_hooks,
         "register_post_accumulate_grad_hook": tensor._post_accumulate_grad_hooks,

@@ -36,6 +36,7 @@ class Ownership:
         owned: The owned objects, by id.
         shared: The objects that a copy holds as they are, by id.
         rebound: The functions and other outside objects that lead back to the module, by id.
+        tensors: The owned tensors.
     """
 
     def __init__(self, module: nn.Module, replaced: Container[int]) -> None:
@@ -44,6 +45,7 @@ class Ownership:
         self.rebound: dict[int, Any] = {}
         self._replaced = replaced
         self._look_outside(self._look_inside(module))
+        self.tensors = [item for item in self.owned.values() if isinstance(item, torch.Tensor)]
 
     def _look_inside(self, module: nn.Module) -> list[Any]:
         border = []

@@ -226,8 +226,9 @@ def _merged(configs: list[ParamConfig]) -> ParamConfig:
 
 
 def _bind(module: nn.Module, configs: Sequence[ParamConfig], root_ids: Sequence[int]) -> None:
-    position = {id(parameter): i for i, parameter in enumerate(module.parameters())}
-    for holder in holders(module):
+    found = list(holders(module))
+    position = {id(parameter): i for i, parameter in enumerate(module.parameters() if found else ())}
+    for holder in found:
         own = [position[id(parameter)] for parameter in holder.parameters()]
         table = describe(holder)
         table.configs = [configs[i] for i in own]

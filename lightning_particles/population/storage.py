@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from lightning_particles.particles import copy_module
+from lightning_particles.particles.copying import copies
 from lightning_particles.population.roles import Role
 from lightning_particles.population.world import as_real, as_rows
 
@@ -25,8 +25,12 @@ def is_inexact(tensor: Tensor) -> bool:
 
 def stand_ins(module: nn.Module, tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:
     """The `replace` argument of `copy_module` for a copy that views these tensors and shares all others."""
+    return _stand_ins(dict(named_tensors(module)), tensors)
+
+
+def _stand_ins(originals: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:
     replacements = {}
-    for name, original in named_tensors(module):
+    for name, original in originals.items():
         # `.data` gives a view with a version counter of its own, so one particle's update never voids another's graph.
         tensor = tensors[name].data if name in tensors else original
         if tensor is not original and isinstance(original, nn.Parameter):
@@ -59,8 +63,9 @@ class Storage:
                 self.stacked[name] = tensor.new_empty(count, *tensor.shape).copy_(tensor)
                 if is_inexact(tensor) and (name in roles or bool(tensor.isfinite().all())):
                     self.finite_names.append(name)
-        self.modules = [copy_module(prototype, stand_ins(prototype, self.row(row))) for row in range(count)]
-        self._shapes = {name: tensor.shape for name, tensor in named_tensors(prototype)}
+        originals = dict(named_tensors(prototype))
+        self.modules = list(copies(prototype, (_stand_ins(originals, self.row(row)) for row in range(count))))
+        self._shapes = {name: tensor.shape for name, tensor in originals.items()}
 
     def row(self, row: int) -> dict[str, Tensor]:
         """Views of one particle's tensors."""
