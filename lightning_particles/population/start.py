@@ -1,7 +1,7 @@
 """Where the particles start."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from lightning_particles.particles import Species, copy_module
 from lightning_particles.population.held import Held
-from lightning_particles.population.keys import derive, keyed
+from lightning_particles.population.keys import derive, kept_random_state, keyed, seed_all, seed_torch
 from lightning_particles.population.roles import Role
 from lightning_particles.population.storage import Storage
 from lightning_particles.population.world import as_real
 
 INITS = ("perturb", "copy", "reset", "uniform")
 Init = str | Callable[[Any, int], object]
+Bounds = tuple[float, float] | None
 
 # Noise as a share of a tensor's own spread. Gradient steps spread trained weights further; nothing spreads the others.
 _TRAINED_NOISE = 0.1
@@ -47,43 +48,69 @@ def scatter(
     names = [name for name in owned if configs[name].operational] or [name for name in owned if name in trained]
     if init == "reset":
         names = [name for name in owned if name in trained or name in names]
-    if callable(init) or init == "copy" or not storage.modules:
-        names = []
-    held = Held(storage.modules[0]) if names else None
-    drawn, written = _reset_trial(storage.modules[0], names) if init == "reset" and names else ((), ())
-    for index, module in zip(indices, storage.modules, strict=True):
-        parameters = dict(module.named_parameters())
-        with keyed(derive(seed, "init", index), _device(module)):
+    if not storage.modules or init == "copy" or not (names or callable(init)):
+        return
+    mover = None if callable(init) else _Mover(storage, {name: configs[name].bounds for name in names}, init, trained)
+    device, runs_model = _device(storage.modules[0]), callable(init) or init == "reset"
+    with kept_random_state(device):
+        for index, module in zip(indices, storage.modules, strict=True):
+            # The model's own code may also draw from Python and NumPy.
+            (seed_all if runs_model else seed_torch)(derive(seed, "init", index), device)
             if callable(init):
                 init(module, index)
-            if held is None or (init == "perturb" and index == first_index):
-                continue
-            masks = {}
-            for name in names:
-                # Zeros are just a start where the swarm alone searches, or in a vector for which a box is given.
-                sparse = name in trained and (parameters[name].dim() > 1 or not configs[name].bounds)
-                masks[name] = held.of(name, parameters[name], sparse)
-            kept = {name: as_real(parameters[name])[mask] for name, mask in masks.items() if mask is not None}
-            if init == "reset":
-                _reset(module, names)
-                parameters = dict(module.named_parameters())
-            for name, mask in masks.items():
-                value, bounds = as_real(parameters[name]), configs[name].bounds
-                free = value if mask is None else value[~mask]
-                if name in drawn or not free.numel() or not value.is_floating_point():
-                    pass
-                elif init == "uniform" and bounds:
-                    value.copy_(bounds[0] + (bounds[1] - bounds[0]) * torch.rand(value.shape, dtype=torch.float64))
-                elif init == "reset" and name not in written and _varies(free):
-                    value.copy_(_drawn_like(free, value.shape))
-                elif init == "reset" or index != first_index:
-                    noise = torch.randn(value.shape, dtype=torch.float32) * _noise(free, bounds, name in trained)
-                    value.add_(noise.to(value))
-                if mask is not None:
-                    value[mask] = kept[name]
-        if init == "reset" and index == first_index:
+            elif mover and (init != "perturb" or index != first_index):
+                mover.move(module, index == first_index)
+    if runs_model:
+        storage.collect()
+
+
+class _Mover:
+    """Moves one particle at a time. What it measures on weights that all particles start with, it measures once."""
+
+    def __init__(self, storage: Storage, bounds: Mapping[str, Bounds], init: str, trained: Collection[str]) -> None:
+        self._bounds, self._init, self._trained = bounds, init, trained
+        self._held = Held(storage.modules[0])
+        self._drawn, self._written = _reset_trial(storage.modules[0], [*bounds]) if init == "reset" else ((), ())
+        # Hooks have run by now, and may have given each particle its own values.
+        stacks = {name: storage.stacked[name] for name in bounds}
+        self._alike = {name for name, stack in stacks.items() if torch.equal(stack, stack[:1].expand_as(stack))}
+        self._masks: dict[str, Tensor | None] = {}
+        self._noises: dict[str, float] = {}
+
+    def move(self, module: nn.Module, first: bool) -> None:
+        init, parameters = self._init, dict(module.named_parameters())
+        masks = {name: self._mask(name, parameters[name]) for name in self._bounds}
+        kept = {name: as_real(parameters[name])[mask] for name, mask in masks.items() if mask is not None}
+        if init == "reset":
+            _reset(module, [*masks])
+            parameters = dict(module.named_parameters())
+        for name, mask in masks.items():
+            value, bounds = as_real(parameters[name]), self._bounds[name]
+            free = value if mask is None else value[~mask]
+            if name in self._drawn or not free.numel() or not value.is_floating_point():
+                pass
+            elif init == "uniform" and bounds:
+                value.copy_(bounds[0] + (bounds[1] - bounds[0]) * torch.rand(value.shape, dtype=torch.float64))
+            elif init == "reset" and name not in self._written and _varies(free):
+                value.copy_(_drawn_like(free, value.shape))
+            elif init == "reset" or not first:
+                value.add_(torch.randn(value.shape, dtype=torch.float32).mul_(self._noise(name, free)).to(value))
+            if mask is not None:
+                value[mask] = kept[name]
+        if init == "reset" and first:
             _name_unchanged([name for name, mask in masks.items() if mask is not None and mask.all()])
-    storage.collect()
+
+    def _mask(self, name: str, parameter: Tensor) -> Tensor | None:
+        if name not in self._masks or name not in self._alike:
+            # Zeros are just a start where the swarm alone searches, or in a vector for which a box is given.
+            sparse = name in self._trained and (parameter.dim() > 1 or not self._bounds[name])
+            self._masks[name] = self._held.of(name, parameter, sparse)
+        return self._masks[name]
+
+    def _noise(self, name: str, free: Tensor) -> float:
+        if name not in self._noises or name not in self._alike or self._init == "reset":
+            self._noises[name] = _noise(free, self._bounds[name], name in self._trained)
+        return self._noises[name]
 
 
 def _device(module: nn.Module) -> torch.device:
@@ -110,7 +137,7 @@ def _name_unchanged(names: list[str]) -> None:
         )
 
 
-def _noise(value: Tensor, bounds: tuple[float, float] | None, trained: bool) -> float:
+def _noise(value: Tensor, bounds: Bounds, trained: bool) -> float:
     if bounds and not trained and bounds[1] - bounds[0] < float("inf"):
         return _BOX_NOISE * (bounds[1] - bounds[0])
     value = value.float().clone()
