@@ -21,6 +21,7 @@ from lightning_particles.replica.face import Face
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.rules import PSO
 from lightning_particles.rules.view import SEARCH
+from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import console
 from lightning_particles.search.space import SearchSpace
@@ -32,6 +33,7 @@ from lightning_particles.steps.stepper import Stepper
 _LAYER_BYTES = 3000
 
 
+@paused_collector()
 def steppers(faces: Sequence[Face], settings: Settings, supply: Supply, log: TrainingLog) -> list[Stepper]:
     """One for each group. Nothing is allocated before all are known to fit in memory."""
     world, plans, needed = supply.world, [], 0

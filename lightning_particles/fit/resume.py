@@ -12,6 +12,7 @@ from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import load_optimizer
 from lightning_particles.runtime import lightning
+from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.steps.stepper import Stepper
@@ -19,6 +20,7 @@ from lightning_particles.steps.stepper import Stepper
 Saved = dict[str, Any]
 
 
+@paused_collector()
 def export(islands: Sequence[Island], mirrors: Sequence[Mirror], accumulating: bool) -> Saved:
     """This rank's particles by global index, and what each species keeps beside them."""
     particles: dict[int, Saved] = {}
@@ -44,6 +46,7 @@ def export(islands: Sequence[Island], mirrors: Sequence[Mirror], accumulating: b
     return {"particles": particles, "species": on_cpu(species)}
 
 
+@paused_collector()
 def as_plain_data(state: Saved) -> Saved:
     """Leave out the objects that only a running process can pass between copies."""
     particles = state["particles"].items()
@@ -101,6 +104,7 @@ def can_continue(steppers: Sequence[Stepper], state: Saved | None) -> bool:
     return not steppers[0].world.maximum(not fits)
 
 
+@paused_collector()
 @torch.no_grad()
 def restore_group(stepper: Stepper, mirror: Mirror, state: Saved, resumed: bool) -> None:
     """As in plain Lightning, only a resume also brings back the optimizers."""

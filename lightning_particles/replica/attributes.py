@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import cached_property
+from itertools import filterfalse
 from types import FunctionType
 from typing import Any
 
@@ -27,6 +28,7 @@ from lightning_particles.runtime.lightning import LightningModule
 _SKIPPED = (lightning.FRAMEWORK_ATTRIBUTES - {"training"}) | {"log", TABLE, ROOT_IDS}
 # These have a __dict__, but their state is elsewhere.
 _OPAQUE = (*SERVICES, Tensor, Enum, type, random.Random, functools.partial, nn.Module, Mapping, list, tuple)
+_METRICS = (Metric, MetricCollection)
 SCALARS = (bool, int, float, str, type(None))
 DEPTH = 4
 _CHILDREN = "_modules"
@@ -255,13 +257,13 @@ def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None
 
 def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, part in module.named_modules():
-        if not isinstance(part, Metric | MetricCollection) and not is_compile_wrapper(type(part)):
+        if not isinstance(part, _METRICS) and not is_compile_wrapper(type(part)):
             yield name, part
 
 
-def own_items(holder: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def own_items(holder: dict[str, Any]) -> list[tuple[str, Any]]:
     skipped = _SKIPPED if _CHILDREN in holder else ()
-    return ((key, value) for key, value in holder.items() if isinstance(key, str) and key not in skipped)
+    return [(key, holder[key]) for key in filterfalse(skipped.__contains__, holder) if isinstance(key, str)]
 
 
 def is_record(value: Any) -> bool:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lightning_particles.runtime.pytorch import tree_map_only
 
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+
 
 def is_flat(tree: Any) -> bool:
     """Whether this is a plain sequence of tensors, as most batches are. Those need no walk through a tree."""
@@ -32,8 +34,19 @@ def fresh(batch: Any) -> Any:
 
 def on_cpu(tree: Any, copy: bool = False) -> Any:
     """Without `copy`, tensors that are on the CPU stay views. NumPy numbers become Python's."""
-    tree = tree_map_only(np.generic, lambda number: number.item(), tree)
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=copy), tree)
+    # A save walks a tree for each particle, and PyTorch's walk takes ten times as long for the usual containers.
+    kind = type(tree)
+    if kind in _SCALARS:
+        return tree
+    if kind is dict:
+        return {key: on_cpu(value, copy) for key, value in tree.items()}
+    if kind is list or kind is tuple:
+        return kind([on_cpu(value, copy) for value in tree])
+    if isinstance(tree, Tensor):
+        return tree.detach() if tree.is_cpu and not copy else tree.detach().to("cpu", copy=copy)
+    if isinstance(tree, np.generic):
+        return tree.item()
+    return tree_map_only((Tensor, np.generic), lambda leaf: on_cpu(leaf, copy), tree)
 
 
 def as_python(value: Any) -> Any:
