@@ -59,6 +59,10 @@ class Path:
     def retune(self) -> None:
         """Follow a change of the group's searched values."""
 
+    def held_gradients(self) -> set[str] | None:
+        """The parameters whose gradients the path holds, or None if the particles hold their own."""
+        return None
+
     def flush_metrics(self) -> None:
         """Bring the particles' own metric objects up to date."""
 

@@ -13,6 +13,7 @@ from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization, edits
 from lightning_particles.rules.view import SEARCH
+from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import overrides, rank_zero_warn
 from lightning_particles.runtime.process import alone, console
 from lightning_particles.search.space import SearchSpace
@@ -109,6 +110,8 @@ class Stepper:
 
     def reached_names(self) -> set[str]:
         """The parameters that the latest step gave a gradient or, under manual optimization, could have."""
+        if self._path and (held := self._path.held_gradients()) is not None:
+            return held
         manual, names = not self.group.face.module.automatic_optimization, set()
         with self.as_particles():
             for module in self.group.modules[: 1 if self.together else None]:
@@ -192,7 +195,9 @@ class Stepper:
 
     def _step(self, batches: Batches, batch_idx: int, update: bool) -> None:
         group = self.group
-        self._path = self._path or self._paths[0](group)
+        if self._path is None:
+            with paused_collector():
+                self._path = self._paths[0](group)
         outcome = self._path.step(batches, batch_idx, update)
         self._outputs = outcome.outputs
         for entries in outcome.entries:
@@ -243,6 +248,7 @@ class Stepper:
             if not quietly:
                 console.info(f"Looping over the particles of {self.name!r}, because {reason}.")
 
+    @paused_collector()
     def _release(self) -> None:
         if self._path:
             self._path.release()

@@ -87,6 +87,9 @@ class Vectorized(Path):
             self._update()
         return Outcome(Batches(stacked=output), [entries])
 
+    def held_gradients(self) -> set[str]:
+        return {name for name, leaf in self.leaves.items() if leaf.grad is not None}
+
     def flush_metrics(self) -> None:
         self._host.metrics.flush()
         self._host.metrics.end()
