@@ -70,7 +70,7 @@ class _Mover:
     def __init__(self, storage: Storage, bounds: Mapping[str, Bounds], init: str, trained: Collection[str]) -> None:
         self._bounds, self._init, self._trained = bounds, init, trained
         self._held = Held(storage.modules[0])
-        self._drawn, self._written = _reset_trial(storage.modules[0], [*bounds]) if init == "reset" else ((), ())
+        self._drawn, self._written = _reset_trial(storage.modules[0], [*bounds]) if init == "reset" else (set(), set())
         # Hooks have run by now, and may have given each particle its own values.
         stacks = {name: storage.stacked[name] for name in bounds}
         self._alike = {name for name, stack in stacks.items() if torch.equal(stack, stack[:1].expand_as(stack))}
