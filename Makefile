@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench bench-quality
+.PHONY: demo test test-libraries bench bench-quality
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-particles demo --config configs/digits.yaml
@@ -12,6 +12,9 @@ test: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --doctest-modules lightning_particles tests
+
+test-libraries: $(VENV)-libraries/.installed
+	OMP_NUM_THREADS=1 $(VENV)-libraries/bin/pytest tests/libraries
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
@@ -26,4 +29,9 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt
 
 $(VENV)/.bench: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet -c requirements-dev.txt -e '.[bench]'
+	touch $@
+
+$(VENV)-libraries/.installed: pyproject.toml tests/libraries/requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r tests/libraries/requirements.txt -e '.[cli]'
 	touch $@

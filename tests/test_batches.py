@@ -1,11 +1,14 @@
 """Which examples each particle sees."""
 
+from collections import UserDict
+from dataclasses import dataclass
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from lightning_particles import SwarmModule
-from tests.support.basics import Net, assert_same, built, particles, tensors, trainer, val_loader
+from tests.support.basics import Net, assert_same, built, loader, particles, tensors, trainer, val_loader
 
 
 class Remembers(Net):
@@ -102,3 +105,26 @@ def test_random_steps_draw_the_same_on_both_paths(draw):
     for swarm in swarms:
         trainer().fit(swarm, DataLoader(numbered(), 4, shuffle=True), val_loader())
     assert_same(*map(particles, swarms), exact=False)
+
+
+@dataclass
+class Record:
+    x: torch.Tensor
+    rest: UserDict
+
+
+def test_own_batches_that_are_dataclasses_or_other_mappings_stack():
+    class Reads(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss((batch.x, batch.rest.pop("y")))
+
+    def collate(rows):
+        x, y = torch.utils.data.default_collate(rows)
+        return Record(x, UserDict(y=y, note="text"))
+
+    def fitted(execution):
+        swarm = SwarmModule(built(Reads), 3, execution=execution, seed=0)
+        trainer().fit(swarm, loader(shuffle=True, collate_fn=collate), val_loader())
+        return [dict(each) for each in particles(swarm).values()]
+
+    assert_same(fitted("vectorized"), fitted("loop"), exact=False)

@@ -10,9 +10,9 @@ from lightning_particles import LogUniform, SwarmModule
 from lightning_particles.steps import stepper
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.stacked import STACKINGS
-from lightning_particles.vmap.axis import NotVectorizable
 from lightning_particles.vmap.call import Host
 from lightning_particles.vmap.lowerings import LOWERINGS, SAMPLES
+from lightning_particles.vmap.reasons import NotVectorizable
 from tests.support import zoo
 from tests.support.basics import Net, assert_same, built, loader, particles, trainer, val_loader
 
@@ -81,7 +81,11 @@ def test_a_stacked_optimizer_gives_the_loops_weights(kind):
             """A hook makes the stacked state go to the particles and back."""
 
     searches = [{}, {"lr": LogUniform(5e-3, 5e-2), "weight_decay": LogUniform(1e-2, 1)}]
-    for search in searches[: 1 + STACKINGS[kind].proportional]:
+    if kind is torch.optim.Rprop:
+        del searches[1]["weight_decay"]
+    if kind in (torch.optim.SGD, torch.optim.RMSprop):
+        searches.append({"momentum": LogUniform(0.3, 0.9), "lr": LogUniform(5e-3, 5e-2)})
+    for search in searches:
         results = [fitted(built(Model), execution, search=search) for execution in ("vectorized", "loop")]
         assert_same(*results, exact=False)
 

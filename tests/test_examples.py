@@ -33,7 +33,8 @@ def figures(label, text):
 
 def test_every_example_has_a_test():
     for path in ROOT.glob("examples/*.py"):
-        assert f'example("{path.stem}")' in Path(__file__).read_text()
+        libraries = (ROOT / "tests/libraries/test_libraries.py").read_text()
+        assert f'example("{path.stem}")' in Path(__file__).read_text() or path.name in libraries
 
 
 def test_gradients_and_pso_together_fit_the_curve_better_than_either(example):

@@ -133,10 +133,10 @@ def test_values_that_pso_moved_are_applied_alike_on_both_paths():
     assert_same(*results, exact=False)
 
 
-def test_another_setting_of_the_optimizer_is_searched_in_a_loop(lines):
+def test_another_setting_of_the_optimizer_is_searched():
     swarm = SwarmModule(built(Tunable, "SGD"), 2, init="copy", rule=None, search={"momentum": Uniform(0.5, 0.9)})
     trainer().fit(swarm, loader(), val_loader())
-    assert any("its own 'momentum'" in line for line in lines)
+    assert swarm.vectorized
     assert not torch.equal(swarm.particle(0).head.bias, swarm.particle(1).head.bias)
 
 

@@ -29,6 +29,8 @@ def assign_roles(table: Species, module: nn.Module) -> dict[str, Role]:
                 config.operational = False
             if "clone" not in config.explicit and not config.operational:
                 config.clone = False
+        if unconfigured(config) and parameter.is_floating_point() and parameter.isinf().any() and config.operational:
+            config.operational, config.clone = False, True  # a rule would subtract one infinity from another
         if config.operational and not (parameter.is_floating_point() or parameter.is_complex()):
             raise TypeError(
                 f"The parameter {name!r} is {parameter.dtype}, which the swarm cannot move; "

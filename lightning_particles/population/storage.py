@@ -61,7 +61,11 @@ class Storage:
                 self.shared[name] = tensor.clone(memory_format=torch.contiguous_format)
             elif role is Role.OWN:
                 self.stacked[name] = tensor.new_empty(count, *tensor.shape).copy_(tensor)
-                if is_inexact(tensor) and (name in roles or bool(tensor.isfinite().all())):
+                if (
+                    is_inexact(tensor)
+                    and not bool(tensor.isinf().any())
+                    and (name in roles or not bool(tensor.isnan().any()))
+                ):
                     self.finite_names.append(name)
         originals = dict(named_tensors(prototype))
         self.modules = list(copies(prototype, (_stand_ins(originals, self.row(row)) for row in range(count))))

@@ -54,6 +54,8 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
     """Whether two attribute values are equal, as far as that can be told."""
     if a is b:
         return True
+    if isinstance(a, nn.Parameter) and isinstance(b, nn.Parameter) and a.shape == b.shape:
+        return True  # each copy's reference to its own, as a recurrent layer keeps
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         b = b.to(a.device)
         return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())

@@ -33,7 +33,8 @@ def own_checkpoint(module: LightningModule, optimization: Optimization | None = 
 
 
 def load_own_checkpoint(module: LightningModule, saved: Mapping[str, Any], optimization: Optimization | None) -> None:
-    saved = on_cpu(dict(saved), copy=True)
+    # A hook may have saved a live object, such as a metric, which two copies must not come to share.
+    saved = copy.deepcopy(on_cpu(dict(saved), copy=True))
     if overrides(module, "on_load_checkpoint"):
         module.on_load_checkpoint(as_edited(plain_checkpoint(module, optimization), saved))
     if saved["extra_state"]:

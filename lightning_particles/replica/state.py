@@ -66,7 +66,7 @@ class State:
     def difference(self, module: LightningModule, optimization: Optimization) -> State:
         """What is otherwise in the module now, given that this was read from it with an empty `start`."""
         now = State.read(module, self.attributes, optimization)
-        tensors = {name: each for name, each in named_tensors(module) if name in self.tensors}
+        tensors = {name: each.detach() for name, each in named_tensors(module) if name in self.tensors}
         return State(
             on_cpu(_unlike(tensors, self.tensors), copy=True),
             attributes.without_modes(now.attributes),

@@ -1,12 +1,13 @@
 """Nested containers of tensors."""
 
+import dataclasses
 import sys
-from collections.abc import Callable, Mapping, MutableSequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from copy import copy as shallow_copy
 from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import tree_map_only
@@ -19,17 +20,54 @@ def is_flat(tree: Any) -> bool:
     return type(tree) in (list, tuple) and all(isinstance(each, Tensor) for each in tree)
 
 
+def members(tree: Any) -> dict[Any, Any] | None:
+    """The items of a sequence or mapping, or the fields of a dataclass. None for anything else."""
+    if isinstance(tree, list | tuple) and not isinstance(tree, torch.Size):
+        return dict(enumerate(tree))
+    if isinstance(tree, MutableMapping):
+        return dict(tree.items())
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {each.name: getattr(tree, each.name) for each in dataclasses.fields(tree) if hasattr(tree, each.name)}
+    return None
+
+
+def with_members(tree: Any, new: dict[Any, Any]) -> Any:
+    """A copy of the container with these in place of its own."""
+    if isinstance(tree, tuple):
+        return tree._make(new.values()) if hasattr(tree, "_make") else type(tree)(new.values())
+    result = shallow_copy(tree)
+    for key, value in new.items():
+        if isinstance(tree, list | MutableMapping):
+            result[key] = value
+        else:
+            object.__setattr__(result, key, value)
+    return result
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
-    return type(tree)(map(function, tree)) if is_flat(tree) else tree_map_only(Tensor, function, tree)
+    if is_flat(tree):
+        return type(tree)(map(function, tree))
+    if type(tree) in _SCALARS or (parts := members(tree)) is None:
+        return tree
+    return with_members(tree, {key: map_tensors(function, part) for key, part in parts.items()})
+
+
+def zip_trees(join: Callable[[Sequence[Any]], Any], trees: Sequence[Any]) -> Any:
+    """One tree that has `join(leaves)` at each place. Where the structures differ, the subtrees are the leaves."""
+    first = trees[0]
+    if isinstance(first, Tensor) or (parts := members(first)) is None:
+        return join(trees)
+    columns = [members(each) if type(each) is type(first) else None for each in trees]
+    if any(each is None or each.keys() != parts.keys() for each in columns):
+        return join(trees)
+    return with_members(first, {key: zip_trees(join, [each[key] for each in columns if each]) for key in parts})
 
 
 def fresh(batch: Any) -> Any:
     """A copy for one reader, since steps pop keys and scale inputs in place."""
-    if is_flat(batch):
-        return map_tensors(torch.clone, batch)
-    return apply_to_collection(batch, Tensor, torch.clone, allow_frozen=True)
+    return map_tensors(torch.clone, batch)
 
 
 def on_cpu(tree: Any, copy: bool = False) -> Any:

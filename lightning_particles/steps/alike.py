@@ -13,7 +13,7 @@ from lightning_particles.particles.internals import gradient_hooks
 from lightning_particles.replica.attributes import same
 from lightning_particles.runtime import pytorch
 from lightning_particles.steps.group import Group
-from lightning_particles.vmap.axis import NotVectorizable
+from lightning_particles.vmap.reasons import NotVectorizable
 
 
 def check_alike(group: Group, parameters: Sequence[dict[str, nn.Parameter]]) -> None:

@@ -60,7 +60,6 @@ class Group:
         sick: Turns NaN for a particle whose loss was not finite.
         news: What happened in the particles' turns that the other ranks must hear of.
         shared_gradients: For each parameter that the species shares, the particles' gradients of the last update.
-        changing_buffers: Those that the probe saw a step change.
     """
 
     def __init__(
@@ -90,7 +89,6 @@ class Group:
         self.tuning, self.news = Tuning(), News()
         self.sick = torch.zeros(len(indices), device=self.device)
         self.shared_gradients: dict[str, Tensor] = {}
-        self.changing_buffers: frozenset[str] = frozenset()
         self.frozen = [name for name, role in roles.items() if role is Role.FROZEN]
         self._frozen_sums = checksums(face.module, [] if rehearsal else self.frozen)
         self._passes_batch_idx = takes_batch_idx(prototype.training_step)

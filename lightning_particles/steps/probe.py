@@ -14,7 +14,7 @@ from lightning_particles.steps.group import Group
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.path import Path
 from lightning_particles.steps.vectorized import stacked
-from lightning_particles.vmap.axis import NotVectorizable
+from lightning_particles.vmap.reasons import NotVectorizable
 
 # Ties in ReLU and max-pooling fall differently after rounding, which moves gradients far more than it moves values.
 _GRADIENT_SLACK = 30
@@ -48,7 +48,7 @@ def jittered(stack: Tensor) -> Tensor:
     return stack * (1 + 0.05 * noise.to(stack))
 
 
-def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> Any:
+def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> None:
     """Raise NotVectorizable if the path and the loop disagree."""
     stacked(batches)
     own = Batches(separate=[batches.of(0), batches.of(len(group) - 1)])

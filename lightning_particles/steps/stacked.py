@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from lightning_particles.replica.optimizers import rebuilt, settings_of
 from lightning_particles.runtime import pytorch
 from lightning_particles.search.tuning import Tuning, users
-from lightning_particles.vmap.axis import NotVectorizable
+from lightning_particles.vmap.reasons import NotVectorizable
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,62 @@ STACKINGS: dict[type[optim.Optimizer], Stacking] = {
 }
 
 
-def _stacking(optimizer: optim.Optimizer, tuning: Tuning) -> Stacking:
+def _stacking(optimizer: optim.Optimizer) -> Stacking:
     name, stacking = type(optimizer).__name__, STACKINGS.get(type(optimizer))
     if stacking is None:
         raise NotVectorizable(f"{name} is not known to treat stacked weights as it treats separate ones")
     if pytorch.has_step_hooks(optimizer):
         raise NotVectorizable("the optimizer has step hooks")
-    if others := tuning.settings.keys() - {"weight_decay"}:
-        raise NotVectorizable(f"one stacked update cannot give each particle its own {min(others)!r}")
-    if (tuning.settings or tuning.rate_factors) and not stacking.proportional:
-        raise NotVectorizable(f"one stacked {name} cannot give each particle its own rate or decay")
     return stacking
+
+
+def needs_rows(optimizer: optim.Optimizer, tuning: Tuning) -> bool:
+    """Whether the particles' settings differ in a way that one stacked update cannot follow."""
+    stacking = _stacking(optimizer)
+    scaled = bool(tuning.settings or tuning.rate_factors)
+    return bool(tuning.settings.keys() - {"weight_decay"}) or (scaled and not stacking.proportional)
+
+
+def _names_by_group(optimizer: optim.Optimizer, parameters: Mapping[str, Tensor]) -> list[list[str]]:
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    if any(id(each) not in names for group in optimizer.param_groups for each in group["params"]):
+        raise NotVectorizable("the optimizer holds a tensor that is no parameter of the model")
+    return [[names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
+
+
+class RowOptimizers:
+    """Each particle's own optimizer steps on its row of the stacked gradients, with the first one's settings."""
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        optimizers: Sequence[optim.Optimizer],
+        leaves: Mapping[str, Tensor],
+        tuning: Tuning,
+    ) -> None:
+        self._members, self._leaves, self._tuning = optimizers, leaves, tuning
+        self._parameters = [dict(module.named_parameters()) for module in modules]
+        self.names_by_group = _names_by_group(optimizers[0], self._parameters[0])
+
+    def tune(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+
+    def step(self) -> None:
+        settings = [settings_of(group) for group in self._members[0].param_groups]
+        gradients = {name: leaf.grad.unbind() for name, leaf in self._leaves.items() if leaf.grad is not None}
+        for row, (member, parameters) in enumerate(zip(self._members, self._parameters, strict=True)):
+            for group, values in zip(member.param_groups, settings, strict=True):
+                group.update(values)
+            for name, rows in gradients.items():
+                parameters[name].grad = rows[row]
+            with self._tuning.applied(member, row) as apply_tuning:
+                apply_tuning()
+                member.step()
+            for name in gradients:
+                parameters[name].grad = None
+
+    def give_state(self) -> None:
+        """The particles' optimizers never gave it up."""
 
 
 class StackedOptimizer:
@@ -67,15 +112,10 @@ class StackedOptimizer:
         leaves: Mapping[str, Tensor],
         tuning: Tuning,
     ) -> None:
-        self._stacking = _stacking(optimizers[0], tuning)
+        self._stacking = _stacking(optimizers[0])
         self._members, self._leaves = optimizers, leaves
         self._parameters = [dict(module.named_parameters()) for module in modules]
-        self._names = {id(parameter): name for name, parameter in self._parameters[0].items()}
-        if any(id(each) not in self._names for group in optimizers[0].param_groups for each in group["params"]):
-            raise NotVectorizable("the optimizer holds a tensor that is no parameter of the model")
-        self.names_by_group = [
-            [self._names[id(each)] for each in group["params"]] for group in optimizers[0].param_groups
-        ]
+        self.names_by_group = _names_by_group(optimizers[0], self._parameters[0])
         self._scaled = bool(tuning.rate_factors or tuning.settings)
         self._stepped = {
             name: torch.zeros_like(leaves[name]) if self._scaled else leaves[name]

@@ -213,7 +213,7 @@ class Stepper:
         def attempt() -> None:
             try:
                 with alone(group.trainer):
-                    group.changing_buffers = probe(self._paths[0], group, batches, batch_idx)
+                    probe(self._paths[0], group, batches, batch_idx)
             except NotVectorizable:
                 raise
             except Exception as error:  # if that is the model's own bug, the loop will meet it again

@@ -1,6 +1,6 @@
 """The tuned path: the user's step runs once, under vmap, for the whole shard."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,15 +15,14 @@ from lightning_particles.replica.seat import Entry
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import LightningModule, overrides, split_output
-from lightning_particles.runtime.trees import fresh
+from lightning_particles.runtime.trees import fresh, members, zip_trees
 from lightning_particles.steps.alike import check_alike
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.path import Outcome, Path
 from lightning_particles.steps.snapshot import Snapshot
-from lightning_particles.steps.stacked import StackedOptimizer, clip_each
-from lightning_particles.vmap.axis import NotVectorizable, reason_for
+from lightning_particles.steps.stacked import RowOptimizers, StackedOptimizer, clip_each, needs_rows
 from lightning_particles.vmap.call import Host
-from lightning_particles.vmap.reasons import Refused
+from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_for
 
 _LOOPED_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", "optimizer_zero_grad")
 _FOLLOWED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -58,7 +57,8 @@ class Vectorized(Path):
         self._buffers = {name: storage.stacked[name] for name, _ in self._module.named_buffers()}
         stepped = {name: leaf for name, leaf in self.leaves.items() if name not in storage.shared}
         optimizers = [each.optimizers[0] for each in group.optimizations]
-        self._optimizer = StackedOptimizer(group.modules, optimizers, stepped, group.tuning)
+        kind = RowOptimizers if needs_rows(optimizers[0], group.tuning) else StackedOptimizer
+        self._optimizer = kind(group.modules, optimizers, stepped, group.tuning)
         self._layout = _layout(optimizers[0])
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
         self._take_gradients()
@@ -263,18 +263,16 @@ def stacked(batches: Batches) -> Any:
     """A new batch with a particle axis, or None if the batch is shared."""
     if batches.separate is None:
         return None if batches.stacked is None else fresh(batches.stacked)
-    flat = [pytorch.tree_flatten(batch) for batch in batches.separate]
-    if any(structure != flat[0][1] for _, structure in flat):
-        raise NotVectorizable("the particles' batches differ in structure; batches='shared' avoids that")
-    columns = zip(*(leaves for leaves, _ in flat), strict=True)
-    return pytorch.tree_unflatten([_stack_leaf(column) for column in columns], flat[0][1])
+    return zip_trees(_stack_leaf, batches.separate)
 
 
-def _stack_leaf(column: tuple[Any, ...]) -> Any:
+def _stack_leaf(column: Sequence[Any]) -> Any:
     first = column[0]
     if isinstance(first, Tensor) and all(isinstance(each, Tensor) and each.shape == first.shape for each in column):
-        return torch.stack(column)
+        return torch.stack(list(column))
     if isinstance(first, str | int | float | None) and all(attributes.same(first, each) for each in column):
         return first
+    if members(first) is not None:
+        raise NotVectorizable("the particles' batches differ in structure; batches='shared' avoids that")
     what = "tensors of different shapes" if isinstance(first, Tensor) else f"{type(first).__name__} objects"
     raise NotVectorizable(f"the particles' batches hold {what}, which do not stack; batches='shared' avoids that")

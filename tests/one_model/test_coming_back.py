@@ -5,10 +5,11 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
+import torchmetrics as tm
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lightning_particles import SwarmModule, load_best
+from lightning_particles import PBT, SwarmModule, load_best
 from lightning_particles.cli import main
 from tests.one_model.comparing import Ramp, twins
 from tests.one_model.test_effects import Levels
@@ -130,3 +131,24 @@ def test_a_large_population_is_stored_by_columns_and_resumes_exactly():
     fit(3)
     assert list(torch.load("3.ckpt", weights_only=True)["swarm"]["population"]["particles"]) == [65, 66]
     assert_same(fit(5, ckpt_path="3.ckpt"), fit(5))
+
+
+def test_a_restart_does_not_share_an_object_that_a_hook_saved():
+    class Keeps(Ramp):
+        def __init__(self):
+            super().__init__()
+            self.steps = tm.SumMetric()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.steps.update(1)
+            counts.append(int(self.steps.compute()))
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["steps"] = self.steps
+
+        def on_load_checkpoint(self, checkpoint):
+            self.steps = checkpoint["steps"]
+
+    counts = []
+    trainer(max_steps=4).fit(SwarmModule(Keeps(), 3, rule=PBT(1.0), every_n_steps=2), loader())
+    assert counts == [step for step in (1, 2, 3, 4) for _ in range(3)]

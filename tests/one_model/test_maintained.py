@@ -124,3 +124,17 @@ def test_two_ranks_keep_them_too():
     for weights, found in succeeding(2, everything):
         assert weights == [0.5] * len(CLAMPS)
         assert_same(found, [dict(built(Net).body.state_dict())] * 3)
+
+
+def test_a_parameter_with_infinite_entries_kills_no_particle():
+    class Masked(Net):
+        def __init__(self):
+            super().__init__()
+            self.prior = torch.nn.Parameter(torch.tensor([0.0, -torch.inf]))
+
+        def forward(self, x):
+            return super().forward(x) * self.prior.softmax(0)[0]
+
+    swarm, run = SwarmModule(built(Masked), 3, every_n_steps=2, seed=0), trainer()
+    run.fit(swarm, loader(shuffle=True), val_loader())
+    assert run.callback_metrics["swarm/restarts"] == 0 and swarm.best_module().prior[1] == -torch.inf

@@ -188,7 +188,7 @@ class AliasInClosure(Net):
         return self.loss(batch) + self.penalty()
 
 
-@looped("self.penalised")
+@vectorized
 class AliasInList(Net):
     def __init__(self):
         super().__init__()

@@ -1,0 +1,88 @@
+"""Modules of other libraries, unmodified. `make test-libraries` runs these in an environment of their own."""
+
+import copy
+import re
+import runpy
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from hydra.utils import instantiate
+
+from lightning_particles import PSO, Schedule, SwarmModule, load_best
+from lightning_particles.cli import main
+from tests.libraries.recipes import RECIPES
+from tests.support.basics import Net, assert_same, built, loader, trainer
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(params=RECIPES, ids=lambda kind: kind.__name__)
+def recipe(request):
+    L.seed_everything(0, verbose=False)
+    return request.param()
+
+
+def fit(recipe, module, shuffle):
+    run = recipe.package.Trainer(accelerator="cpu", devices=1, max_epochs=2)
+    run.fit(module, *recipe.data(shuffle))
+    return run.checkpoint_callback.best_model_path
+
+
+@torch.no_grad()
+def prediction(recipe, model):
+    return recipe.predict(model.eval())
+
+
+@pytest.mark.parametrize("execution", ["loop", "auto"])
+def test_a_particle_ends_where_a_plain_fit_does(recipe, execution):
+    model = recipe.build()
+    swarm = SwarmModule(model, 2, rule=None, init="copy", fitness=recipe.fitness, execution=execution, every_n_steps=2)
+    start = prediction(recipe, copy.deepcopy(model))
+    for module in (swarm, model):
+        fit(recipe, module, shuffle=False)
+    expected = prediction(recipe, model)
+    assert not torch.allclose(start, expected)
+    assert_same(prediction(recipe, swarm.particle(1)), expected, exact=execution == "loop", tolerance=2e-3)
+
+
+def test_it_fits_with_its_default_callbacks_and_loads_back(recipe, lines):
+    swarm = SwarmModule(recipe.build(), 3, every_n_steps=2, fitness=recipe.fitness)
+    path = fit(recipe, swarm, shuffle=True)
+    main(["export", path, "model.ckpt", "--weights_only", "false"])
+    for model in (load_best(path, recipe.build(), weights_only=False), recipe.load("model.ckpt")):
+        assert_same(prediction(recipe, model), prediction(recipe, swarm.best_module()))
+    assert ("vectorized" if swarm.vectorized else "looped") == recipe.path, lines
+    row = rf"\| {recipe.distribution} \| {version(recipe.distribution)} \|.*{type(swarm.model).__name__.strip('_')}.*"
+    assert re.search(rf"{row}\| {recipe.path} \|", (ROOT / "docs/compatibility.md").read_text())
+
+
+def test_hydra_builds_the_swarm_that_python_builds():
+    def target(name, **arguments):
+        return {"_target_": f"lightning_particles.{name}", **arguments}
+
+    rule = target("PSO", inertia=target("Schedule", start=0.5, end=0.1, steps=2), explore=[0.5, 1.0, 1.0])
+    search, configs = {"lr": target("LogUniform", low=0.01, high=0.3)}, {"head.bias": {"bounds": [-0.1, 0.1]}}
+    model = {
+        "_target_": "tests.support.basics.built",
+        "kind": {"_target_": "hydra.utils.get_class", "path": "tests.support.basics.Net"},
+    }
+    common = {"particles": {"a": 3}, "every_n_steps": 2, "param_config": configs, "seed": 0}
+    ours = instantiate(target("SwarmModule", model={"a": model}, rule={"a": rule}, search=search, **common))
+    rule = PSO(Schedule(0.5, 0.1, 2), explore=(0.5, 1.0, 1.0))
+    expected = SwarmModule({"a": built(Net)}, rule=rule, search={"lr": instantiate(search["lr"])}, **common)
+    for swarm in (ours, expected):
+        trainer().fit(swarm, loader(shuffle=True))
+    assert_same(dict(ours.state_dict()), dict(expected.state_dict()))
+
+
+def test_the_example_beats_its_librarys_default_rate(monkeypatch, capsys):
+    path = ROOT / "examples/third_party.py"
+    assert len(path.read_text().splitlines()) < 30
+    monkeypatch.setattr(sys, "argv", [str(path)])
+    runpy.run_path(str(path), run_name="__main__")
+    default, tuned = map(float, re.findall(r"validation loss ([\d.]+)", capsys.readouterr().out))
+    assert tuned < 0.8 * default
