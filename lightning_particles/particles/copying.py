@@ -21,7 +21,6 @@ from lightning_particles.particles.ownership import ATOMS, WEAK, Ownership, refe
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_TABLES = frozenset({dict, OrderedDict, set})
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 
 
@@ -74,7 +73,8 @@ class _Copier:
         self.module = module
         self.survey = survey
         # In copy.deepcopy's format, so that a class's own __deepcopy__ can take part.
-        self.memo: dict[int, Any] = {**self.survey.shared, **replace}
+        self.memo: dict[int, Any] = {key: kind() for key, kind in survey.empty_tables.items()}
+        self.memo.update({**survey.shared, **replace})
         self.alive: list[Any] = []  # an id in the memo must not be reused by a later temporary
         self.tensors = survey.tensors
         self.delegated = False
@@ -107,6 +107,8 @@ class _Copier:
     def _build(self, item: Any, kind: type) -> Any:
         if kind is dict or (kind is OrderedDict and not vars(item)):
             return self._fill(self._keep(item, kind()), item)
+        if issubclass(kind, nn.Module):
+            return self._module(item, kind)
         if kind is list:
             result = self._keep(item, [])
             result.extend(self.copy(value, f"[{i}]") for i, value in enumerate(item))
@@ -125,8 +127,6 @@ class _Copier:
             return cell
         if issubclass(kind, torch.Tensor):
             return self._tensor(item)
-        if issubclass(kind, nn.Module):
-            return self._module(item, kind)
         return self._object(item, kind)
 
     def _keep(self, item: Any, result: Any) -> Any:
@@ -137,15 +137,12 @@ class _Copier:
     def _fill(self, result: Any, source: Mapping[Any, Any]) -> Any:
         memo = self.memo
         for key, value in source.items():
-            kind = type(value)
             if type(key) is not str:
                 result[self.copy(key)] = self.copy(value, "[...]")
-            elif kind in ATOMS:
+            elif type(value) in ATOMS:
                 result[key] = value
-            elif kind in _TABLES and not value and id(value) not in memo and not getattr(value, "__dict__", None):
-                # Most of a layer is empty tables of hooks.
-                self.alive.append(value)
-                result[key] = memo[id(value)] = kind()
+            elif (known := memo.get(id(value))) is not None:
+                result[key] = known
             else:
                 result[key] = self.copy(value, "" if key in _MODULE_TABLES else f".{key}")
         return result

@@ -13,7 +13,10 @@ WRAPPER_ID = "_torchdynamo_wrapper_id"
 
 def is_compile_wrapper(kind: type) -> bool:
     """Whether this is the class that ``torch.compile(module)`` returns. By name: importing dynamo takes a second."""
-    return any(map(is_compiler_state, [base for base in kind.__mro__ if base.__name__ == "OptimizedModule"]))
+    for base in kind.__mro__:  # noqa: SIM110  (this runs for each layer of each particle, and a generator is slower)
+        if base.__name__ == "OptimizedModule" and is_compiler_state(base):
+            return True
+    return False
 
 
 def is_compiler_state(kind: type) -> bool:

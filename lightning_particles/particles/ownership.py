@@ -4,7 +4,7 @@ import functools
 import logging
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +21,7 @@ ATOMS = frozenset(
 WEAK = (weakref.ReferenceType, weakref.ProxyType, weakref.CallableProxyType)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodWrapperType)
 _SHARED = (type, types.ModuleType, logging.Logger, Dataset, DataLoader)
+_BARE_LAYER = tuple(vars(nn.Module()))
 # By name, because this package imports neither Lightning nor a distributed build of PyTorch.
 _SHARED_SERVICES = {"Trainer", "Fabric", "ProcessGroup"}
 _SERVICE_PACKAGES = {"lightning", "pytorch_lightning", "lightning_fabric", "torch"}
@@ -37,6 +38,7 @@ class Ownership:
         shared: The objects that a copy holds as they are, by id.
         rebound: The functions and other outside objects that lead back to the module, by id.
         tensors: The owned tensors.
+        empty_tables: The classes of the layers' unused tables of hooks and the like, by id. They are most of a layer.
     """
 
     def __init__(self, module: nn.Module, replaced: Container[int]) -> None:
@@ -46,6 +48,13 @@ class Ownership:
         self._replaced = replaced
         self._look_outside(self._look_inside(module))
         self.tensors = [item for item in self.owned.values() if isinstance(item, torch.Tensor)]
+        layers = [vars(item) for item in self.owned.values() if issubclass(type(item), nn.Module)]
+        tables = (layer.get(name) for layer in layers for name in _BARE_LAYER)
+        self.empty_tables = {
+            id(table): type(table)
+            for table in tables
+            if type(table) in (dict, OrderedDict, set) and not table and id(table) in self.owned
+        }
 
     def _look_inside(self, module: nn.Module) -> list[Any]:
         border = []

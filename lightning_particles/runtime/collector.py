@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MANY = 100_000
+
 
 @contextmanager
 def paused_collector() -> Iterator[None]:
@@ -14,4 +16,6 @@ def paused_collector() -> Iterator[None]:
         yield
     finally:
         if enabled:
+            if gc.get_count()[0] > _MANY:
+                gc.collect(1)  # one visit, where the two young generations would each pay their own
             gc.enable()
