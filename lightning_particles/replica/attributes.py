@@ -78,20 +78,21 @@ def holders(module: nn.Module) -> dict[str, dict[str, Any]]:
     """The dicts that hold the module's attributes, by dotted prefix: its layers', `hparams`, and helper objects'."""
     found: dict[str, dict[str, Any]] = {}
     seen: set[int] = set()
-
-    def visit(prefix: str, holder: dict[str, Any], depth: int) -> None:
-        found[prefix] = holder
-        for key, value in own_items(holder) if depth else ():
-            if type(value) not in SCALARS and id(value) not in seen:
-                seen.add(id(value))
-                if key == lightning.HPARAMS and isinstance(value, dict):
-                    visit(f"{prefix}hparams.", value, 0)
-                elif is_record(value):
-                    visit(f"{prefix}{key}.", vars(value), depth - 1)
-
     for name, layer in layers(module):
-        visit(f"{name}." if name else "", vars(layer), DEPTH)
+        _add_holders(found, seen, f"{name}." if name else "", vars(layer), DEPTH)
     return found
+
+
+def _add_holders(found: dict[str, Any], seen: set[int], prefix: str, holder: dict[str, Any], depth: int) -> None:
+    """As a closure, this would leave a reference cycle behind for each particle."""
+    found[prefix] = holder
+    for key, value in own_items(holder) if depth else ():
+        if type(value) not in SCALARS and id(value) not in seen:
+            seen.add(id(value))
+            if key == lightning.HPARAMS and isinstance(value, dict):
+                _add_holders(found, seen, f"{prefix}hparams.", value, 0)
+            elif is_record(value):
+                _add_holders(found, seen, f"{prefix}{key}.", vars(value), depth - 1)
 
 
 def values(module: nn.Module) -> dict[str, Any]:

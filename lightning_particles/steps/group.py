@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_particles.particles import share_table
+from lightning_particles.particles.species import holders, share_table
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.roles import Role, check_roles
 from lightning_particles.population.storage import Storage, checksums
@@ -84,7 +84,8 @@ class Group:
             for index, module in zip(indices, self.modules, strict=True)
         ]
         self.optimizations = [seat.optimization for seat in self.seats]
-        for module in () if rehearsal else self.modules:
+        # Without a Particle in it, there is only the structure to check, which all copies have alike.
+        for module in () if rehearsal else self.modules[: None if list(holders(face.module)) else 1]:
             share_table(module, face.table)
         self.tuning, self.news = Tuning(), News()
         self.sick = torch.zeros(len(indices), device=self.device)
