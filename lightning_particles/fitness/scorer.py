@@ -22,6 +22,7 @@ from lightning_particles.runtime.lightning import LightningModule, Trainer
 from lightning_particles.runtime.process import alone
 from lightning_particles.steps.probe import jittered, tolerance
 from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.masks import OneParticle, masks_from
 from lightning_particles.vmap.reasons import NotVectorizable, reason_for
 
 Changes = Mapping[str, Any]
@@ -110,7 +111,7 @@ class Scorer:
 
     def _one(self, evaluate: Callable[..., Any], source: Any, tensors: Mapping[str, Tensor], changes: Changes) -> Any:
         with self._scratch(source, {name: tensor.clone() for name, tensor in tensors.items()}, changes) as seat:
-            return evaluate(seat.model, seat)
+            return masks_from(OneParticle())(evaluate)(seat.model, seat)
 
     def _many(self, source: LightningModule, stacked: Mapping[str, Tensor], changes: Sequence[Changes]) -> Tensor:
         size, first = len(changes), changes[0]

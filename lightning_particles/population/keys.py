@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_particles.runtime.pytorch import mps_generator
+
 # Up to this many numbers, one draw for the whole population is quicker than a generator for each particle.
 _JOINT_DRAW = 1 << 14
 
@@ -22,6 +24,8 @@ def default_generators(device: torch.device) -> list[torch.Generator]:
     """The generators behind the random calls of a model on this device."""
     if device.type == "cuda":
         return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+    if device.type == "mps":
+        return [torch.default_generator, mps_generator()]
     return [torch.default_generator]
 
 
@@ -29,8 +33,6 @@ def seed_torch(key: int, device: torch.device) -> None:
     # torch.manual_seed visits every backend, which is too slow to do for each particle in each step.
     for generator in default_generators(device):
         generator.manual_seed(key)
-    if device.type == "mps":
-        torch.mps.manual_seed(key)
 
 
 def seed_all(key: int, device: torch.device, torch_key: int | None = None) -> None:
@@ -46,7 +48,6 @@ def kept_random_state(device: torch.device) -> Iterator[None]:
     generators = default_generators(device)
     python_state, numpy_state = random.getstate(), np.random.get_state()
     torch_states = [generator.get_state() for generator in generators]
-    mps_state = torch.mps.get_rng_state() if device.type == "mps" else None
     try:
         yield
     finally:
@@ -54,8 +55,6 @@ def kept_random_state(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
         for generator, state in zip(generators, torch_states, strict=True):
             generator.set_state(state)
-        if mps_state is not None:
-            torch.mps.set_rng_state(mps_state)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The private names of PyTorch and torchmetrics that the package uses. `tests/test_runtime.py` pins each."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,6 +27,26 @@ swap_tensors = torch._C._swap_tensor_impl
 batch_dim = _functorch.maybe_get_bdim
 weight_norm = torch._weight_norm
 is_all_true = torch._is_all_true
+safe_softmax = torch._safe_softmax  # gives zeros where everything is masked
+# `torch.nn.functional` looks its kernels up here on every call.
+FUNCTIONAL_KERNELS = vars(torch._VF)
+transform_level = _functorch.maybe_current_level
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
+
+
+def relabel_seed(seed: int) -> None:
+    """Change what the CPU's generator gives as its `initial_seed`, and saves in its state. Its stream goes on."""
+    state = torch.default_generator.get_state()
+    ctypes.c_uint64.from_address(state.data_ptr()).value = seed
+    torch.default_generator.set_state(state)
+
+
+def state_bytes(generator: torch.Generator) -> bytes:
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 def physical(tensor: Tensor) -> Tensor:
@@ -33,14 +54,14 @@ def physical(tensor: Tensor) -> Tensor:
     return _functorch.get_unwrapped(tensor) if is_batched(tensor) else tensor
 
 
-@contextmanager
-def outside_vmap() -> Iterator[None]:
+class outside_vmap:
     """Leave the innermost level for a block that works on physical tensors only."""
-    level = _functorch.pop_dynamic_layer_stack()
-    try:
-        yield
-    finally:
-        _functorch.push_dynamic_layer_stack(level)
+
+    def __enter__(self) -> None:
+        self._level = _functorch.pop_dynamic_layer_stack()
+
+    def __exit__(self, *error: object) -> None:
+        _functorch.push_dynamic_layer_stack(self._level)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from lightning_particles.runtime.lightning import split_output
 from lightning_particles.runtime.trees import fresh
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.path import Outcome, Path
+from lightning_particles.vmap.masks import OneParticle, masks_from
 
 # Watching for edits of weights slows a particle's every operation, so it is done in one batch out of this many.
 _WATCH_EVERY = 16
@@ -22,6 +23,7 @@ _WATCH_EVERY = 16
 class Loop(Path):
     together = False
 
+    @masks_from(OneParticle())
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         group = self.group
         outputs: list[dict[str, Any]] = []

@@ -28,7 +28,7 @@ class _WithoutDropout(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if "training" in kwargs and ("dropout" in name or func is F.multi_head_attention_forward):
             kwargs["training"] = False
-        elif func is F.scaled_dot_product_attention and "dropout_p" in kwargs:
+        elif name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
             kwargs["dropout_p"] = 0.0
         elif func in _RECURRENT and isinstance(args[3], bool):
             args = (*args[:5], 0.0, *args[6:])

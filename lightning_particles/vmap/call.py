@@ -12,7 +12,7 @@ from lightning_particles.replica.slots import Slot, placed, tensor_slots
 from lightning_particles.runtime import pytorch
 from lightning_particles.vmap import escapes
 from lightning_particles.vmap.axis import Level, particle_axis
-from lightning_particles.vmap.draws import KeyedDraws
+from lightning_particles.vmap.draws import KeyedDraws, RowKeys
 from lightning_particles.vmap.edits import Edits
 from lightning_particles.vmap.metrics import MetricRouter
 from lightning_particles.vmap.mode import Rerouting
@@ -39,6 +39,7 @@ class Host:
         self._edits: Edits | None = None
         self._level: Level | None = None
         self.metrics = MetricRouter(module, twins)
+        self.keys = RowKeys(size, device)
         self.kept_rows = False
 
     def tune(self, values: Mapping[str, list[float]]) -> None:
@@ -55,7 +56,7 @@ class Host:
 
         All tensors that go in and come out have a leading particle axis. `key_of(row)` keys a row's random draws.
         """
-        draws, self._edits = KeyedDraws(key_of, self._size, self._device), Edits(self._owned)
+        draws, self._edits = KeyedDraws(key_of, self.keys), Edits(self._owned)
         with particle_axis(self._size, draws, self._edits) as level:
             self._level = level
             try:
@@ -108,8 +109,8 @@ class Host:
             finally:
                 if mode.failure:
                     raise mode.failure
-            for ((table, key), value), (_, column) in zip(searched, self._tuned, strict=True):
-                if table.get(key) is not value or not torch.equal(level.unwrap(value), column):
+            for (table, key), value in searched:
+                if table.get(key) is not value or level.edits.reached(value):
                     raise Refused(f"changes the searched {key!r}")
             rebound = {
                 name: table.get(key) for name, (table, key) in slots if table.get(key) is not self._tensors[name]

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_particles.population.keys import default_generators
 from lightning_particles.runtime import pytorch
+from lightning_particles.vmap.masks import MIXER, STRIDE, signed
 from lightning_particles.vmap.reasons import Refused
 
 _RANDOM = re.compile(
@@ -23,22 +25,44 @@ def may_draw(name: str) -> bool:
     return bool(_RANDOM.search(name))
 
 
+class RowKeys:
+    """The rows' keys as a tensor, of which every dropout mask is a function.
+
+    Whoever records a call must `load` before it and before each replay, and give the replay `tensor` as an input.
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.tensor = torch.zeros(size, dtype=torch.int64, device=device)
+        self._loaded: list[int] = []
+
+    def load(self, key_of: Callable[[int], int]) -> Tensor:
+        if (keys := [key_of(row) for row in range(len(self.tensor))]) != self._loaded:
+            self.tensor.copy_(torch.from_numpy(np.array(keys, dtype=np.int64)), non_blocking=True)
+            self._loaded = keys
+        return self.tensor
+
+
 class KeyedDraws(pytorch.TorchDispatchMode):
     """Splits each random kernel along the particle axis, and runs every part on that particle's stream.
 
     A dispatch mode slows every operation, so it is entered only around the calls that can be random.
+
+    Attributes:
+        masks: How many dropout masks each row has had. Those take nothing from its stream.
     """
 
-    def __init__(self, key_of: Callable[[int], int], size: int, device: torch.device) -> None:
+    def __init__(self, key_of: Callable[[int], int], keys: RowKeys) -> None:
         super().__init__()
-        self._key_of, self._size = key_of, size
-        self._generators = default_generators(device)
+        self._key_of, self._size, self._keys = key_of, len(keys.tensor), keys
+        self._generators = default_generators(keys.tensor.device)
+        self._loaded: Tensor | None = None
+        self.masks = 0
         self._outside = self._states()
         self._streams: dict[int, list[Tensor]] = {}
         self._seed, self._draws, self._permutations = self._generators[0].initial_seed(), 0, 0
 
     def check_none_escaped(self) -> None:
-        if not all(map(torch.equal, self._states(), self._outside)):
+        if self._states() != self._outside:
             raise Refused(
                 "seeds or rewinds torch's generator, or draws in a way that cannot be split by particle",
                 "leave the seeding to the swarm",
@@ -55,13 +79,26 @@ class KeyedDraws(pytorch.TorchDispatchMode):
                 else:
                     generator.manual_seed(self._key_of(row))
             results.append(draw(row))
-            self._streams[row] = self._states()
-        # The generators move on with every draw, so that a step which puts back an earlier state is noticed.
+            self._streams[row] = [generator.get_state() for generator in self._generators]
+        self._move_on()
+        return results
+
+    def next_words(self, device: torch.device) -> Tensor:
+        """For each row, the two words from which its next dropout mask is hashed."""
+        self.check_none_escaped()
+        self._move_on()
+        if self._loaded is None:
+            self._loaded = self._keys.load(self._key_of)
+        self.masks += 1
+        seeds = self._loaded.to(device) + signed(self.masks * STRIDE, 64)
+        return (seeds * signed(MIXER, 64) | 1).view(torch.int32)
+
+    def _move_on(self) -> None:
+        """The generators change with every draw, so that a step which puts back an earlier state is noticed."""
         self._draws += 1
         for generator in self._generators:
             generator.manual_seed(self._seed ^ self._draws)
         self._outside = self._states()
-        return results
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -88,5 +125,5 @@ class KeyedDraws(pytorch.TorchDispatchMode):
             return argument.tensor_split(self._size)
         return [argument] * self._size
 
-    def _states(self) -> list[Tensor]:
-        return [generator.get_state() for generator in self._generators]
+    def _states(self) -> list[bytes]:
+        return [pytorch.state_bytes(generator) for generator in self._generators]

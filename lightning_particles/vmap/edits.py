@@ -62,6 +62,7 @@ class Edits:
         self._families: dict[weakref.ref[UntypedStorage], list[weakref.ref[UntypedStorage]]] = {}
         # Storages that two sides share here, though the loop may have made a copy.
         self._shared: set[weakref.ref[UntypedStorage]] = set()
+        self._edited: set[weakref.ref[UntypedStorage]] = set()
         self._separated: list[tuple[weakref.ref[Tensor], Tensor]] = []
 
     @cached_property
@@ -74,6 +75,10 @@ class Edits:
 
     def is_owned(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._owned
+
+    def reached(self, tensor: Tensor) -> bool:
+        """Whether the tensor, or an alias of it, has been edited."""
+        return weakref.ref(storage_of(tensor)) in self._edited
 
     def reshaped(self, name: str, source: Tensor, result: Tensor) -> Tensor:
         """Note a call that gives an alias or a copy, depending on the layout."""
@@ -99,7 +104,7 @@ class Edits:
             raise Refused(f"edits the parameter {name!r} in place", "do that in on_train_batch_end")
         if name is not None or not pytorch.is_batched(target):
             self._back_up(storage)
-        key = weakref.ref(storage)
+        self._edited.add(key := weakref.ref(storage))
         for member in self._families.get(key, ()):
             if member != key:
                 self.stale[member] = {}

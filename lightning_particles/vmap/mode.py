@@ -4,9 +4,7 @@ import weakref
 from functools import lru_cache
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from lightning_particles.runtime.pytorch import is_batched
@@ -16,8 +14,6 @@ from lightning_particles.vmap.edits import RESHAPES, edits_first_argument, keeps
 from lightning_particles.vmap.lowerings import LOWERINGS
 from lightning_particles.vmap.reasons import Refused, as_refusal
 from lightning_particles.vmap.refusals import REFUSALS
-
-_ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
 
 
 @lru_cache(maxsize=4096)
@@ -84,9 +80,6 @@ class Rerouting(TorchFunctionMode):
         level = self._level
         if (kernel := LOWERINGS.get(func)) and (result := kernel(level, *args, **kwargs)) is not NotImplemented:
             return result
-        if func in _ATTENTION:
-            with sdpa_kernel(SDPBackend.MATH), level.draws:
-                return func(*args, **kwargs)
         if may_draw(name):
             with level.draws:
                 return func(*args, **kwargs)

@@ -1,30 +1,75 @@
 """Dropout, whose probability may be searched, and then differs between the rows."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_particles.runtime.pytorch import outside_vmap, tree_map_only
+from lightning_particles.runtime.pytorch import outside_vmap, transform_level
+from lightning_particles.vmap import masks
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.lowerings import lowers
+from lightning_particles.vmap.reasons import Refused
+
+# PyTorch's own code branches on the probability, so it is shown this in the place of a searched one.
+_SOME_RATE = 0.5
 
 
-def _row_by_row(
-    drop: Callable[..., Tensor], level: Level, input: Tensor, p: Any, training: bool, inplace: bool = False
-) -> Any:
-    if not isinstance(p, Tensor):
-        return NotImplemented
-    if not training:
-        return input
-    rows, rates = level.unwrap(input), level.numbers(p)
+@dataclass
+class AllRows:
+    """The masks that `masks.OneParticle` would give each row."""
+
+    level: Level
+    searched: Tensor | None = None
+
+    def serves(self, size: int, rate: float) -> bool:
+        return size <= masks.LARGEST or rate != 0
+
+    def rate(self, given: float) -> masks.Rate:
+        return given if self.searched is None or not given else self.searched
+
+    def skip(self) -> None:
+        self.level.draws.masks += 1
+
+    def noise(self, like: Tensor, rate: masks.Rate) -> Tensor:
+        level = self.level
+        if transform_level() != level.number:
+            raise Refused("applies dropout inside a torch.func transform")
+        if like.numel() > masks.LARGEST:
+            return level.wrap(_row_by_row(level, level.unwrap(like)[0], level.numbers(rate)))
+        rows, column = level.unwrap(like), (level.size, *[1] * like.dim())
+        rates = level.unwrap(rate).view(column) if isinstance(rate, Tensor) else rate
+        with outside_vmap():
+            factors, flips = level.draws.next_words(like.device).view(*column, 2).unbind(-1)
+            noise = masks.hashed(rows.detach()[0], factors, flips, rates)
+        return level.wrap(noise)
+
+
+def _row_by_row(level: Level, like: Tensor, rates: list[float]) -> Tensor:
+    """The scaled masks that PyTorch's kernel draws for a contiguous tensor, on each row's stream."""
     with outside_vmap():
-        own = rows.contiguous().unbind()
-        result = torch.stack(level.draws.each(lambda row: drop(own[row], rates[row], True)))
-    return input.copy_(level.wrap(result)) if inplace else level.wrap(result)
+        ones = like.new_ones(like.shape)
+        return torch.stack(level.draws.each(lambda row: torch.dropout(ones, rates[row], True)))
+
+
+def _keyed(function: Callable[..., Any], place: int, name: str, level: Level, *args: Any, **kwargs: Any) -> Any:
+    rate = args[place] if len(args) > place else kwargs.get(name)
+    if isinstance(rate, Tensor) and len(args) > place:
+        args = (*args[:place], _SOME_RATE, *args[place + 1 :])
+    elif isinstance(rate, Tensor):
+        kwargs[name] = _SOME_RATE
+    with masks.masks_from(AllRows(level, rate if isinstance(rate, Tensor) else None)):
+        return function(*args, **kwargs)
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no batching rules
+        return _keyed(*args, **kwargs)
 
 
 def _sample(dimensions: int, op: Any, random: Any) -> Tensor:
@@ -35,26 +80,7 @@ for _drop, _dimensions in {
     **{F.dropout: 2, F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5},
     **{F.alpha_dropout: 2, F.feature_alpha_dropout: 3},
 }.items():
-    lowers(_drop, sample=partial(_sample, _dimensions))(partial(_row_by_row, _drop))
-
-
-def _attention(attend: Callable[..., Any], place: int, level: Level, *args: Any, **kwargs: Any) -> Any:
-    rate = args[place] if len(args) > place else kwargs.get("dropout_p")
-    if not isinstance(rate, Tensor) or not kwargs.get("training", True):
-        return NotImplemented
-    rates, stacks = level.numbers(rate), level.unwrap_all((args[:place], args[place + 1 :], kwargs))
-
-    def one(row: int) -> Any:
-        before, after, named = tree_map_only(Tensor, lambda stack: stack[row].contiguous(), stacks)
-        if len(args) > place:
-            return attend(*before, rates[row], *after, **named)
-        return attend(*before, **named | {"dropout_p": rates[row]})
-
-    with outside_vmap():
-        results = level.draws.each(one)
-    if isinstance(results[0], Tensor):
-        return level.wrap(torch.stack(results))
-    return tuple(None if each[0] is None else level.wrap(torch.stack(each)) for each in zip(*results, strict=True))
+    lowers(_drop, sample=partial(_sample, _dimensions))(partial(_keyed, _drop, 1, "p"))
 
 
 def _heads_sample(op: Any, random: Any) -> Tensor:
@@ -66,5 +92,7 @@ def _product_sample(op: Any, random: Any) -> Tensor:
     return op(random(1, 3, 4), random(1, 5, 4), random(1, 5, 2), dropout_p=torch.tensor(0.0))
 
 
-lowers(F.multi_head_attention_forward, sample=_heads_sample)(partial(_attention, F.multi_head_attention_forward, 10))
-lowers(F.scaled_dot_product_attention, sample=_product_sample)(partial(_attention, F.scaled_dot_product_attention, 4))
+_heads = partial(_attention, F.multi_head_attention_forward, 10, "dropout_p")
+_product = partial(_attention, masks.scaled_dot_product_attention, 4, "dropout_p")
+lowers(F.multi_head_attention_forward, sample=_heads_sample)(_heads)
+lowers(F.scaled_dot_product_attention, sample=_product_sample)(_product)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_particles.runtime.pytorch import is_batched, weight_norm
+from lightning_particles.runtime.pytorch import is_batched, outside_vmap, weight_norm
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.lowerings.conv import fold, unfold
@@ -31,7 +31,10 @@ def _batch_norm(level: Level, input: Tensor, running_mean: Any, running_var: Any
         for each in statistics
     )
     options |= {name: _joined(level, options[name]) for name in ("weight", "bias")}
-    return unfold(level, F.batch_norm(fold(level, input), mean, variance, **options))
+    joined = fold(level, input)
+    with outside_vmap():  # vmap cannot ask whether cuDNN takes the layout
+        result = F.batch_norm(joined, mean, variance, **options)
+    return unfold(level, result)
 
 
 @lowers(F.group_norm, sample=lambda op, random: op(random(2, 4, 3), 2, random(4), random(4)))

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import is_batched, outside_vmap
@@ -81,7 +80,7 @@ def _layers(cell: Cell, level: Level, input: Tensor, hx: Any, *options: Any) -> 
     sequence = level.unwrap(input).permute((0, 3, 2, 1) if batch_first else (0, 3, 1, 2))
     starts = list(zip(*(level.unwrap(each).mT.unbind(1) for each in tensors_in(hx)), strict=True))
     weights, directions = [level.unwrap(each) for each in params], 1 + bidirectional
-    count, rates, ends = len(weights) // len(starts), level.numbers(dropout), []
+    count, rates, ends = len(weights) // len(starts), level.numbers(dropout) if drops else [], []
     with outside_vmap():
         sequence = sequence.contiguous()
         for layer in range(layers):
@@ -99,8 +98,9 @@ def _layers(cell: Cell, level: Level, input: Tensor, hx: Any, *options: Any) -> 
 
 
 def _masks(level: Level, sequence: Tensor, rates: list[float]) -> Tensor:
+    """In the loop these are drawn inside the layer's kernel, where no stand-in reaches."""
     ones = sequence.new_ones(*sequence.shape[2:], sequence.shape[1])
-    return torch.stack(level.draws.each(lambda row: F.dropout(ones, rates[row]))).permute(0, 3, 1, 2)
+    return torch.stack(level.draws.each(lambda row: torch.dropout(ones, rates[row], True))).permute(0, 3, 1, 2)
 
 
 def _one_step(cell: Cell, level: Level, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
