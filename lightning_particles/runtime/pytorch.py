@@ -1,8 +1,9 @@
 """The private names of PyTorch and torchmetrics that the package uses. `tests/test_runtime.py` pins each."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -118,6 +119,23 @@ def default_store() -> torch.distributed.Store:
 # torchmetrics
 
 FORWARD_CACHE = "_forward_cache"
+NAN_FILTER = "_cast_and_nan_check_input"
+# Where the classification metrics look up these helpers.
+CLASS_COUNTER = vars(import_module("torchmetrics.classification.stat_scores")), "_multiclass_stat_scores_update"
+LOGIT_NORMALIZERS = [
+    (vars(import_module(f"torchmetrics.functional.classification.{name}")), "normalize_logits_if_needed")
+    for name in ("stat_scores", "confusion_matrix", "precision_recall_curve", "hinge")
+]
+
+
+def own_keywords(metric: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those that a collection passes on to this member."""
+    return metric._filter_kwargs(**keywords)
+
+
+def add_each(tensors: list[Tensor], stack: Tensor) -> Sequence[Tensor]:
+    """New tensors, from one kernel on a GPU."""
+    return torch._foreach_add(tensors, stack.unbind())
 
 
 def metric_defaults(metric: Metric) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_particles.replica.slots import Slot
 from lightning_particles.runtime import pytorch
 from lightning_particles.vmap.axis import Level, NotVectorizable
+from lightning_particles.vmap.metric_kernels import stand_ins
 
 
 def metric_at(module: nn.Module, path: str) -> Any:
@@ -71,9 +72,12 @@ class MetricRouter:
     def flush(self) -> None:
         """Add the waiting sums to the particles' metrics."""
         for path, (updates, states) in self._pending.items():
-            for row, twin in enumerate(self._twins(path)):
-                for name, stack in states.items():
-                    setattr(twin, name, getattr(twin, name) + stack[row])
+            twins = self._twins(path)
+            for name, stack in states.items():
+                totals = pytorch.add_each([getattr(twin, name) for twin in twins], stack)
+                for twin, total in zip(twins, totals, strict=True):
+                    setattr(twin, name, total)
+            for twin in twins:
                 pytorch.count_updates(twin, updates)
         self._pending = {}
 
@@ -88,13 +92,27 @@ class MetricRouter:
             args = tuple(
                 each.contiguous() if isinstance(each, Tensor) and not each.is_sparse else each for each in args
             )
-            if method in ("forward", "update"):
+            if isinstance(metric, MetricCollection):
+                result = self._members_summed(level, path, args, kwargs)
+            elif method in ("forward", "update"):
                 result = self._summed(level, path, method, args, kwargs)
             if result is NotImplemented:
                 result = self._one_by_one(level, path, method, args, kwargs)
         if method == "forward":
             vars(metric)[pytorch.FORWARD_CACHE] = result
         return result
+
+    def _members_summed(self, level: Level, path: str, args: Any, kwargs: Any) -> Any:
+        """All or none, since members that run for each particle may share their states."""
+        earlier = dict(self._pending)
+        for name, member in self._metrics[path].named_children():
+            own = f"{path}.{name}"
+            if own not in self._metrics or (
+                self._summed(level, own, "update", args, pytorch.own_keywords(member, kwargs)) is NotImplemented
+            ):
+                self._pending = earlier
+                return NotImplemented
+        return None
 
     def _summed(self, level: Level, path: str, method: str, args: Any, kwargs: Any) -> Any:
         if path not in self._scratch:
@@ -107,11 +125,15 @@ class MetricRouter:
         try:
             for name, default in defaults.items():
                 table[name] = level.wrap(default.new_zeros(level.size, *default.shape))
-            type(scratch).update(scratch, *args, **kwargs)
+            with stand_ins(level, scratch):
+                type(scratch).update(scratch, *args, **kwargs)
             if any(before.get(key) is not value for key, value in table.items() if key not in defaults):
                 raise NotVectorizable("the metric keeps more than its states")
             states = {name: level.unwrap(table[name]).detach() for name in defaults}
-            result = type(scratch).compute(scratch) if method == "forward" else None
+            result = None
+            if method == "forward":
+                with stand_ins(level, scratch):
+                    result = type(scratch).compute(scratch)
         except Exception:
             # Only the scratch copy was touched. A real fault shows again in the particles' own metrics.
             self._scratch[path] = None
