@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_particles.runtime.trees import fresh, map_tensors
+import torch
+
+from lightning_particles.replica import attributes
+from lightning_particles.runtime.trees import fresh, map_tensors, members, zip_trees
+from lightning_particles.vmap.refusals import Tensor
 
 
 @dataclass
@@ -34,3 +39,24 @@ class Batches:
         if self.stacked is not None:
             return Batches(stacked=map_tensors(lambda tensor: tensor[rows], self.stacked))
         return self
+
+
+class Unstackable(Exception):
+    """Its text completes "The particles' batches ..."."""
+
+
+def stack_batches(batches: Sequence[Any]) -> Any:
+    """One new batch with a leading particle axis."""
+    return zip_trees(_stack_leaf, batches)
+
+
+def _stack_leaf(column: Sequence[Any]) -> Any:
+    first = column[0]
+    if isinstance(first, Tensor) and all(isinstance(each, Tensor) and each.shape == first.shape for each in column):
+        return torch.stack(list(column))
+    if isinstance(first, str | int | float | None) and all(attributes.same(first, each) for each in column):
+        return first
+    if members(first) is not None:
+        raise Unstackable("differ in structure")
+    what = "tensors of different shapes" if isinstance(first, Tensor) else f"{type(first).__name__} objects"
+    raise Unstackable(f"hold {what}, which do not stack")

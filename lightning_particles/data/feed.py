@@ -1,10 +1,11 @@
 """The loader that Lightning iterates in place of the user's."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from lightning_particles.data.batches import Batches
+from lightning_particles.data.batches import Batches, Unstackable, stack_batches
 from lightning_particles.data.indexed import IndexedBatches, obstacle
 from lightning_particles.data.orders import shuffles
 from lightning_particles.data.ranks import as_only_rank, digest_of, refuse_different, refuse_sharded
@@ -23,7 +24,7 @@ from lightning_particles.runtime.lightning import (
     sized_len,
 )
 from lightning_particles.runtime.process import console
-from lightning_particles.runtime.trees import fresh
+from lightning_particles.runtime.trees import fresh, map_tensors
 
 # The length of an epoch when there is no data.
 STEPS_WITHOUT_DATA = 100
@@ -105,6 +106,7 @@ class Feed:
         for batch_idx, batches in enumerate(source, start):
             # Transfer hooks and callbacks come next, and must draw the same numbers on every rank.
             seed_all(derive(self._seed, "batch", epoch, batch_idx), self._trainer.strategy.root_device)
+            batches = self._ready_to_copy(batches)
             if self._streams:
                 self._waiting = {batch_idx: batches}
             yield fresh(batches.of(0)) if self._streams and (self._transforms or self._editors) else batches.of(0)
@@ -120,6 +122,18 @@ class Feed:
                 "or edit it in the model's on_after_batch_transfer."
             )
         return batches
+
+    def _ready_to_copy(self, batches: Batches) -> Batches:
+        """For an accelerator: one stack for all particles, pinned if the loader asks for that."""
+        device = self._world.device
+        if device.type == "cpu" or not self._indexed:
+            return batches
+        if batches.separate is not None and not self._transforms:
+            with suppress(Unstackable):
+                batches = Batches(stacked=stack_batches(batches.separate))
+        if not (self.loader.pin_memory and device.type == "cuda"):
+            return batches
+        return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batches)
 
     def _transferred(self, batches: Batches, streams: Sequence[int], batch_idx: int) -> Batches:
         trainer = self._trainer

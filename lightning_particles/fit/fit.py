@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
-from functools import partial
-from itertools import zip_longest
 from typing import Any, Literal
 
 import torch
@@ -19,6 +17,7 @@ from lightning_particles.fit.readers import find_readers, point_at_face
 from lightning_particles.fit.report import Report, SwarmObserver, log_scoring
 from lightning_particles.fit.resume import Saved
 from lightning_particles.fit.settings import Settings
+from lightning_particles.fit.signals import Signals
 from lightning_particles.fit.start import Start, prepare
 from lightning_particles.fit.supply import Position, Supply
 from lightning_particles.fitness.batches import FitnessBatch
@@ -53,6 +52,7 @@ class Fit:
         self.mirrors = [Mirror(stepper) for stepper in self.steppers]
         self.islands: list[Island] = []
         self._undo: list[Callable[[], None]] = []
+        self._signals = Signals(self.trainer, self.world)
         self._readers_of: object = None
         self._start: Start | None = None
         self.resume_point: Saved | None = None
@@ -113,16 +113,14 @@ class Fit:
         """Return whether a particle asked to skip the rest of the epoch."""
         self._batches = self.supply.take(batch, batch_idx)
         self._take_changes("batch")
-        if not self._overridden("on_train_batch_start"):
-            return False
-        self._batches = [own.apart(len(each.group)) for each, own in zip(self.steppers, self._batches, strict=True)]
-        answers = self.call("on_train_batch_start", lambda each, batches, row: (batches.of(row), batch_idx))
-        return bool(self.world.maximum(-1 in answers))
+        hook = "on_train_batch_start"
+        return self._overridden(hook) and bool(self.world.maximum(-1 in self._call_on_batch(hook, batch_idx)))
 
     def end_batch(self, batch_idx: int) -> None:
         trainer, interval = self.trainer, self.settings.every_n_steps
         self._take_changes("batch")
-        self.call("on_train_batch_end", lambda each, batches, row: (each.output(row), batches.of(row), batch_idx))
+        if self._overridden("on_train_batch_end"):
+            self._call_on_batch("on_train_batch_end", batch_idx)
         last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         total = trainer.fit_loop.total_batch_idx + 1
         self.supply.position = Position(trainer.current_epoch, batch_idx + 1, total, last, validated=False)
@@ -133,6 +131,7 @@ class Fit:
             self._follow("epoch")
         elif due or self._overridden("on_train_batch_end"):
             self._follow("batch")
+        self._signals.deliver(ask=not self.settings.gradient)
 
     def start_epoch(self) -> None:
         self._find_readers()
@@ -196,7 +195,6 @@ class Fit:
         if not self.started:
             return self.steppers[0].group.face
         self.refresh(scheduled=lightning.validation_is_due(self.trainer))
-        self.supply.position.validated = True
         return self._show_leader()
 
     def end_validation(self, face: Face, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
@@ -204,6 +202,7 @@ class Fit:
             for mirror in self.mirrors:
                 mirror.follow()
             return
+        self.supply.position.validated |= self.started
         for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
             if stepper.group.face is not face:
                 mirror.take_changes()
@@ -213,16 +212,20 @@ class Fit:
         if not self.supply.position.last:
             self._follow("batch")
 
-    def call(self, hook: str, arguments: Callable[[Stepper, Any, int], tuple[Any, ...]] = lambda *_: ()) -> list[Any]:
+    def call(self, hook: str) -> None:
         """Call one of the user's hooks on every particle, and log what they logged."""
-        if not self._overridden(hook):
-            return []
-        results: list[Any] = []
+        if self._overridden(hook):
+            for stepper in self.steppers:
+                stepper.call(hook, (self.trainer.current_epoch, self.supply.position.batch))
+            self._after(hook)
+
+    def _call_on_batch(self, hook: str, batch_idx: int) -> list[Any]:
         moment = self.trainer.current_epoch, self.supply.position.batch
-        for stepper, batches in zip_longest(self.steppers, self._batches):
-            results += stepper.call(hook, moment, partial(arguments, stepper, batches))
+        pairs = zip(self.steppers, self._batches, strict=True)
+        results = [stepper.call_on_batch(hook, moment, batches, batch_idx) for stepper, batches in pairs]
+        self._batches = [batches for _, batches in results]
         self._after(hook)
-        return results
+        return [answer for answers, _ in results for answer in answers]
 
     def _hook(self, hook: str) -> None:
         """Call a hook between batches, where callbacks may have come before and may come after."""
@@ -262,6 +265,7 @@ class Fit:
     def start(self) -> None:
         """Settle what the fitness is, and score the start unless a checkpoint has done that."""
         supply, earlier, self._earlier = self.supply, self._earlier, None
+        self._undo.append(self._signals.defer())
         self._find_readers()
         self._take_changes("always")
         self.call("on_train_start")
@@ -289,6 +293,7 @@ class Fit:
         self._tell("on_swarm_start")
 
     def finish(self) -> None:
+        self._signals.deliver(ask=True)
         self._hook("on_train_end")
         self.refresh(scheduled=False)
         if self.trainer.global_step % self.settings.every_n_steps or not self.settings.gradient:
@@ -308,6 +313,10 @@ class Fit:
                 )
 
     def end(self) -> None:
+        for stepper in self.steppers if self._overridden("on_fit_end") else ():
+            if (device := stepper.group.face.module.device) != stepper.group.device:  # Lightning has moved the face
+                with stepper.as_particles():
+                    stepper.group.move_to(device)
         self._hook("on_fit_end")
 
     def export(self) -> Saved:
@@ -387,8 +396,10 @@ class Fit:
 
     def _after(self, purpose: str) -> Tensor | None:
         """The user's code has run on the particles."""
-        self._fresh, (loss, news) = False, self._log.flush(any(each.group.news for each in self.steppers))
+        news = self._signals.waiting or any(each.group.news for each in self.steppers)
+        self._fresh, (loss, news) = False, self._log.flush(news)
         if news:
+            self._signals.agree()
             self._agree_on_news()
         self._reseed(purpose)
         return loss

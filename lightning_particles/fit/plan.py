@@ -23,7 +23,7 @@ from lightning_particles.rules import PSO
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import rank_zero_warn
-from lightning_particles.runtime.process import console
+from lightning_particles.runtime.process import console, ranks_on_device
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.logs import TrainingLog
@@ -46,7 +46,7 @@ def steppers(faces: Sequence[Face], settings: Settings, supply: Supply, log: Tra
         plans.append((face, roles, supply.shards[face.name], SearchSpace(settings.search, module, face.optimization)))
         needed += len(supply.shards[face.name].rows) * _particle_bytes(face, roles, settings)
     total = sum(settings.particles.values())
-    sharing = supply.trainer.num_devices if world.device.type == "cpu" else 1
+    sharing = ranks_on_device(supply.trainer)
     if problem := next(filter(None, world.gather_objects(memory.shortage(needed, total, world.device, sharing))), None):
         raise MemoryError(problem)
     if world.rank == 0:
@@ -59,7 +59,7 @@ def steppers(faces: Sequence[Face], settings: Settings, supply: Supply, log: Tra
         if space.search:
             starts = space.starts(shard.total, derive(supply.seed, "rule", shard.first_index))
             group.storage.stacked[SEARCH] = starts[shard.span].to(world.device)
-        result.append(Stepper(group, shard, space, world, log, settings.execution))
+        result.append(Stepper(group, shard, space, world, log, settings.execution, settings.chunk_size))
         face.table.roles = roles
     return result
 
@@ -92,6 +92,7 @@ def scorer(stepper: Stepper, settings: Settings, batches: list[FitnessBatch], or
                 "weight or smoothing of the loss, the search will favour whichever value makes the number small; "
                 "use a fitness that does not read it."
             )
+    result.chunk_size = settings.chunk_size
     if stepper.together:
         result.probe(low, high)
     if speaks:

@@ -37,6 +37,7 @@ def export(islands: Sequence[Island], mirrors: Sequence[Mirror], accumulating: b
             "leading": island.leading,
             "followed": mirror.followed,
             "maintained": sorted(stepper.maintained),
+            "hooks_apart": sorted(stepper.hooks_apart),
             "unbegun": island.unbegun,
             "memory": dict(island.memory),
             "shared": dict(island.group.storage.shared),
@@ -122,6 +123,7 @@ def restore_group(stepper: Stepper, mirror: Mirror, state: Saved, resumed: bool)
             "whether each particle has its own; resume as before, or start a new fit from load_best(path, model)."
         )
     mirror.followed, stepper.maintained = saved["followed"], set(saved["maintained"])
+    stepper.hooks_apart = set(saved["hooks_apart"])
     with stepper.as_particles():
         for row, index in enumerate(group.indices):
             group.write(row, state["particles"][index], with_optimizers=resumed)

@@ -41,6 +41,7 @@ class Settings:
     search: dict[str, Distribution]
     execution: str
     seed: int | None
+    chunk_size: int | None = None
 
     def __post_init__(self) -> None:
         for count in self.particles.values():
@@ -49,8 +50,9 @@ class Settings:
             if not isinstance(rule, SwarmRule | Unsaved | None) or type(rule) is SwarmRule:
                 raise TypeError(f"rule must be an instance of a SwarmRule, such as PSO(), or None; got {rule!r}.")
         check_count("every_n_steps", self.every_n_steps)
-        if self.fitness_batches is not None:
-            check_count("fitness_batches", self.fitness_batches)
+        for name in ("fitness_batches", "chunk_size"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         if not (isinstance(self.fitness, str | Unsaved | None) or callable(self.fitness)) or self.fitness == "":
             raise TypeError(f"fitness must be a logged name, a function (module, batch) or None; got {self.fitness!r}.")
         _check_choice("mode", self.mode, ("min", "max"))

@@ -13,14 +13,15 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_particles.fitness.sources import Fitness
 from lightning_particles.population.keys import keyed
+from lightning_particles.population.memory import PeakMeter, rows_that_fit
 from lightning_particles.population.storage import is_inexact, stand_ins
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization, load_optimizer
 from lightning_particles.replica.seat import Seat, plain_copy
 from lightning_particles.replica.state import State
 from lightning_particles.runtime.lightning import LightningModule, Trainer
-from lightning_particles.runtime.process import alone
-from lightning_particles.steps.probe import jittered, tolerance
+from lightning_particles.runtime.process import alone, ranks_on_device
+from lightning_particles.steps.probe import full_precision, jittered, tolerance
 from lightning_particles.vmap.call import Host
 from lightning_particles.vmap.masks import OneParticle, masks_from
 from lightning_particles.vmap.reasons import NotVectorizable, reason_for
@@ -38,6 +39,7 @@ class Scorer:
         on_refusal: Is told, once, why rows cannot be scored together.
 
     Attributes:
+        chunk_size: How many rows are scored at once. Unless it was set before, the probe sets it.
         errors: What the rows of the latest `score` raised. They scored NaN.
         reads_optimizer: Whether evaluation uses a custom optimizer, whose state only a particle has.
     """
@@ -57,6 +59,7 @@ class Scorer:
         self._searched, self._refused = searched, False
         self.errors: dict[int, Exception] = {}
         self.reads_optimizer = False
+        self.chunk_size: int | None = None
         self.fitness: Fitness = self._one(find, module, tensors, {})
 
     def score(
@@ -71,7 +74,9 @@ class Scorer:
         if modules and together:
             with self._unless_refused() as allowed:
                 if allowed:
-                    return self._many(modules[0], stacked, changes)
+                    size = self.chunk_size or len(modules)
+                    spans = [slice(start, start + size) for start in range(0, len(modules), size)]
+                    return torch.cat([self._many(modules[0], _row(stacked, span), changes[span]) for span in spans])
         scores = torch.full((len(modules),), math.nan, dtype=torch.float64)
         for row, (module, own) in enumerate(zip(modules, changes, strict=True)):
             try:
@@ -92,9 +97,12 @@ class Scorer:
             for name, tensor in self._tensors.items()
         }
         before = {name: stack.clone() for name, stack in stacked.items()}
-        expected = self.score([self._module] * 2, stacked, [one, other], together=False)
-        with self._unless_refused():
-            found = self._many(self._module, stacked, [one, other])
+        with self._unless_refused(), full_precision(self._device):
+            expected = self.score([self._module] * 2, stacked, [one, other], together=False)
+            with PeakMeter() as meter:
+                found = self._many(self._module, stacked, [one, other])
+            sharing = ranks_on_device(self._trainer)
+            self.chunk_size = self.chunk_size or rows_that_fit(meter.peak // 2, self._device, sharing)
             if not attributes.same(stacked, before):
                 raise NotVectorizable("evaluating the model changes its parameters")
             relative = 10 * tolerance(str(self._trainer.precision), self._device)
@@ -151,7 +159,7 @@ class Scorer:
         return own
 
 
-def _row(stacked: Mapping[str, Tensor], row: int) -> dict[str, Tensor]:
+def _row(stacked: Mapping[str, Tensor], row: int | slice) -> dict[str, Tensor]:
     return {name: stack[row] for name, stack in stacked.items()}
 
 

@@ -1,8 +1,16 @@
-"""Refuse a population that cannot fit, before any of it is allocated."""
+"""What fits in memory: the population, and how many of its particles can run at once."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from lightning_particles.runtime.pytorch import TorchDispatchMode
+from lightning_particles.runtime.trees import tensors_in
+
+# Beyond this, a step's tensors leave the cache and are faulted in anew each time, which is slower than a loop.
+_MOST_AT_ONCE_ON_CPU = 48 << 20
 
 
 def format_bytes(size: float) -> str:
@@ -38,3 +46,29 @@ def shortage(needed: int, particles: int, device: torch.device, ranks_on_device:
         f"state, but {format_bytes(share)} is free on {device}; use at most about {particles * share // needed} "
         "particles, more devices, or freeze part of the model."
     )
+
+
+def rows_that_fit(row_bytes: int, device: torch.device, ranks_on_device: int) -> int:
+    """How many particles may run at once, if each needs that much for the while."""
+    budget = (available_bytes(device) or 2**62) // (2 * ranks_on_device)
+    return max(1, min(budget, _MOST_AT_ONCE_ON_CPU if device.type == "cpu" else budget) // max(1, row_bytes))
+
+
+class PeakMeter(TorchDispatchMode):
+    """The most bytes that the tensors made in the block held at one time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._live: dict[int, tuple[StorageWeakRef, int]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not (func.is_view or func.overloadpacket.__name__.endswith("_")):
+            self._live = {key: each for key, each in self._live.items() if not each[0].expired()}
+            for tensor in tensors_in(result):
+                if tensor.layout is torch.strided:
+                    reference = StorageWeakRef(storage := tensor.untyped_storage())
+                    self._live[reference.cdata] = reference, storage.nbytes()
+            self.peak = max(self.peak, sum(size for _, size in self._live.values()))
+        return result

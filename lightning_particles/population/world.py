@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,16 @@ from lightning_particles.population.shard import Shard
 
 # Elements converted to integers at a time, which bounds the temporaries of a mean.
 _CHUNK = 1 << 17
+_HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def use_host_group(group: Any) -> None:
+    """Send flags, objects and other data of the host through this group, so that they wait for no device."""
+    _HOST_GROUPS[dist.group.WORLD] = group
+
+
+def _host_group() -> Any:
+    return _HOST_GROUPS.get(dist.group.WORLD)
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -39,8 +50,9 @@ class World:
         """Reduce over the ranks, by sum unless told otherwise. The argument may be overwritten."""
         if self.size == 1:
             return tensor
-        staged = tensor.to(self.device)
-        dist.all_reduce(staged, dist.ReduceOp.SUM if op is None else op)
+        group = _host_group() if tensor.is_cpu else None
+        staged = tensor if group else tensor.to(self.device)
+        dist.all_reduce(staged, dist.ReduceOp.SUM if op is None else op, group)
         return staged.to(tensor.device)
 
     def maximum(self, value: int) -> int:
@@ -72,7 +84,7 @@ class World:
         if self.size == 1:
             return value
         box = [value if self.rank == owner else None]
-        dist.broadcast_object_list(box, owner, device=self.device)
+        dist.broadcast_object_list(box, owner, group := _host_group(), None if group else self.device)
         return box[0]
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -80,7 +92,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, _host_group())
         return values
 
     def mean(self, stacks: Sequence[Tensor], chosen: Tensor, total: int) -> list[Tensor]:

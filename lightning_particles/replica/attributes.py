@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import operator
 import random
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
@@ -24,6 +23,7 @@ from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.packing import ABSENT, SERVICES, Packed, pack, unpack
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.lightning import LightningModule
+from lightning_particles.runtime.trees import map_tensors, tensors_in
 
 _SKIPPED = (lightning.FRAMEWORK_ATTRIBUTES - {"training"}) | {"log", TABLE, ROOT_IDS}
 # These have a __dict__, but their state is elsewhere.
@@ -31,6 +31,9 @@ _OPAQUE = (*SERVICES, Tensor, Enum, type, random.Random, functools.partial, nn.M
 _METRICS = (Metric, MetricCollection)
 SCALARS = (bool, int, float, str, type(None))
 DEPTH = 4
+# Copies of attributes are on the CPU. On an accelerator, a path with this ending says which of their tensors were not.
+PLACES = " (on device)"
+_HOLDS_TENSORS, _CPU = (Tensor, list, tuple, dict), torch.device("cpu")
 _CHILDREN = "_modules"
 
 
@@ -112,12 +115,17 @@ def changes(module: nn.Module, baseline: Mapping[str, Any]) -> dict[str, Any]:
 
     What is not plain data comes `Packed`.
     """
-    parts, changed = _Parts(module), {}
-    live = entries(module)
+    parts = _Parts(module)
+    changed: dict[str, Any] = {}
+    live, accelerated = entries(module), getattr(module, "device", _CPU).type != "cpu"
     for path, value in live.items():
         old = baseline.get(path, ABSENT)
-        if type(old) is not Packed and same(value, old):
+        places = (
+            [not tensor.is_cpu for tensor in tensors_in(value)] if accelerated and type(value) in _HOLDS_TENSORS else []
+        )
+        if type(old) is not Packed and same(value, old) and places == baseline.get(path + PLACES, []):
             continue
+        changed |= {path + PLACES: places} if places else {}
         if (kind := _kind(value)) is not None:
             if not same(Packed(None, kind), old):
                 changed[path] = Packed(parts.pack(value, path), kind)
@@ -127,7 +135,8 @@ def changes(module: nn.Module, baseline: Mapping[str, Any]) -> dict[str, Any]:
         except TypeError:
             if not same(packed := Packed(parts.pack(value, path)), old):
                 changed[path] = packed
-    return changed | {path: ABSENT for path in baseline.keys() - live.keys() if baseline[path] is not ABSENT}
+    gone = baseline.keys() - live.keys()
+    return changed | {path: ABSENT for path in gone if baseline[path] is not ABSENT and not path.endswith(PLACES)}
 
 
 @contextmanager
@@ -156,7 +165,7 @@ def without_modes(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.device, own: Collection[int] = ()) -> None:
-    """Set copies of attributes. A tensor goes where the one that it replaces was, else to `device`.
+    """Set copies of attributes. A tensor goes where it was or, if that is not known, where the one that it replaces is.
 
     Containers are filled in place, for the sake of whatever else holds them. So are the arrays and tensors whose ids
     are in `own`; any other may be a view of the user's data.
@@ -168,15 +177,17 @@ def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.devic
     # Holders first, since the other paths may lie within them.
     for path in sorted(attributes, key=lambda path: (getattr(attributes[path], "kind", None) is None, len(path))):
         value, (prefix, dot, key) = attributes[path], path.rpartition(".")
-        if (holder := tables.get(prefix + dot)) is None:
+        if (holder := tables.get(prefix + dot)) is None or path.endswith(PLACES):
             continue
         children = holder.get(_CHILDREN, {})
         old = children.get(key, holder.get(key, ABSENT))
         if not isinstance(value, Packed):
-            if same(old, value):
-                continue
-            target = old.device if isinstance(old, Tensor) else device
-            new = pytorch.tree_map_only(Tensor, operator.methodcaller("to", target), plain(value))
+            places = attributes.get(path + PLACES)
+            if not isinstance(places, list):
+                places = None
+                if same(old, value):
+                    continue
+            new = _placed(plain(value), places, old.device if places is None and isinstance(old, Tensor) else device)
         elif value is ABSENT:
             new = ABSENT
         elif value.data is None or (value.kind is not None and value.kind == _kind(old)):
@@ -197,6 +208,11 @@ def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.devic
                 tables = holders(module)
 
 
+def _placed(value: Any, places: list[bool] | None, device: torch.device) -> Any:
+    flags = iter(places or ())
+    return map_tensors(lambda tensor: tensor.to(device) if next(flags, True) else tensor, value)
+
+
 def refill(container: Any, items: Any) -> None:
     container.clear()
     container.extend(items) if isinstance(container, list | deque) else container.update(items)
@@ -208,7 +224,11 @@ def _filled(old: Any, new: Any, arrays_too: bool) -> bool:
     if isinstance(old, list | deque | dict | set) and getattr(old, "maxlen", 0) == getattr(new, "maxlen", 0):
         refill(old, new)
         return True
-    if arrays_too and isinstance(old, Tensor | np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
+    if (
+        arrays_too
+        and isinstance(old, Tensor | np.ndarray)
+        and (old.shape, old.dtype, getattr(old, "is_cpu", True)) == (new.shape, new.dtype, getattr(new, "is_cpu", True))
+    ):
         with suppress(RuntimeError, ValueError):  # expanded or read-only
             old[...] = new
             return True

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from torchmetrics import Metric
+
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.runtime import lightning
@@ -39,6 +41,9 @@ def load_own_checkpoint(module: LightningModule, saved: Mapping[str, Any], optim
         module.on_load_checkpoint(as_edited(plain_checkpoint(module, optimization), saved))
     if saved["extra_state"]:
         module.load_state_dict(saved["extra_state"], strict=False)
+        for part in module.modules():
+            if isinstance(part, Metric):  # it keeps the tensors that it loads
+                part.to(module.device)
 
 
 def as_edited(checkpoint: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:

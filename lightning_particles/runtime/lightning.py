@@ -20,6 +20,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import AttributeDict, CombinedLoader, rank_zero_warn
 from lightning.pytorch.utilities.compile import to_uncompiled
 from lightning.pytorch.utilities.data import extract_batch_size, sized_len
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from lightning.pytorch.utilities.types import LRSchedulerConfig
@@ -35,6 +36,7 @@ _CHANGED = (
 try:
     from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
     from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+    from lightning.pytorch.trainer.call import _interrupt
     from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 except ImportError as error:
     raise ImportError(_CHANGED.format(f"a private function ({error})")) from None
@@ -122,6 +124,8 @@ def combined_length(loader: CombinedLoader) -> int | None:
 
 
 set_sampler_epoch = _set_sampler_epoch
+# Runs the hooks for an exception.
+interrupt = _interrupt
 
 
 def seed_workers_as_rank_zero(loader: object) -> None:
@@ -195,6 +199,17 @@ def monitored_files(trainer: Trainer) -> set[tuple[str, str, str]]:
     """The monitored name, path and score of each file that a `ModelCheckpoint` keeps or is about to save."""
     savers: list[Any] = [each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None)]
     return {(each.monitor, path, repr(float(score))) for each in savers for path, score in each.best_k_models.items()}
+
+
+def requeue_signal(trainer: Trainer) -> Any:
+    return getattr(trainer._accelerator_connector.cluster_environment, "requeue_signal", None)
+
+
+def stop_polling_for_sigterm(trainer: Trainer) -> Callable[[], Any]:
+    """From 2.5 on, several ranks ask rank 0 before each batch, which waits for the device. Returns the undo."""
+    own = vars(trainer.fit_loop.epoch_loop)
+    own["_broadcast_sigterm_tensor"] = bool
+    return lambda: own.pop("_broadcast_sigterm_tensor", None)
 
 
 def uncompile(module: LightningModule) -> None:

@@ -69,3 +69,8 @@ def written_files(watch: bool) -> Iterator[list[str]]:
 def _caches() -> tuple[str, ...]:
     own = os.environ.get("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), "torchinductor"))
     return own, os.path.expanduser("~/.cache"), os.path.expanduser("~/.triton"), os.devnull
+
+
+def ranks_on_device(trainer: Trainer) -> int:
+    """How many ranks share this one's memory."""
+    return trainer.num_devices if trainer.strategy.root_device.type == "cpu" else 1

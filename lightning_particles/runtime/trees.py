@@ -54,6 +54,14 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return with_members(tree, {key: map_tensors(function, part) for key, part in parts.items()})
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    return (
+        [] if type(tree) in _SCALARS else [each for part in (members(tree) or {}).values() for each in tensors_in(part)]
+    )
+
+
 def zip_trees(join: Callable[[Sequence[Any]], Any], trees: Sequence[Any]) -> Any:
     """One tree that has `join(leaves)` at each place. Where the structures differ, the subtrees are the leaves."""
     first = trees[0]

@@ -22,6 +22,12 @@ class Tuning:
     settings: dict[str, list[float]] = field(default_factory=dict)
     attributes: dict[str, list[float]] = field(default_factory=dict)
 
+    def of(self, rows: slice) -> "Tuning":
+        settings, tuned = (
+            {key: values[rows] for key, values in each.items()} for each in (self.settings, self.attributes)
+        )
+        return Tuning(self.rate_factors and self.rate_factors[rows], settings, tuned)
+
     def attributes_of(self, row: int) -> dict[str, float]:
         return {path: values[row] for path, values in self.attributes.items()}
 

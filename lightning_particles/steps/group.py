@@ -1,5 +1,6 @@
 """The particles of one shape on one rank."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -60,6 +61,7 @@ class Group:
         sick: Turns NaN for a particle whose loss was not finite.
         news: What happened in the particles' turns that the other ranks must hear of.
         shared_gradients: For each parameter that the species shares, the particles' gradients of the last update.
+        kept: What each kind of path keeps from one of its instances to the next.
     """
 
     def __init__(
@@ -90,12 +92,32 @@ class Group:
         self.tuning, self.news = Tuning(), News()
         self.sick = torch.zeros(len(indices), device=self.device)
         self.shared_gradients: dict[str, Tensor] = {}
+        self.kept: dict[Any, Any] = {}
         self.frozen = [name for name, role in roles.items() if role is Role.FROZEN]
         self._frozen_sums = checksums(face.module, [] if rehearsal else self.frozen)
         self._passes_batch_idx = takes_batch_idx(prototype.training_step)
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def part(self, rows: slice) -> "Group":
+        """Some of these particles, as a group that shares all that they have with this one."""
+        part, storage = copy.copy(self), copy.copy(self.storage)
+        for name in ("indices", "modules", "seats", "optimizations", "sick"):
+            setattr(part, name, getattr(self, name)[rows])
+        storage.stacked = {name: stack[rows] for name, stack in storage.stacked.items()}
+        storage.modules, storage.count = storage.modules[rows], len(part)
+        part.storage, part.tuning, part.shared_gradients = storage, self.tuning.of(rows), {}
+        part.kept = self.kept.setdefault((rows.start, rows.stop), {})
+        return part
+
+    def move_to(self, device: torch.device) -> None:
+        """Call this inside `Stepper.as_particles`."""
+        for table in (self.storage.stacked, self.storage.shared):
+            table.update({name: tensor.to(device) for name, tensor in table.items()})
+        for module in self.modules:
+            module.to(device)
+        self.storage.collect()
 
     def read(self, row: int, accumulating: bool = False) -> dict[str, Any]:
         """One whole particle, in which tensors may be views. Call this inside `Stepper.as_particles`."""

@@ -100,20 +100,27 @@ class TrainingLog:
         return loss, news
 
     def _join(self, names: list[str], sums: Tensor, counts: Tensor) -> tuple[list[str], Sequence[Tensor]]:
-        """Add up the sums and counts of all ranks. They may log different names: the last column asks to agree anew."""
+        """Add up the sums and counts of all ranks. They may log different names: the last flag asks to agree anew."""
         if self._world.size == 1:
             return names, (sums, counts)
-        totals = torch.stack([sums, counts])
+        totals, world = torch.stack([sums, counts]), self._world
         while True:
-            table = totals.new_zeros(3, len(self._agreed) + 1)
             new = {name: self._options[name] for name in names if name not in self._agreed}
-            if not new:
-                table[:, [self._agreed.index(name) for name in names]] = F.pad(totals, (0, 0, 0, 1), value=1)
-            table[2, 0], table[2, -1] = self._trainer.should_stop, len(new)
-            *present, renew = self._world.all_reduce(table)[2].tolist()
+            flags = [self._trainer.should_stop, *(name in names for name in self._agreed[1:]), len(new)]
+            blank = totals.new_zeros(2)
+            table = torch.stack([totals[:, names.index(name)] if name in names else blank for name in self._agreed], 1)
+            if table.is_cpu:
+                packed = world.all_reduce(torch.cat([table.flatten(), table.new_tensor(flags)]))
+                table, counted = packed[: table.numel()].view_as(table), packed[table.numel() :]
+            else:  # the flags go apart, since reading them from the device would wait for it
+                table, counted = world.all_reduce(table), world.all_reduce(torch.tensor(flags, dtype=torch.int64))
+            *present, renew = counted.tolist()
             if not renew:
-                places = [place for place, count in enumerate(present) if count]
-                return [self._agreed[place] for place in places], table[:2, places].unbind()
-            for options in self._world.gather_objects(new):
+                kept = [place for place, count in enumerate(present) if count]
+                columns = [table[:, place] for place in kept]
+                return [self._agreed[place] for place in kept], (
+                    torch.stack(columns, 1) if kept else table[:, :0]
+                ).unbind()
+            for options in world.gather_objects(new):
                 self._agreed += [name for name in options if name not in self._agreed]
                 self._options = options | self._options

@@ -1,8 +1,9 @@
 """What every way of taking a step provides."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from lightning_particles.data.batches import Batches
 from lightning_particles.replica.seat import Entry
 from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.steps.group import Group
+from lightning_particles.vmap.reasons import NotVectorizable
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Path:
     @abstractmethod
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         """Without `update`, gradients only accumulate."""
+
+    def call(self, hook: str, given: Sequence[Batches], batch_idx: int, moment: tuple[Any, ...]) -> Outcome:
+        """Run a hook of every batch for all rows at once. Each row's output holds its `answer`."""
+        raise NotVectorizable("the path runs no hooks")
 
     def retune(self) -> None:
         """Follow a change of the group's searched values."""

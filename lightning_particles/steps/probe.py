@@ -1,5 +1,7 @@
 """Try one step on throw-away particles, to see whether a path gives the loop's result."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_particles.data.batches import Batches
+from lightning_particles.population.memory import PeakMeter
 from lightning_particles.population.storage import is_inexact
 from lightning_particles.search.tuning import Tuning
 from lightning_particles.steps.group import Group
@@ -39,7 +42,18 @@ def tolerance(precision: str, device: torch.device) -> float:
     """The relative error that rounding explains."""
     if "16" in precision:
         return 2e-2
-    return 2e-4 if device.type == "cpu" else 5e-3  # GPUs may multiply in TF32
+    return 2e-4 if device.type == "cpu" else 5e-4  # a GPU sums in an order that depends on the shapes
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """A GPU may multiply in TF32, whose rounding would hide a wrong result."""
+    with ExitStack() as stack:
+        backends: Any = torch.backends
+        for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn) if device.type == "cuda" else ():
+            stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            each.fp32_precision = "ieee"
+        yield
 
 
 def jittered(stack: Tensor) -> Tensor:
@@ -48,15 +62,18 @@ def jittered(stack: Tensor) -> Tensor:
     return stack * (1 + 0.05 * noise.to(stack))
 
 
-def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> None:
-    """Raise NotVectorizable if the path and the loop disagree."""
+def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> int:
+    """Raise NotVectorizable if the path and the loop disagree. Return the bytes of one particle's activations."""
     stacked(batches)
     own = Batches(separate=[batches.of(0), batches.of(len(group) - 1)])
     pair = batches if batches.stacked is None and batches.separate is None else own
     looped, tried = Loop(_pair(group, group.tuning)), path(_pair(group, group.tuning))
-    with _WithoutDropout():
-        expected, found = (_observe(each, pair, batch_idx, update=False) for each in (looped, tried))
+    with _WithoutDropout(), full_precision(group.device):
+        expected = _observe(looped, pair, batch_idx, update=False)
+        found = _observe(tried, pair, batch_idx, update=False, around=(meter := PeakMeter()))
     _compare(expected, found, tolerance(str(group.trainer.precision), group.device))
+    # Gradients are there for all particles, in chunks or not.
+    return max(0, meter.peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
 
 
 def step_reads(group: Group, batch: Any, batch_idx: int, paths: list[str], values: tuple[float, float]) -> bool:
@@ -85,8 +102,9 @@ def _pair(group: Group, tuning: Tuning) -> Group:
     return pair
 
 
-def _observe(path: Path, batches: Batches, batch_idx: int, update: bool) -> dict[str, Any]:
-    outcome = path.step(batches, batch_idx, update)
+def _observe(path: Path, batches: Batches, batch_idx: int, update: bool, around: Any = None) -> dict[str, Any]:
+    with around or nullcontext():
+        outcome = path.step(batches, batch_idx, update)
     path.release()
     observed = _tensors(path.group) | {"the loss": _stack([outcome.outputs.of(row).get("loss") for row in range(2)])}
     logged = [{entry.name: entry.value for entry in entries} for entries in outcome.entries]

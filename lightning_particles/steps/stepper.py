@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
+from lightning_particles.population.memory import rows_that_fit
 from lightning_particles.population.shard import Shard
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
@@ -15,13 +16,14 @@ from lightning_particles.replica.optimizers import Optimization, edits
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import overrides, rank_zero_warn
-from lightning_particles.runtime.process import alone, console
+from lightning_particles.runtime.process import alone, console, ranks_on_device
 from lightning_particles.search.space import SearchSpace
+from lightning_particles.steps.chunks import Chunked
 from lightning_particles.steps.group import Group, News
 from lightning_particles.steps.logs import LOSS, TrainingLog
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.news import Faults, share_edits
-from lightning_particles.steps.path import Path
+from lightning_particles.steps.path import Outcome, Path
 from lightning_particles.steps.probe import probe, step_reads
 from lightning_particles.steps.shared import shared_optimizer, step_shared
 from lightning_particles.steps.vectorized import Vectorized
@@ -38,11 +40,20 @@ class Stepper:
         shard: Where the group's particles are among those of all ranks.
         maintained: The parameters that the model edits outside its optimizer.
         surroundings_edited: Counts the edits that particles made to the data module and the like.
+        chunk_size: How many particles run at once. Unless it was given, the probe sets it.
+        hooks_apart: The hooks of every batch that cannot run once for all particles.
         shown: The face's optimizers, which Lightning and callbacks see. Edits to their settings reach the particles.
     """
 
     def __init__(
-        self, group: Group, shard: Shard, space: SearchSpace, world: World, log: TrainingLog, execution: str
+        self,
+        group: Group,
+        shard: Shard,
+        space: SearchSpace,
+        world: World,
+        log: TrainingLog,
+        execution: str,
+        chunk_size: int | None,
     ) -> None:
         self.group, self.shard, self.space, self.world = group, shard, space, world
         self.name, self.shown = group.face.name, group.face.optimization
@@ -54,7 +65,8 @@ class Stepper:
         self._outputs = Batches()
         self.faults = Faults(self.name, world, shard.total)
         self.maintained: set[str] = set()
-        self.surroundings_edited = 0
+        self.surroundings_edited, self.chunk_size = 0, chunk_size
+        self.hooks_apart: set[str] = set()
         if execution == "loop":
             self.loop("execution='loop'", quietly=True)
         while self.shown.optimizers and (reason := _refusal(self._paths[0].check, group.face.module)):
@@ -82,7 +94,9 @@ class Stepper:
         if first:
             group.check_storage()
 
-    def call(self, hook: str, moment: tuple[int, ...], arguments: Callable[[int], tuple[Any, ...]]) -> list[Any]:
+    def call(
+        self, hook: str, moment: tuple[int, ...], arguments: Callable[[int], tuple[Any, ...]] = lambda row: ()
+    ) -> list[Any]:
         """Call a hook of the user's on every particle."""
         group = self.group
         results: list[Any] = []
@@ -94,6 +108,27 @@ class Stepper:
                         results.append(getattr(module, hook)(*arguments(row)))
                     self._log.add(seat.take_entries(), group.modules, stepwise="batch" in hook)
         return results
+
+    def call_on_batch(
+        self, hook: str, moment: tuple[int, ...], batches: Batches, batch_idx: int
+    ) -> tuple[list[Any], Batches]:
+        """Call a hook of every batch, once for all if it can be. Return the answers, and the batches after it."""
+        group, given = self.group, (self._outputs, batches) if hook.endswith("_end") else (batches,)
+        if not len(group) or not overrides(group.face.module, hook):
+            return [], batches
+        if self.together and self.shown.optimizers and hook not in self.hooks_apart:
+            self._take_edits()
+            try:
+                with alone(group.trainer):
+                    outcome = self._logged(self._open_path().call(hook, given, batch_idx, (hook, *moment)))
+                self._show_settings()
+                return [outcome.outputs.of(0)["answer"]], batches
+            except NotVectorizable:
+                self.hooks_apart.add(hook)
+        batches = batches.apart(len(group))
+        return self.call(
+            hook, moment, lambda row: (*(each.of(row) or {} for each in given[:-1]), batches.of(row), batch_idx)
+        ), batches
 
     def agree_on_news(self) -> None:
         """All ranks call this if any has news."""
@@ -139,10 +174,6 @@ class Stepper:
                 optimization.load_schedule_state(self.group.optimizations[0].schedule_state())
             answer = question(self.group.modules[row], optimization)
         return self.world.share_object(answer, owner)
-
-    def output(self, row: int) -> dict[str, Any]:
-        """What one particle's last step returned."""
-        return self._outputs.of(row) or {}
 
     def step_scheduler(self, position: int, metric: Any) -> None:
         face = self.group.face.module
@@ -195,13 +226,8 @@ class Stepper:
 
     def _step(self, batches: Batches, batch_idx: int, update: bool) -> None:
         group = self.group
-        if self._path is None:
-            with paused_collector():
-                self._path = self._paths[0](group)
-        outcome = self._path.step(batches, batch_idx, update)
+        outcome = self._logged(self._open_path().step(batches, batch_idx, update))
         self._outputs = outcome.outputs
-        for entries in outcome.entries:
-            self._log.add(entries, group.modules, stepwise=True, rows=len(group) // len(outcome.entries))
         rows, losses = outcome.losses()
         if losses is not None:
             self._log.put(LOSS, losses, {}, len(losses))
@@ -209,11 +235,27 @@ class Stepper:
                 losses = losses.new_zeros(len(group)).index_put_((torch.tensor(rows),), losses)
             group.sick.add_(losses, alpha=0)
 
+    def _open_path(self) -> Path:
+        if self._path is None:
+            group, kind, size = self.group, self._paths[0], self.chunk_size or len(self.group)
+            with paused_collector():
+                self._path = Chunked(group, kind, size) if kind.together and size < len(group) else kind(group)
+        return self._path
+
+    def _logged(self, outcome: Outcome) -> Outcome:
+        for entries in outcome.entries:
+            self._log.add(entries, self.group.modules, stepwise=True, rows=len(self.group) // len(outcome.entries))
+        return outcome
+
     def _probe(self, batches: Batches, batch_idx: int) -> None:
         def attempt() -> None:
             try:
                 with alone(group.trainer):
-                    probe(self._paths[0], group, batches, batch_idx)
+                    row_bytes = probe(self._paths[0], group, batches, batch_idx)
+                self.chunk_size = self.chunk_size or rows_that_fit(
+                    row_bytes, group.device, ranks_on_device(group.trainer)
+                )
+                self._release()
             except NotVectorizable:
                 raise
             except Exception as error:  # if that is the model's own bug, the loop will meet it again

@@ -1,6 +1,6 @@
 """The tuned path: the user's step runs once, under vmap, for the whole shard."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_particles.data.batches import Batches
+from lightning_particles.data.batches import Batches, Unstackable, stack_batches
 from lightning_particles.population.keys import derive, seed_all
-from lightning_particles.replica import attributes
 from lightning_particles.replica.seat import Entry
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import LightningModule, overrides, split_output
-from lightning_particles.runtime.trees import fresh, members, zip_trees
+from lightning_particles.runtime.trees import fresh, tensors_in
 from lightning_particles.steps.alike import check_alike
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.path import Outcome, Path
@@ -77,14 +76,38 @@ class Vectorized(Path):
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         with self._rolled_back_on_error():
             output, entries, rebound = self._differentiate(batches, batch_idx, update)
-        # One buffer may have been rebound to another's old value.
-        for name, value in [(name, value.detach().clone()) for name, value in rebound.items()]:
-            self._buffers[name].copy_(value)
+        self._rebind(rebound)
         if not self._stepped:
             self._stepped = True
             self._give_gradients(dict.fromkeys(self.leaves))
         if update:
             self._update()
+        return Outcome(Batches(stacked=output), [entries])
+
+    def call(self, hook: str, given: Sequence[Batches], batch_idx: int, moment: tuple[Any, ...]) -> Outcome:
+        module, seat = self._module, self._seat
+        rows = [stacked(each) for each in given]
+
+        def run(own: Any) -> dict[str, Any]:
+            with pytorch.without_function_modes():
+                arguments = [
+                    fresh(each.shared) if mine is None else mine for each, mine in zip(given, own, strict=True)
+                ]
+                before = _identities(arguments, rows)
+            with seat.turn(hook):
+                answer = getattr(module, hook)(*arguments, batch_idx)
+            with pytorch.without_function_modes():
+                if seat.edits or before != _identities(arguments, rows):
+                    raise Refused("edits its arguments or the data")
+            return {"answer": answer}
+
+        self._running = hook
+        try:
+            with self._rolled_back_on_error():
+                output, entries, rebound = self._run(run, rows, moment)
+        finally:
+            self._running = "training_step"
+        self._rebind(rebound)
         return Outcome(Batches(stacked=output), [entries])
 
     def held_gradients(self) -> set[str]:
@@ -107,20 +130,30 @@ class Vectorized(Path):
         self, batches: Batches, batch_idx: int, update: bool
     ) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
         group, trainer = self.group, self.group.trainer
-        moment = ("step", trainer.current_epoch, batch_idx)
-        seed_all(derive(group.seed, *moment), group.device)
         rows = stacked(batches)
-        entries: list[Entry] = []
 
-        def step(own: Any) -> list[Any]:
+        def step(own: Any) -> dict[str, Any]:
             with pytorch.without_function_modes():
                 batch = fresh(batches.shared) if rows is None else own
             with trainer.precision_plugin.train_step_context():
                 loss, extra = split_output(group.training_step(0, batch, batch_idx))
             loss = self._backward(loss, batch_idx, update)
-            logged = self._seat.take_entries()
+            return {} if loss is None else {"loss": loss, **extra}
+
+        return self._run(step, rows, ("step", trainer.current_epoch, batch_idx))
+
+    def _run(
+        self, function: Callable[[Any], dict[str, Any]], rows: Any, moment: tuple[Any, ...]
+    ) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
+        """Run the user's code once for all. Returns its result, what it logged, and the buffers that it rebound."""
+        group = self.group
+        seed_all(derive(group.seed, *moment), group.device)
+        entries: list[Entry] = []
+
+        def step(own: Any) -> list[Any]:
+            result, logged = function(own), self._seat.take_entries()
             entries.extend(replace(entry, value=None) for entry in logged)
-            return [{} if loss is None else {"loss": loss, **extra}, *(entry.value for entry in logged)]
+            return [result, *(entry.value for entry in logged)]
 
         optimizer, state = group.optimizations[0].optimizers[0], _HiddenState()
         with placed([((vars(optimizer), "state"), state)]):
@@ -141,6 +174,11 @@ class Vectorized(Path):
             what = "its module" if path is None else "self" + ("" if path.startswith("'") else ".") + path
             raise Refused(f"changes {what}, of which each particle needs its own", "use a buffer or a metric")
         return output, [replace(entry, value=value) for entry, value in zip(entries, values, strict=True)], rebound
+
+    def _rebind(self, rebound: dict[str, Tensor]) -> None:
+        # One buffer may have been rebound to another's old value.
+        for name, value in [(name, value.detach().clone()) for name, value in rebound.items()]:
+            self._buffers[name].copy_(value)
 
     def _backward(self, loss: Tensor | None, batch_idx: int, update: bool) -> Tensor | None:
         """Runs under vmap, with the model's hooks in Lightning's order. Returns the loss as Lightning reports it."""
@@ -255,6 +293,11 @@ def _part_gradients(leaves: Iterable[Tensor]) -> None:
             seen.add(gradient.data_ptr())
 
 
+def _identities(*trees: Any) -> list[tuple[int, int]]:
+    """Changes when a tensor in them is edited, replaced or removed."""
+    return [(id(tensor), pytorch.version(tensor)) for tensor in tensors_in(trees)]
+
+
 def _layout(optimizer: torch.optim.Optimizer) -> list[int]:
     return [len(group["params"]) for group in optimizer.param_groups]
 
@@ -263,16 +306,7 @@ def stacked(batches: Batches) -> Any:
     """A new batch with a particle axis, or None if the batch is shared."""
     if batches.separate is None:
         return None if batches.stacked is None else fresh(batches.stacked)
-    return zip_trees(_stack_leaf, batches.separate)
-
-
-def _stack_leaf(column: Sequence[Any]) -> Any:
-    first = column[0]
-    if isinstance(first, Tensor) and all(isinstance(each, Tensor) and each.shape == first.shape for each in column):
-        return torch.stack(list(column))
-    if isinstance(first, str | int | float | None) and all(attributes.same(first, each) for each in column):
-        return first
-    if members(first) is not None:
-        raise NotVectorizable("the particles' batches differ in structure; batches='shared' avoids that")
-    what = "tensors of different shapes" if isinstance(first, Tensor) else f"{type(first).__name__} objects"
-    raise NotVectorizable(f"the particles' batches hold {what}, which do not stack; batches='shared' avoids that")
+    try:
+        return stack_batches(batches.separate)
+    except Unstackable as error:
+        raise NotVectorizable(f"the particles' batches {error}; batches='shared' avoids that") from None

@@ -122,7 +122,11 @@ class StoredBest:
         values = {key: changes[key] for key in self._own.get("mirrored", ()) if key in changes}
         values |= {key: value for key, value in self._candidate.hyperparameters.items() if key in arguments}
         lost = [path for path in (*changes, *self._own.get("attribute_objects", ())) if not path.startswith("hparams.")]
-        lost = [path for path in lost if path not in values and path not in self._own["entries"]]
+        lost = [
+            path
+            for path in lost
+            if not path.endswith(attributes.PLACES) and path not in values and path not in self._own["entries"]
+        ]
         if lost:
             notes.append(
                 f"Training changed attributes that only the model's own checkpoint hooks could restore "

@@ -102,6 +102,6 @@ def read_population(saved: Mapping[str, Any]) -> Saved | None:
             particles |= dict(zip(indices, split(population["columns"][name], len(indices)), strict=True))
     if saved["format"] == 1:
         particles = {index: each | {"metrics": {}} for index, each in particles.items()}
-        added = {"leading": 0, "followed": 0, "maintained": [], "unbegun": False}
+        added = {"leading": 0, "followed": 0, "maintained": [], "hooks_apart": [], "unbegun": False}
         species = {name: each | added for name, each in species.items()}
     return population | {"particles": dict(sorted(particles.items())), "species": species}

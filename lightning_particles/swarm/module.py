@@ -61,6 +61,7 @@ class SwarmModule(EitherModule):
         search: Hyperparameters that each particle carries: settings of the optimizer, or numeric attributes.
         param_config: Switches and tags by parameter name or glob, as for ``set_param_config``.
         execution: "auto" vectorizes where a probe shows that this gives the loop's result.
+        chunk_size: How many particles run at once, in steps and scoring. None picks from the memory that is free.
         seed: Keys all randomness. None follows ``seed_everything``.
     """
 
@@ -80,6 +81,7 @@ class SwarmModule(EitherModule):
         search: Mapping[str, Distribution] | None = None,
         param_config: Mapping[str, Mapping[str, Any]] | None = None,
         execution: Literal["auto", "vectorized", "loop"] = "auto",
+        chunk_size: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
@@ -96,6 +98,7 @@ class SwarmModule(EitherModule):
             batches=batches,
             search={} if search is None else as_python(search),
             execution=execution,
+            chunk_size=chunk_size,
             seed=seed,
         )
         for name in models:

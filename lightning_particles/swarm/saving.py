@@ -28,7 +28,7 @@ def show_best_weights(results: Results, state_dict: dict[str, Any], prefix: str)
             values = {id(each): best.tensors[key] for key, each in named_tensors(face.module) if key in best.tensors}
             for key, tensor in face.module.state_dict(keep_vars=True).items():
                 if isinstance(tensor, Tensor) and id(tensor) in values:
-                    state_dict[f"{prefix}{name}.{key}"] = values[id(tensor)]
+                    state_dict[f"{prefix}{name}.{key}"] = values[id(tensor)].to(tensor.device)
 
 
 def summary(results: Results) -> dict[str, Any]:

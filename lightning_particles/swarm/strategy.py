@@ -1,16 +1,19 @@
 """`particle_ddp`: Lightning's launchers and process group, with particles in place of data split over the ranks."""
 
+import signal
 import time
 import warnings
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from typing_extensions import override
 
+from lightning_particles.population.world import use_host_group
 from lightning_particles.runtime import lightning, pytorch
-from lightning_particles.runtime.lightning import LightningModule, Trainer, TrainerFn
-from lightning_particles.runtime.namespaces import REGISTRIES, EitherDDPStrategy
+from lightning_particles.runtime.lightning import LightningModule, SIGTERMException, Trainer, TrainerFn
+from lightning_particles.runtime.namespaces import REGISTRIES, EitherDDPStrategy, both
 from lightning_particles.swarm.module import SwarmModule
 from lightning_particles.swarm.refusals import ShardsParticles
 
@@ -28,6 +31,12 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": 1, "rank": 0}
+
+    @property
+    @override
+    def launcher(self) -> Any:
+        launcher = super().launcher
+        return launcher if launcher is None or self._start_method == "popen" else _Terminable(launcher)
 
     @override
     def connect(self, model: LightningModule) -> None:
@@ -52,6 +61,12 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
+
+    @override
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        if self.root_device.type != "cpu" and dist.is_gloo_available():
+            use_host_group(dist.new_group(backend="gloo", timeout=self._timeout))
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
@@ -112,6 +127,27 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
             description = f"Particles sharded over ranks, with start_method={start_method!r}"
             name = cls.strategy_name + suffix
             strategy_registry.register(name, cls, description=description, override=True, start_method=start_method)
+
+
+class _Terminable:
+    """A launcher of workers. On SIGTERM Lightning's would end cleanly, with no hook run, and be waited for in vain."""
+
+    def __init__(self, launcher: Any) -> None:
+        self._launcher = launcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._launcher, name)
+
+    def launch(self, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        return self._launcher.launch(partial(_in_worker, trainer, function), *args, trainer=trainer, **kwargs)
+
+
+def _in_worker(trainer: Trainer, function: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except both(SIGTERMException) as exception:
+        lightning.interrupt(trainer, exception)
+        raise SystemExit(128 + signal.SIGTERM) from exception
 
 
 for _registry in REGISTRIES:

@@ -52,7 +52,7 @@ class FusionTransformer(Forecasting):
 
 
 class Tabular(Recipe):
-    distribution, path, package, fitness = "pytorch-tabular", "looped", pl, "valid_loss"
+    distribution, path, package, fitness = "pytorch-tabular", "vectorized", pl, "valid_loss"
 
     def __init__(self):
         from pytorch_tabular import TabularModel

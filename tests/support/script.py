@@ -24,6 +24,8 @@ class Fault(L.Callback):
                 raise ZeroDivisionError
             if self.kind.startswith("kill"):
                 os.kill(os.getpid(), signal.SIGKILL)
+            if self.kind.startswith("term"):
+                return os.kill(os.getpid(), signal.SIGTERM)
             torch.save = die_half_way
 
 

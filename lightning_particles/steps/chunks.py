@@ -1,0 +1,106 @@
+"""A path for a few particles at a time, where the activations of all would not fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lightning_particles.data.batches import Batches
+from lightning_particles.population.shard import spread
+from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.seat import Entry
+from lightning_particles.runtime.trees import map_tensors, zip_trees
+from lightning_particles.steps.alike import check_alike
+from lightning_particles.steps.group import Group
+from lightning_particles.steps.loop import Loop
+from lightning_particles.steps.path import Outcome, Path
+from lightning_particles.vmap.reasons import NotVectorizable
+from lightning_particles.vmap.refusals import Tensor
+
+
+class Chunked(Path):
+    """Gives each part of the group a path of its own, and keeps their optimizers' settings those of the first."""
+
+    together = True
+
+    def __init__(self, group: Group, kind: type[Path], size: int) -> None:
+        super().__init__(group)
+        check_alike(group, [dict(module.named_parameters()) for module in group.modules])
+        count = -(-len(group) // size)
+        self._spans = [slice(rows.start, rows.stop) for rows in spread(len(group), 0, count).rows_by_rank]
+        self._paths: list[Path] = []
+        self._refusal: str | None = None
+        try:
+            self._paths.extend(kind(group.part(span)) for span in self._spans)
+        except NotVectorizable:
+            self.release()
+            raise
+
+    def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
+        if self._refusal:
+            raise NotVectorizable(self._refusal)
+        self._share_schedule([path.group.optimizations[0] for path in self._paths[1:]])
+        outcomes, parts = [], [path.group for path in self._paths]
+        for place, (part, span) in enumerate(zip(parts, self._spans, strict=True)):
+            own, part.news = batches.select(span), self.group.news
+            try:
+                outcomes.append((self._paths[place] if self._paths else Loop(part)).step(own, batch_idx, update))
+            except NotVectorizable as error:
+                if not outcomes:
+                    raise
+                # The parts before this one have stepped, so the rest must too.
+                self._refusal = str(error)
+                self._release_parts()
+                outcomes.append(Loop(part).step(own, batch_idx, update))
+        for name, like in self.group.storage.shared.items():
+            if any(name in part.shared_gradients for part in parts):
+                stacks = [part.shared_gradients.pop(name, like.new_zeros(len(part), *like.shape)) for part in parts]
+                self.group.shared_gradients[name] = torch.cat(stacks)
+        return _joined(outcomes, [len(part) for part in parts])
+
+    def retune(self) -> None:
+        for path, span in zip(self._paths, self._spans, strict=False):
+            path.group.tuning = self.group.tuning.of(span)
+            path.retune()
+
+    def held_gradients(self) -> set[str] | None:
+        return self._paths[0].held_gradients() if self._paths else None
+
+    def flush_metrics(self) -> None:
+        for path in self._paths:
+            path.flush_metrics()
+
+    def release(self) -> None:
+        self._release_parts()
+        self._share_schedule(self.group.optimizations[1:])
+
+    def _release_parts(self) -> None:
+        while self._paths:
+            self._paths.pop().release()
+
+    def _share_schedule(self, optimizations: Sequence[Optimization]) -> None:
+        schedule = self.group.optimizations[0].schedule_state()
+        for optimization in optimizations:
+            optimization.load_schedule_state(schedule)
+
+
+def _joined(outcomes: Sequence[Outcome], sizes: Sequence[int]) -> Outcome:
+    """Stacked if all are, and alike in what they hold; otherwise row by row."""
+    names = [(list(each.outputs.stacked or ()), [entry.name for entry in each.entries[0]]) for each in outcomes]
+    if all(each.outputs.separate is None for each in outcomes) and all(each == names[0] for each in names):
+        columns = zip(*(each.entries[0] for each in outcomes), strict=True)
+        entries = [replace(column[0], value=zip_trees(_cat, [entry.value for entry in column])) for column in columns]
+        return Outcome(Batches(stacked=zip_trees(_cat, [each.outputs.stacked for each in outcomes])), [entries])
+    rows = [(each, row) for each, size in zip(outcomes, sizes, strict=True) for row in range(size)]
+    return Outcome(Batches(separate=[each.outputs.of(row) for each, row in rows]), [_entries(*each) for each in rows])
+
+
+def _cat(leaves: Sequence[Any]) -> Any:
+    return torch.cat(list(leaves)) if isinstance(leaves[0], Tensor) else leaves[0]
+
+
+def _entries(outcome: Outcome, row: int) -> list[Entry]:
+    if outcome.outputs.separate is not None:
+        return outcome.entries[row]
+    return [replace(entry, value=map_tensors(lambda stack: stack[row], entry.value)) for entry in outcome.entries[0]]
