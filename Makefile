@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-libraries bench bench-quality
+.PHONY: demo test test-libraries bench bench-gpu bench-quality
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-particles demo --config configs/digits.yaml
@@ -18,6 +18,11 @@ test-libraries: $(VENV)-libraries/.installed
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
+
+# It needs none of the bench extras, and so downloads nothing once `make test` has run.
+bench-gpu: $(VENV)/.installed
+	$(BIN)/pytest tests/test_cuda.py
+	$(BIN)/python -m benchmarks.speed --device cuda --only steps crowd --without compiled-peers
 
 bench-quality: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.quality

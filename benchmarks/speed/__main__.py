@@ -12,21 +12,22 @@ import torch
 
 from benchmarks.speed.curve import curve
 from benchmarks.speed.features import extras, own_batches
-from benchmarks.speed.gradient import against_ceiling, against_peers
+from benchmarks.speed.gradient import against_nytorch, against_peers
 from benchmarks.speed.machine import describe_machine
 from benchmarks.speed.moves import against_evox
 from benchmarks.speed.options import Options
 from benchmarks.speed.ranks import rank_memory, two_ranks
 from benchmarks.speed.scaling import scaling
 from benchmarks.speed.share import swarm_share
-from benchmarks.speed.table import Row, Table
+from benchmarks.speed.table import Table
 from benchmarks.speed.timing import WARM_UP_STEPS, prepare_process
 from benchmarks.speed.traffic import traffic
-from benchmarks.speed.workloads import CONV, LARGE, LSTM, MEDIUM, SMALL
+from benchmarks.speed.workloads import CROWDS, MEDIUM, SMALL, WORKLOADS
 
 GROUPS: dict[str, Callable[[Options], Table]] = {
-    **{f"steps-{each.name}": partial(against_peers, each) for each in (SMALL, MEDIUM, LARGE, CONV, LSTM)},
-    **{f"ceiling-{each.name}": partial(against_ceiling, each) for each in (SMALL, MEDIUM, LARGE)},
+    **{f"steps-{each.name}": partial(against_peers, each) for each in WORKLOADS},
+    **{f"crowd-{each.particles}": partial(against_peers, each) for each in CROWDS},
+    **{f"nytorch-{each.name}": partial(against_nytorch, each) for each in (SMALL, MEDIUM)},
     "extras": extras,
     "batches": own_batches,
     "move-100k": partial(against_evox, 100_000, 10),
@@ -53,7 +54,13 @@ def _parse() -> tuple[list[str], Options]:
     parser.add_argument("--quick", action="store_true", help="only see that it works; the figures mean nothing")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="the ranks groups stay on the CPU")
     parser.add_argument("--plot", metavar="FILE", help="draw the curve group, cost against population size")
-    parser.add_argument("--compile-evox", action="store_true", help="also time EvoX under torch.compile")
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=(),
+        choices=["compiled", "compiled-peers"],
+        help="leave out execution='compiled', or vmap and EvoX under torch.compile",
+    )
     args = parser.parse_args()
     if args.repeats is not None and args.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -61,7 +68,7 @@ def _parse() -> tuple[list[str], Options]:
         parser.error("--device cuda needs a GPU, and PyTorch finds none")
     wanted = {*(args.only or GROUPS), *(["curve"] if args.plot else [])}
     repeats = args.repeats or (1 if args.quick else Options.repeats)
-    options = Options(repeats, args.quick, args.device, args.plot, args.compile_evox)
+    options = Options(repeats, args.quick, args.device, args.plot, tuple(args.without))
     return [name for name in GROUPS if wanted & {name, _family(name)}], options
 
 
@@ -70,29 +77,26 @@ def _family(group: str) -> str:
 
 
 def main() -> int:
-    """A missed target is a finding. Only contenders that disagree fail the run."""
+    """Contenders that end with different weights fail the run."""
     groups, options = _parse()
     prepare_process()
     print(describe_machine(options.device))
     print(
-        f"Contenders run in turn; times are medians of {options.repeats} run(s). Warm-up (set-up, the probe and "
-        f"{WARM_UP_STEPS} steps) is left out and given in brackets. Trainers have no logger, bar or checkpoints."
+        f"Contenders run in turn; times are medians of {options.repeats} run(s). Set-up and {WARM_UP_STEPS} steps "
+        "are left out. The time to the first step is the first run's, with whatever Inductor's cache holds. Trainers "
+        "have no logger, bar or checkpoints."
     )
     if options.quick:
         print("This is a quick run: its figures mean nothing.")
-    rows: list[tuple[str, Row]] = []
+    faults: list[str] = []
     began = time.perf_counter()
     for name in groups:
         start = time.perf_counter()
         table = GROUPS[name](options)
         print(f"\n### {name} ({time.perf_counter() - start:.0f} s)\n\n{table.markdown()}", flush=True)
-        rows += [(name, row) for row in table.rows if row.met is not None]
-    targets = [row.met for _, row in rows if not row.check]
-    print(f"\n{targets.count(True)} of {len(targets)} targets met, in {time.perf_counter() - began:.0f} s.")
-    for name, row in rows:
-        if not row.met:
-            print(f"- {'Results differ' if row.check else 'Missed'} in {name}: {row.measure}")
-    return int(any(row.check and not row.met for _, row in rows))
+        faults += [f"- Results differ in {name}: {row.measure}" for row in table.rows if not row.met]
+    print(f"\nDone in {time.perf_counter() - began:.0f} s.", *faults, sep="\n")
+    return int(bool(faults))
 
 
 if __name__ == "__main__":

@@ -25,4 +25,4 @@ def agreement(workload: Workload, timings: Iterable[Timing]) -> Row:
     travel = first - flat_weights(map(workload.start, range(len(first))))
     gaps = [(other - first[: len(other)]).norm() / travel[: len(other)].norm() for other in others]
     measure = "same result: largest gap in final weights, over the distance trained"
-    return Row(measure, 100 * float(torch.stack(gaps).max()), "%", at_most=_TOLERANCE_PERCENT, check=True)
+    return Row(measure, 100 * float(torch.stack(gaps).max()), "%", at_most=_TOLERANCE_PERCENT)

@@ -8,15 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.speed.agreement import agreement
-from benchmarks.speed.ceiling import hand_batched
 from benchmarks.speed.options import Options
-from benchmarks.speed.ours import swarm_fit
-from benchmarks.speed.peers import bare_loop
+from benchmarks.speed.ours import swarm_with_own_batches
+from benchmarks.speed.peers import Stacked, fused_loop
 from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import medians
 from benchmarks.speed.workloads import SMALL
 
-_CONTENDERS = {"SwarmModule": swarm_fit, "bare loop over clones": bare_loop, "batched by hand": hand_batched}
+_CONTENDERS = {
+    "SwarmModule": swarm_with_own_batches,
+    "fused loop over clones": fused_loop,
+    "vmap, no Trainer": lambda workload, *run: Stacked(workload, compiled=False)(*run),
+}
 _STYLES = ("o-", "s-", "^--")
 
 
@@ -31,7 +34,9 @@ def curve(options: Options) -> Table:
         checks.append(agreement(workload, timings.values()))
         for name, timing in timings.items():
             costs[name].append(1e3 * timing.step)
-            rows.append(Row(f"{size} particles: {name} (warm-up {timing.warm_up:.2f} s)", costs[name][-1], "ms"))
+            rows.append(
+                Row(f"{size} particles: {name} (first step after {timing.warm_up:.2f} s)", costs[name][-1], "ms")
+            )
     title = f"{SMALL.network}, batch {SMALL.batch_size}"
     if options.plot:
         _plot(sizes, costs, f"{title}, {'one CPU thread' if options.device == 'cpu' else 'GPU'}", Path(options.plot))

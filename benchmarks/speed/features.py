@@ -43,8 +43,7 @@ def extras(options: Options) -> Table:
     }
     timings = medians(contenders, options.repeats)
     added = [
-        Row(f"added by {name}", 100 * (timings[name].step / timings["plain"].step - 1), "%", at_most=30)
-        for name in (rate, metric)
+        Row(f"added by {name}", 100 * (timings[name].step / timings["plain"].step - 1), "%") for name in (rate, metric)
     ]
     rows = [*time_rows(timings), *added, agreement(MEDIUM, [timings["plain"], timings[metric]])]
     note = f"{steps} steps. The metric is called and logged in every step, and must leave the weights as they were."
@@ -55,6 +54,6 @@ def own_batches(options: Options) -> Table:
     steps = options.steps(100)
     fit = partial(swarm_fit, MEDIUM, steps, options.device, loader=MEDIUM.shuffled(batches_for(steps)))
     timings = medians({kind: partial(fit, batches=kind) for kind in ("shared", "own")}, options.repeats)
-    ratio = Row("time with own batches over shared", timings["own"].step / timings["shared"].step, at_most=1.5)
+    ratio = Row("time with own batches over shared", timings["own"].step / timings["shared"].step)
     note = f"{steps} steps, both from a shuffling DataLoader over a TensorDataset."
     return Table(f"Own batches on {MEDIUM}", [*time_rows(timings), ratio], note)

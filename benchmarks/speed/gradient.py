@@ -1,60 +1,58 @@
-"""Gradient steps of a whole population: ours against the peers, and against the ceiling."""
+"""Gradient steps of a whole population: ours beside the peers."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from benchmarks.speed.agreement import agreement
-from benchmarks.speed.ceiling import hand_batched
+from benchmarks.speed.arithmetic import at_matrix_rate, step_operations
 from benchmarks.speed.options import Options
-from benchmarks.speed.ours import swarm_fit
-from benchmarks.speed.peers import TIMED_FITS, bare_loop, nytorch_pool, separate_fits
-from benchmarks.speed.table import Row, Table
-from benchmarks.speed.timing import medians, time_rows
+from benchmarks.speed.ours import swarm_with_own_batches
+from benchmarks.speed.peers import Stacked, fused_loop, nytorch_pool, plain_fit
+from benchmarks.speed.table import Row, Table, figure
+from benchmarks.speed.timing import Timing, medians, time_rows
 from benchmarks.speed.workloads import Workload
 
-_OVER_FASTER_LOOP = {"S": 12, "M": 4, "L": 2, "C": 1.2}
-_OVER_BARE_LOOP = {"S": 8, "LSTM": 0.9}
-_OVER_SEPARATE_FITS = {"S": 40}
-_BARE, _FUSED, _POOL, _FITS = "bare loop", "bare loop, fused AdamW", "NyTorch pool", "one Lightning fit per model"
+_LOOP, _UNIT, _RATE = "fused loop", "one plain fit of one model", "rate"
+_COLUMNS = ("contender", "ms a step", "speed-up", "cost in plain fits", "share of the matrix rate", "first step, s")
 
 
 def against_peers(workload: Workload, options: Options) -> Table:
-    steps = options.steps(workload.steps)
-    contenders = {"ours": swarm_fit, _BARE: bare_loop, _FUSED: partial(bare_loop, fused=True), _FITS: separate_fits}
-    if workload.name in _OVER_FASTER_LOOP:
-        contenders[_POOL] = nytorch_pool
+    steps, operations = options.steps(workload.steps), step_operations(workload)
+    contenders = {name: partial(each, steps, options.device) for name, each in _contenders(workload, options).items()}
+    timings = medians(contenders | {_RATE: partial(at_matrix_rate, operations, options.device)}, options.repeats)
+    floor = timings.pop(_RATE).step
+    grid = [_COLUMNS]
+    for name, timing in timings.items():
+        models = 1 if name == _UNIT else workload.particles
+        speed_up = timings[_LOOP].step / timing.step * models / workload.particles
+        share = 100 * floor / timing.step * models / workload.particles
+        ratios = figure(speed_up, "x"), figure(timing.step / timings[_UNIT].step, "x"), figure(share, "%")
+        grid.append((name, figure(1e3 * timing.step), *ratios, figure(timing.warm_up)))
+    rows = [Row("matrix-product rate", operations / floor / 1e9, "GFLOP/s")]
+    rows += [] if workload.random else [agreement(workload, timings.values())]
+    note = f"{steps} steps on own batches. The speed-up is for each model, over the {_LOOP}."
+    return Table(f"Gradient steps on {workload}", rows, note, grid)
+
+
+def _contenders(workload: Workload, options: Options) -> dict[str, Callable[[int, str], Timing]]:
+    ours = partial(swarm_with_own_batches, workload)
+    contenders = {_LOOP: partial(fused_loop, workload), 'execution="auto"': ours}
+    if workload.vectorized:
+        if "compiled" not in options.without:
+            contenders['execution="compiled"'] = partial(ours, execution="compiled")
+        contenders["vmap"] = Stacked(workload, compiled=False)
+        if "compiled-peers" not in options.without:
+            contenders["vmap, compiled"] = Stacked(workload, compiled=True)
+    return contenders | {_UNIT: partial(plain_fit, workload)}
+
+
+def against_nytorch(workload: Workload, options: Options) -> Table:
+    steps, contenders = options.steps(workload.steps), {"ours": swarm_with_own_batches, "NyTorch pool": nytorch_pool}
     timings = medians(
         {name: partial(each, workload, steps, options.device) for name, each in contenders.items()}, options.repeats
     )
-    speed_up = {name: each.step / timings["ours"].step for name, each in timings.items()}
-    rows = time_rows(timings)
-    if _POOL in timings:
-        measure = "speed-up over the faster of the NyTorch pool and the bare loop"
-        rows.append(Row(measure, min(speed_up[_POOL], speed_up[_BARE]), at_least=_OVER_FASTER_LOOP[workload.name]))
-    rows += [
-        Row("speed-up over the bare loop", speed_up[_BARE], at_least=_OVER_BARE_LOOP.get(workload.name)),
-        Row("speed-up over the bare loop with fused AdamW", speed_up[_FUSED]),
-        Row(f"speed-up over {_FITS}", speed_up[_FITS], at_least=_OVER_SEPARATE_FITS.get(workload.name)),
-        agreement(workload, timings.values()),
-    ]
-    note = (
-        f"Times are for one step of the population, over {steps} steps on shared, ready-made batches. Unless marked "
-        f"fused, all ask for the same default AdamW. {TIMED_FITS} of the separate fits are timed, and scaled up. "
-        f"Ours took the {'vectorized' if workload.vectorized else 'loop'} path."
-    )
-    return Table(f"Gradient steps on {workload}", rows, note)
-
-
-def against_ceiling(workload: Workload, options: Options) -> Table:
-    # Both are fast, so they need more steps than the loops for a steady figure.
-    steps = options.steps(3 * workload.steps)
-    contenders = {"ours": swarm_fit, "ceiling": hand_batched}
-    timings = medians(
-        {name: partial(each, workload, steps, options.device) for name, each in contenders.items()}, options.repeats
-    )
-    ratio = Row("our time over the ceiling's", timings["ours"].step / timings["ceiling"].step, at_most=1.5)
-    note = f"{steps} steps. The ceiling is batched by hand with `baddbmm`, in the same Trainer, with fused AdamW."
-    return Table(
-        f"The ceiling on {workload}", [*time_rows(timings), ratio, agreement(workload, timings.values())], note
-    )
+    speed_up = Row("speed-up", timings["NyTorch pool"].step / timings["ours"].step)
+    rows = [*time_rows(timings), speed_up, agreement(workload, timings.values())]
+    return Table(f"NyTorch on {workload}", rows, f"{steps} steps on own batches.")

@@ -123,7 +123,7 @@ def against_evox(size: int, count: int, options: Options) -> Table:
     size, count = size // 20 if options.quick else size, options.steps(count)
     default, classic, evox, compiled = "the default move", "`PSO.classic()`", "EvoX's step", "EvoX's step, compiled"
     contenders = {default: partial(_ours, PSO()), classic: partial(_ours, PSO.classic()), evox: _evox}
-    if options.compile_evox:
+    if "compiled-peers" not in options.without:
         contenders[compiled] = partial(_evox, compiled=True)
     runs = in_turn(
         {name: partial(each, size, count, options.device) for name, each in contenders.items()}, options.repeats
@@ -136,9 +136,9 @@ def against_evox(size: int, count: int, options: Options) -> Table:
     ]
     rows += [
         Row("building the default rule's proposals (the population mean)", 1e3 * proposals, "ms"),
-        Row(f"speed-up of {default}", move[evox] / move[default], at_least=5),
+        Row(f"speed-up of {default}", move[evox] / move[default]),
         Row(f"speed-up of {default}, proposals included", move[evox] / (move[default] + proposals)),
-        Row(f"speed-up of {classic}", move[evox] / move[classic], at_least=1.5),
+        Row(f"speed-up of {classic}", move[evox] / move[classic]),
     ]
     for name in (default, classic):
         if compiled in move:

@@ -11,7 +11,7 @@ class Options:
     quick: bool = False
     device: str = "cpu"
     plot: str | None = None
-    compile_evox: bool = False
+    without: tuple[str, ...] = ()
 
     def steps(self, full: int) -> int:
         return 2 if self.quick else full

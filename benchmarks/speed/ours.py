@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.speed.agreement import flat_weights
 from benchmarks.speed.timing import Clock, Timing, batches_for, make_trainer
-from benchmarks.speed.workloads import Classifier, Workload
+from benchmarks.speed.workloads import Workload
 from lightning_particles import SwarmModule
 
 # The peers take gradient steps and nothing else, so no swarm step may fall inside the fit.
@@ -20,7 +20,7 @@ _GRADIENT_STEPS_ONLY = {"rule": None, "every_n_steps": 10**9, "fitness_batches":
 
 def check_path(swarm: SwarmModule, vectorized: bool) -> None:
     if swarm.vectorized is not vectorized:
-        raise AssertionError(f"execution='auto' gave vectorized={swarm.vectorized}, but {vectorized} was expected.")
+        raise AssertionError(f"The swarm has vectorized={swarm.vectorized}, but {vectorized} was expected.")
 
 
 def swarm_fit(
@@ -28,7 +28,7 @@ def swarm_fit(
     steps: int,
     device: str,
     *,
-    module: Callable[[nn.Module], L.LightningModule] = Classifier,
+    module: Callable[[nn.Module], L.LightningModule] | None = None,
     loader: DataLoader | None = None,
     callbacks: Iterable[L.Callback] = (),
     trainer_options: Mapping[str, Any] | None = None,
@@ -42,13 +42,19 @@ def swarm_fit(
     loader = workload.ready_batches(batches_for(steps)) if loader is None else loader
     clock = Clock(device, steps)
     swarm = SwarmModule(
-        module(workload.start(0)),
+        (module or workload.module)(workload.start(0)),
         workload.particles,
         init=init,
-        execution="auto",
         seed=0,
         **(_GRADIENT_STEPS_ONLY | settings),
     )
     make_trainer(device, [clock, *callbacks], **(trainer_options or {})).fit(swarm, loader)
     check_path(swarm, workload.vectorized)
     return clock.timing(flat_weights(map(swarm.particle, swarm.local_particles)))
+
+
+def swarm_with_own_batches(workload: Workload, steps: int, device: str, execution: str = "auto") -> Timing:
+    loader = workload.shuffled(batches_for(steps))
+    # The peers keep their data on the device too.
+    loader.dataset.tensors = tuple(each.to(device) for each in loader.dataset.tensors)
+    return swarm_fit(workload, steps, device, loader=loader, batches="own", execution=execution)

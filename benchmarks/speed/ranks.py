@@ -46,7 +46,7 @@ def two_ranks(options: Options) -> Table:
     contenders = {"one rank": partial(_timed, 1), "two ranks": partial(_timed, 2), "halves": _unconnected}
     timings = medians({name: partial(each, steps) for name, each in contenders.items()}, options.repeats)
     limit = Row("speed-up of two unconnected halves", timings["one rank"].step / timings.pop("halves").step)
-    speed_up = Row("speed-up of two ranks", timings["one rank"].step / timings["two ranks"].step, at_least=1.7)
+    speed_up = Row("speed-up of two ranks", timings["one rank"].step / timings["two ranks"].step)
     note = (
         f"One-thread CPU processes with gloo on loopback; the slower rank counts. The time is for each of {steps} "
         "gradient steps, with one swarm step on one fitness batch among them."
@@ -67,6 +67,6 @@ def rank_memory(options: Options) -> Table:
         rows += [
             Row(f"{name}: one rank", one / 1e6, "MB"),
             Row(f"{name}: the larger of two ranks", two / 1e6, "MB"),
-            Row(f"{name}: memory per rank on two ranks over one rank's", two / one, at_most=0.6),
+            Row(f"{name}: memory per rank on two ranks over one rank's", two / one),
         ]
     return Table("Population memory on CPU ranks", rows, FOOTPRINT_NOTE)

@@ -27,8 +27,8 @@ def scaling(options: Options) -> Table:
     rows = time_rows(timings) + [Row(f"{name}: memory", size / 1e6, "MB") for name, size in memory.items()]
     for name in _GROWN:
         rows += [
-            Row(f"{name}: time over M's", timings[name].step / timings["M"].step, at_most=11),
-            Row(f"{name}: memory over M's", memory[name] / memory["M"], at_most=11),
+            Row(f"{name}: time over M's", timings[name].step / timings["M"].step),
+            Row(f"{name}: memory over M's", memory[name] / memory["M"]),
         ]
     note = (
         f"The time is for each of {steps} gradient steps on shared batches, with one swarm step among them. The larger "

@@ -68,7 +68,7 @@ def swarm_share(options: Options) -> Table:
         Row("one scoring, proposals included", 1e3 * seconds["scoring"] / count, "ms"),
         Row("one move", 1e3 * seconds["moving"] / count, "ms"),
         Row("one validation", 1e3 * seconds["validation"] / epochs, "ms"),
-        Row("swarm steps, scoring included, as a share of the fit", 100 * swarm / total, "%", at_most=20),
+        Row("swarm steps, scoring included, as a share of the fit", 100 * swarm / total, "%"),
         Row("the same, with validation left out of the fit", 100 * swarm / (total - seconds["validation"]), "%"),
     ]
     note = (

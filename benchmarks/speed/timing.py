@@ -50,7 +50,7 @@ def now(device: str) -> float:
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds for one step of the whole population and before the first timed one; final weights, a row a model."""
+    """Seconds for one step of the whole population and until the first has ended; final weights, a row a model."""
 
     step: float
     warm_up: float
@@ -63,13 +63,13 @@ def batches_for(steps: int) -> int:
 
 
 class Clock(L.Callback):
-    """Create it before any set-up, which then counts as warm-up. Outside a Trainer, call `tick` before each step."""
+    """Create it before any set-up, which counts as the first step's. Outside a Trainer, `tick` before each step."""
 
     def __init__(self, device: str, steps: int) -> None:
         self._device, self._steps, self._marks = device, steps, [now(device)]
 
     def tick(self, step: int) -> None:
-        if step in (WARM_UP_STEPS, WARM_UP_STEPS + self._steps):
+        if step in (1, WARM_UP_STEPS, WARM_UP_STEPS + self._steps):
             self._marks.append(now(self._device))
 
     def on_train_batch_start(
@@ -78,8 +78,8 @@ class Clock(L.Callback):
         self.tick(batch_idx)
 
     def timing(self, weights: Tensor | None = None) -> Timing:
-        created, start, stop = self._marks
-        return Timing((stop - start) / self._steps, start - created, weights)
+        created, first, start, stop = self._marks
+        return Timing((stop - start) / self._steps, first - created, weights)
 
 
 def in_turn(contenders: Mapping[str, Callable[[], T]], repeats: int) -> dict[str, list[T]]:
@@ -93,11 +93,14 @@ def in_turn(contenders: Mapping[str, Callable[[], T]], repeats: int) -> dict[str
 
 
 def medians(contenders: Mapping[str, Callable[[], Timing]], repeats: int) -> dict[str, Timing]:
+    """The time to the first step is the first run's, since later ones find their code compiled."""
     return {
-        name: Timing(median(run.step for run in runs), median(run.warm_up for run in runs), runs[-1].weights)
+        name: Timing(median(run.step for run in runs), runs[0].warm_up, runs[-1].weights)
         for name, runs in in_turn(contenders, repeats).items()
     }
 
 
 def time_rows(timings: Mapping[str, Timing]) -> list[Row]:
-    return [Row(f"{name} (warm-up {each.warm_up:.2f} s)", 1e3 * each.step, "ms") for name, each in timings.items()]
+    return [
+        Row(f"{name} (first step after {each.warm_up:.2f} s)", 1e3 * each.step, "ms") for name, each in timings.items()
+    ]

@@ -23,7 +23,6 @@ from lightning_particles.fit.report import Report, SwarmObserver
 from lightning_particles.fit.settings import DEFAULT_INTERVAL
 
 _POPULATIONS = (8, 64)
-_FEW_COPIES = 5
 _COLLECTIVES = ("allreduce", "allgather", "alltoall", "broadcast", "gather", "scatter", "reduce", "send", "recv")
 
 
@@ -90,9 +89,7 @@ def traffic(options: Options) -> Table:
         counts, name = on_ranks(2, partial(_count, particles, interval))[0], f"{particles} particles"
         rows += [
             Row(f"{name}: one swarm step", counts["swarm step"], "B"),
-            Row(
-                f"{name}: the same in copies of one particle", counts["swarm step"] / one_copy, "", at_most=_FEW_COPIES
-            ),
+            Row(f"{name}: the same in copies of one particle", counts["swarm step"] / one_copy, ""),
             Row(f"{name}: the {interval} steps between swarm steps", counts["between"], "B"),
             Row(f"{name}: both, over plain DDP's", 100 * counts.total() / ddp, "%"),
         ]

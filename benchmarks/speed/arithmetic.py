@@ -1,0 +1,33 @@
+"""The arithmetic in a step, and the rate at which the machine multiplies matrices."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.speed.timing import Timing, now
+from benchmarks.speed.workloads import Workload
+
+_SIDE = {"cpu": 768, "cuda": 8192}
+
+
+def step_operations(workload: Workload) -> int:
+    """The floating-point operations in the matrix products and convolutions of one step of the population."""
+    net, (x, y) = workload.start(0), workload.dataset(workload.batch_size).tensors
+    net.unrolled = True  # the counter does not see into fused kernels
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        workload.module.criterion(net(x), y).backward()
+    return counter.get_total_flops() * workload.particles
+
+
+def at_matrix_rate(operations: int, device: str) -> Timing:
+    """How long they would take at the rate of the fastest of a few large float32 products."""
+    side = _SIDE[device]
+    a, b, result = torch.randn(3, side, side, device=device)
+    times = []
+    for _ in range(5):
+        start = now(device)
+        torch.mm(a, b, out=result)
+        times.append(now(device) - start)
+    return Timing(min(times) * operations / (2 * side**3), 0.0)
