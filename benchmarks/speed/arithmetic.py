@@ -6,6 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.speed.networks import for_vmap
 from benchmarks.speed.timing import Timing, now
 from benchmarks.speed.workloads import Workload
 
@@ -14,8 +15,8 @@ _SIDE = {"cpu": 768, "cuda": 8192}
 
 def step_operations(workload: Workload) -> int:
     """The floating-point operations in the matrix products and convolutions of one step of the population."""
-    net, (x, y) = workload.start(0), workload.dataset(workload.batch_size).tensors
-    net.unrolled = True  # the counter does not see into fused kernels
+    # The counter does not see into fused kernels.
+    net, (x, y) = for_vmap(workload.start(0)), workload.dataset(workload.batch_size).tensors
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         workload.module.criterion(net(x), y).backward()
     return counter.get_total_flops() * workload.particles

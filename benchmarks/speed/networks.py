@@ -35,23 +35,27 @@ def conv1d_net() -> nn.Sequential:
 
 
 class Recurrent(nn.Module):
-    """`torch.vmap` has no rule for the layer, so the peers that use it set `unrolled`."""
-
-    unrolled = False
-
     def __init__(self, kind: type[nn.GRU | nn.LSTM]) -> None:
         super().__init__()
         self.layer, self.head = kind(8, 32, batch_first=True), nn.Linear(32, CLASSES)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self._unroll(x) if self.unrolled else self.layer(x)[0][:, -1])
+        return self.head(self.layer(x)[0][:, -1])
 
-    def _unroll(self, x: Tensor) -> Tensor:
+
+class _Unrolled(nn.Module):
+    def __init__(self, net: Recurrent) -> None:
+        super().__init__()
+        self.layer, self.head, self.is_lstm = nn.Module(), net.head, isinstance(net.layer, nn.LSTM)
+        for name, parameter in net.layer.named_parameters():
+            self.layer.register_parameter(name, parameter)
+
+    def forward(self, x: Tensor) -> Tensor:
         layer = self.layer
-        hidden = cell = x.new_zeros(len(x), layer.hidden_size)
+        hidden = cell = x.new_zeros(len(x), self.head.in_features)
         for given in F.linear(x, layer.weight_ih_l0, layer.bias_ih_l0).unbind(1):
             fed_back = F.linear(hidden, layer.weight_hh_l0, layer.bias_hh_l0)
-            if isinstance(layer, nn.LSTM):
+            if self.is_lstm:
                 admit, keep, new, show = (given + fed_back).chunk(4, 1)
                 cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
                 hidden = show.sigmoid() * cell.tanh()
@@ -59,7 +63,7 @@ class Recurrent(nn.Module):
                 (reset, keep, new), (reset_h, keep_h, new_h) = given.chunk(3, 1), fed_back.chunk(3, 1)
                 new = (new + (reset + reset_h).sigmoid() * new_h).tanh()
                 hidden = new + (keep + keep_h).sigmoid() * (hidden - new)
-        return hidden
+        return self.head(hidden)
 
 
 class Encoder(nn.Module):
@@ -81,9 +85,24 @@ class Autoencoder(nn.Module):
         super().__init__()
         self.encoder, self.decoder = mlp(16, 32, 8), mlp(4, 32, 16)
 
+    def draw(self, posterior: Normal) -> Tensor:
+        return posterior.rsample()
+
     def forward(self, x: Tensor) -> Tensor:
         mean, spread = self.encoder(x).chunk(2, -1)
         posterior = Normal(mean, F.softplus(spread) + 1e-4)
         prior = Normal(torch.zeros_like(mean), torch.ones_like(mean))
-        likelihood = Normal(self.decoder(posterior.rsample()), 1.0).log_prob(x)
+        likelihood = Normal(self.decoder(self.draw(posterior)), 1.0).log_prob(x)
         return (kl_divergence(posterior, prior).sum(-1) - likelihood.sum(-1)).mean()
+
+
+class _Reparametrised(Autoencoder):
+    def draw(self, posterior: Normal) -> Tensor:
+        return posterior.loc + posterior.scale * torch.randn_like(posterior.loc)
+
+
+def for_vmap(net: nn.Module) -> nn.Module:
+    """A network with the same names and arithmetic, in which what `torch.vmap` refuses is written by hand."""
+    if isinstance(net, Recurrent):
+        return _Unrolled(net)
+    return _Reparametrised() if isinstance(net, Autoencoder) else net

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.speed.agreement import flat_weights
+from benchmarks.speed.networks import for_vmap
 from benchmarks.speed.timing import Clock, Timing, batches_for, make_trainer
 from benchmarks.speed.workloads import CLASSES, Batch, ClassifierWithF1, Workload, adamw
 from lightning_particles.data.indexed import IndexedBatches
@@ -89,13 +89,12 @@ def plain_fit(workload: Workload, steps: int, device: str) -> Timing:
 class Stacked:
     """`stack_module_state` and `vmap`, with no Trainer. A compiled one compiles in its first run only.
 
-    What `vmap` refuses is written by hand: recurrent cells, and the counts behind a macro F1.
+    What `vmap` refuses is written by hand: recurrent cells, a draw, and the counts behind a macro F1.
     """
 
     def __init__(self, workload: Workload, compiled: bool) -> None:
         self._workload = workload
-        template, criterion = copy.deepcopy(workload.start(0)).to("meta"), workload.module.criterion
-        template.unrolled = True
+        template, criterion = for_vmap(workload.start(0)).to("meta"), workload.module.criterion
 
         def loss(weights: dict[str, Tensor], buffers: dict[str, Tensor], x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
             output = functional_call(template, (weights, buffers), (x,))
@@ -104,7 +103,7 @@ class Stacked:
         self._losses = torch.vmap(loss, randomness="different")
         if compiled:
             torch.compiler.reset()  # the workloads share this code, and so its limit on recompiling
-            self._losses = torch.compile(self._losses, dynamic=False)
+            self._losses = torch.compile(self._losses, dynamic=False, fullgraph=True)
 
     @_unchecked_distributions()
     def __call__(self, steps: int, device: str) -> Timing:
