@@ -56,3 +56,12 @@ def start():
     for process in started:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """The programs of `execution="compiled"` run as they were recorded, which saves compiling each."""
+    from lightning_particles.steps.recording import program
+
+    monkeypatch.setattr(program, "compiled", lambda graph, cuda: graph.forward)
+    monkeypatch.setattr(program, "_PROGRAMS", type(program._PROGRAMS)())

@@ -92,11 +92,12 @@ def test_a_stacked_optimizer_gives_the_loops_weights(kind):
 
 @pytest.mark.parametrize("model", [zoo.MetricObjects, zoo.BatchNormConv, zoo.EditsFromHooks, zoo.LateItem], ids=name_of)
 @pytest.mark.parametrize("path", [each for each in stepper.PATHS if each is not Loop], ids=name_of)
-def test_a_path_gives_the_loops_result_or_hands_over_to_it(path, model, monkeypatch):
+def test_a_path_gives_the_loops_result_or_hands_over_to_it(path, model, monkeypatch, without_inductor):
     """Hooks release it in the middle of an accumulation, and moves retune it."""
     options, steps, step = {"accumulate": 2, "search": {"lr": LogUniform(5e-3, 5e-2)}}, [], path.step
     expected = fitted(built(model), "loop", **options)
     monkeypatch.setattr(stepper, "PATHS", (path, Loop))
+    monkeypatch.setattr(stepper, "ON_REQUEST", {})
     monkeypatch.setattr(path, "step", lambda self, *args: steps.append(len(self.group)) or step(self, *args))
     assert_same(fitted(built(model), "auto", **options), expected, exact=False)
     assert steps.count(ROWS) == (4 if model is zoo.LateItem else 10)

@@ -61,7 +61,6 @@ class Group:
         sick: Turns NaN for a particle whose loss was not finite.
         news: What happened in the particles' turns that the other ranks must hear of.
         shared_gradients: For each parameter that the species shares, the particles' gradients of the last update.
-        kept: What each kind of path keeps from one of its instances to the next.
     """
 
     def __init__(
@@ -118,6 +117,10 @@ class Group:
         for module in self.modules:
             module.to(device)
         self.storage.collect()
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self._rehearsal
 
     def read(self, row: int, accumulating: bool = False) -> dict[str, Any]:
         """One whole particle, in which tensors may be views. Call this inside `Stepper.as_particles`."""

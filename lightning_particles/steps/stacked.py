@@ -158,6 +158,29 @@ class StackedOptimizer:
                 self._leaves[name].addcmul_(update, self._factors[name])
                 update.grad = None
 
+    @property
+    def is_adam(self) -> bool:
+        """Whether the update is Adam's or AdamW's, on real numbers."""
+        return self._stacking.fuses and not any(map(torch.is_complex, self._stepped.values()))
+
+    def adam_state(self, name: str) -> dict[str, Tensor]:
+        """For an update made elsewhere: the moments and the step, and the searched `factor` and `decay` as columns."""
+        tensor, groups = self._stepped[name], self._members[0].param_groups
+        group = next(group for group, names in zip(groups, self.names_by_group, strict=True) if name in names)
+        state = self._optimizer.state[tensor]
+        state["step"] = state.get("step", torch.zeros((), dtype=torch.float32)).to(tensor.device)
+        for key in ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]):
+            if key not in state:
+                state[key] = torch.zeros_like(tensor)
+        if not self._scaled:
+            return dict(state)
+        decayed = self._decays and any(each is group for each in users(groups, "weight_decay"))
+        return (
+            state
+            | {"factor": self._factors[name]}
+            | ({"decay": self._decays[name]} if self._decays and decayed else {})
+        )
+
     def give_state(self) -> None:
         """Fill the particles' own optimizers with views of the stacked state."""
         for name, tensor in self._stepped.items():

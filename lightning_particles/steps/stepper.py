@@ -17,8 +17,10 @@ from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import overrides, rank_zero_warn
 from lightning_particles.runtime.process import alone, console, ranks_on_device
+from lightning_particles.runtime.tracing import missing_compiler
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.chunks import Chunked
+from lightning_particles.steps.compiled import Compiled
 from lightning_particles.steps.group import Group, News
 from lightning_particles.steps.logs import LOSS, TrainingLog
 from lightning_particles.steps.loop import Loop
@@ -30,7 +32,9 @@ from lightning_particles.steps.vectorized import Vectorized
 from lightning_particles.vmap.reasons import NotVectorizable
 
 # The fastest first. A group that one cannot follow goes on to the next, and the last follows anything.
-PATHS: tuple[type[Path], ...] = (Vectorized, Loop)
+PATHS: tuple[type[Path], ...] = (Compiled, Vectorized, Loop)
+# The paths that only their own `execution` takes.
+ON_REQUEST: dict[type[Path], str] = {Compiled: "compiled"}
 
 
 class Stepper:
@@ -59,7 +63,9 @@ class Stepper:
         self.name, self.shown = group.face.name, group.face.optimization
         self.shared_optimizer = shared_optimizer(group)
         self._log, self._execution, self._probed = log, execution, False
-        self._paths = list(PATHS)
+        self._paths = [path for path in PATHS if ON_REQUEST.get(path, execution) == execution]
+        if execution == "compiled" and (missing := missing_compiler(group.device)):
+            raise RuntimeError(f"execution='compiled' needs {missing}; or use execution='auto'.")
         self._path: Path | None = None
         self._shown_settings = self.shown.settings()
         self._outputs = Batches()
@@ -279,12 +285,13 @@ class Stepper:
                 )
 
     def _fall_back(self, reason: str, quietly: bool = False) -> None:
-        if self._execution == "vectorized" and not self._paths[1].together:
+        if self._execution in ("compiled", "vectorized") and not self._paths[1].together:
             raise RuntimeError(
-                f"execution='vectorized' cannot run {self.name!r}, because {reason}; use execution='auto'."
+                f"execution={self._execution!r} cannot run {self.name!r}, because {reason}; use execution='auto'."
             )
         self._release()
-        del self._paths[0]
+        if self._paths.pop(0) is Compiled and not quietly:
+            console.info(f"The step of {self.name!r} runs vectorized but not compiled, because {reason}.")
         if not self.together:
             self.group.storage.align_rows()
             if not quietly:

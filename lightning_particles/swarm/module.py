@@ -60,7 +60,8 @@ class SwarmModule(EitherModule):
         batches: Whether each particle has its own shuffle of the training set.
         search: Hyperparameters that each particle carries: settings of the optimizer, or numeric attributes.
         param_config: Switches and tags by parameter name or glob, as for ``set_param_config``.
-        execution: "auto" vectorizes where a probe shows that this gives the loop's result.
+        execution: "auto" vectorizes where a probe shows that this gives the loop's result. "compiled" also
+            records the step and compiles it.
         chunk_size: How many particles run at once, in steps and scoring. None picks from the memory that is free.
         seed: Keys all randomness. None follows ``seed_everything``.
     """
@@ -80,7 +81,7 @@ class SwarmModule(EitherModule):
         batches: Literal["own", "shared"] = "own",
         search: Mapping[str, Distribution] | None = None,
         param_config: Mapping[str, Mapping[str, Any]] | None = None,
-        execution: Literal["auto", "vectorized", "loop"] = "auto",
+        execution: Literal["auto", "compiled", "vectorized", "loop"] = "auto",
         chunk_size: int | None = None,
         seed: int | None = None,
     ) -> None:

@@ -1,0 +1,1 @@
+"""Record a step once, know what it depends on, and compile it."""
