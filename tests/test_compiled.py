@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torchmetrics as tm
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from torch import nn
 
@@ -87,11 +88,18 @@ def test_the_zoo_is_replayed_or_handed_over_in_one_line(name, replays, lines):
 class Counted(Noisy):
     def __init__(self):
         super().__init__()
-        self.accuracy, self.smoothing = zoo.accuracy(average="macro"), 0.1
+        self.accuracy, self.smoothing = zoo.accuracy(), 0.1
+        self.f1, self.auroc = (
+            tm.F1Score("multiclass", num_classes=3, average="macro"),
+            tm.AUROC("multiclass", num_classes=3),
+        )
 
     def training_step(self, batch, batch_idx):
         logits = self(batch[0] + 0.1 * torch.randn_like(batch[0]) + torch.normal(batch[0] * 0, 0.1))
         self.accuracy(logits, batch[1])
+        self.f1.update(logits, batch[1])
+        self.auroc.update(logits, batch[1])
+        self.log_dict({"f1": self.f1, "auroc": self.auroc}, on_step=False, on_epoch=True)
         self.log("accuracy", self.accuracy, on_epoch=True)
         return {"loss": F.cross_entropy(logits, batch[1], label_smoothing=self.smoothing), "logits": logits, "n": 1}
 

@@ -12,21 +12,22 @@ from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.keys import derive, keyed
-from lightning_particles.replica.attributes import SCALARS, same
+from lightning_particles.replica.attributes import same
 from lightning_particles.replica.seat import Entry
 from lightning_particles.replica.slots import placed
-from lightning_particles.runtime import pytorch, tracing
-from lightning_particles.runtime.trees import members, with_members
+from lightning_particles.runtime import tracing
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.path import Outcome
 from lightning_particles.steps.recording import adam
+from lightning_particles.steps.recording.forms import Template, flattened
 from lightning_particles.steps.recording.guards import Guards
+from lightning_particles.steps.recording.metrics import MetricCalls
 from lightning_particles.steps.recording.noise import Noise
 from lightning_particles.steps.recording.program import Plan, Program, Update, program, signature
 from lightning_particles.steps.recording.reads import Reads, UnreadIndex
 from lightning_particles.steps.recording.tape import Tape, ValueReads
 from lightning_particles.steps.stacked import StackedOptimizer
-from lightning_particles.steps.vectorized import Vectorized, stacked
+from lightning_particles.steps.vectorized import Vectorized
 from lightning_particles.vmap.reasons import NotVectorizable, reason_for
 
 # Beyond these, compiling costs more than it saves: steps in a row that had to be recorded, and programs in a fit.
@@ -38,22 +39,23 @@ Result = tuple[dict[str, Any], list[Entry], dict[str, Any]]
 
 @dataclass
 class Recording:
-    """One kind of step. Its program's outputs are the tensors of `leaves`, then the gradients, then the metrics' sums.
+    """One kind of step. Its program's outputs are the tensors of `results`, then the gradients, then the metrics'.
 
     Attributes:
-        leaves: What the step returned and logged, flat, with `Tensor` in the place of each tensor.
-        sums: For each metric, its number of updates and the names of its states.
+        results: What the step returned, and the values of its `entries`.
+        masked: Whether it makes dropout masks, which needs the rows' keys.
+        checked: Whether it read a tensor's value in Python, so that a replay may turn out not to hold.
         updates: Whether the program clips and updates too.
     """
 
     guards: Guards
     noise: Noise
     sources: list[Source]
-    leaves: list[Any]
-    structure: Any
+    results: Template
     entries: list[Entry]
     gradients: list[str]
-    sums: dict[str, tuple[int, list[str]]]
+    metrics: MetricCalls
+    masked: bool
     checked: bool
     updates: bool
     run: Program
@@ -98,7 +100,7 @@ class Compiled(Vectorized):
             return super().step(batches, batch_idx, update)
         if history.objection:
             raise NotVectorizable(history.objection)
-        batches, tensors, form = _flat(batches)
+        batches, tensors, form = flattened(batches)
         key = form, self._phase(batch_idx, update)
         if (recording := history.recordings.get(key)) is None:
             cause = None if form in history.batch_forms else "the shape of its batches"
@@ -128,9 +130,11 @@ class Compiled(Vectorized):
     def _replay(self, recording: Recording, batch: Sequence[Tensor], batch_idx: int, update: bool) -> Outcome | None:
         """Returns None, and has changed nothing, if a value that the step read in Python is now another."""
         group, inputs = self.group, self._inputs(recording, batch)
+        moment = "step", group.trainer.current_epoch, batch_idx
         if recording.noise:
-            moment = "step", group.trainer.current_epoch, batch_idx
             recording.noise.draw(lambda row: group.key(row, *moment))
+        if recording.masked:
+            self._host.keys.load(lambda row: group.key(row, *moment))
         if recording.updates and (settings := list(map(adam.settings_of, self._groups))) != self._settings:
             self._table.copy_(torch.tensor(settings, dtype=self._table.dtype), non_blocking=True)
             self._settings = settings
@@ -141,15 +145,13 @@ class Compiled(Vectorized):
             raise NotVectorizable(_failure(error)) from error
         if recording.checked and not outputs[-1]:
             return None
-        # A CUDA graph writes its next outputs over these. The gradients of an update are not read after the next.
+        # A CUDA graph writes its next outputs over these.
         kept = map(torch.clone, outputs) if group.device.type == "cuda" else iter(outputs)
-        leaves = [next(kept) if leaf is Tensor else leaf for leaf in recording.leaves]
-        output, values = pytorch.tree_unflatten(leaves, recording.structure)
+        output, values = recording.results.filled(kept)
         gradients = dict(zip(recording.gradients, kept, strict=False))
         for name, leaf in self.leaves.items():
             leaf.grad = gradients.get(name)
-        for path, (count, states) in recording.sums.items():
-            _add_sums(self._host.metrics, path, count, dict(zip(states, kept, strict=False)))
+        recording.metrics.replay(self._host.metrics, kept)
         if not self._stepped:
             self._stepped = True
             self._give_gradients(dict.fromkeys(self.leaves))
@@ -192,6 +194,8 @@ class Compiled(Vectorized):
         if kind == "state":
             assert self._adam is not None
             return tracing.keep_address(self._adam.adam_state(names[0])[names[1]])
+        if kind == "keys":
+            return tracing.keep_address(self._host.keys.tensor)
         if kind == "searched":
             return tracing.keep_address(self._host._tuned[names[0]][1])
         return tracing.keep_address(self._table if kind == "settings" else self._stack(names[0]).detach())
@@ -204,7 +208,7 @@ class Compiled(Vectorized):
     def _record(self, key: Any, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         """A step that cannot be recorded counts as it ran, so that what else it did happens once."""
         self.flush_metrics()
-        batches, tensors, _ = _flat(batches, copy=True)
+        batches, tensors, _ = flattened(batches, copy=True)
         finish: list[Callable[[], Recording]] = []
         self._recording = lambda *arguments: self._taped(finish, tensors, *arguments)
         try:
@@ -233,6 +237,7 @@ class Compiled(Vectorized):
         named |= {("gradient", name): leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
         named |= {("batch", place): each for place, each in enumerate(batch)}
         named |= {("searched", place): column for place, (_, column) in enumerate(self._host._tuned)}
+        named["keys",] = self._host.keys.load(lambda row: group.key(row, *moment))
         given: set[Any] = {(id(table), name) for (table, name), _ in self._host._tuned}
         given |= {(id(vars(optimizer)), "state"), *map(id, module.buffers())}
         given |= {id(each) for name, each in self._parameters[0].items() if name in self.leaves}
@@ -241,11 +246,20 @@ class Compiled(Vectorized):
         index, training_step = UnreadIndex(), group.training_step
         unread = (vars(group), "training_step"), lambda row, batch, _: training_step(row, batch, index)
         serial = torch.autograd.set_multithreading_enabled(False)
-        with placed([unread]), serial, tape, ValueReads(tape), reads.watching():
+        metrics, results = MetricCalls(), Template()
+        with (
+            placed([unread]),
+            serial,
+            metrics.watching(self._host.metrics, tape),
+            tape,
+            ValueReads(tape),
+            reads.watching(),
+        ):
             output, entries, rebound = result = super()._differentiate(batches, batch_idx, update)
         index.check_unused()
-        leaves, structure = pytorch.tree_flatten((output, [entry.value for entry in entries]))
-        self._check_replayable(tape, leaves, derive(group.seed, *moment))
+        outputs = results.take([output, [entry.value for entry in entries]], tape)
+        if _has_drawn(derive(group.seed, *moment), group.device):
+            tape.refuse("draws from Python's or NumPy's generator", "draw with torch")
         if tape.objection:
             self._history.objection = reason_for(tape.objection, "training_step", module.training_step)
             return result
@@ -255,21 +269,19 @@ class Compiled(Vectorized):
             self._history.in_a_row += 1
             return result
         gradients = {name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
-        sums = self._host.metrics._pending
-        outputs = [each for each in leaves if isinstance(each, Tensor)]
         first_gradient = len(outputs)
-        outputs += [*gradients.values(), *(each for _, states in sums.values() for each in states.values())]
+        outputs += [*gradients.values(), *metrics.outputs(self._host.metrics)]
         graph, sources = tape.graph([*outputs, *rebound.values()]), tape.sources
         plan = Plan(len(sources), sorted(tape.written))
         copies = [(_place(sources, "tensor", name), len(outputs) + place) for place, name in enumerate(rebound)]
         places = {name: first_gradient + place for place, name in enumerate(gradients)}
         updates = update and self._adam is not None and self._adam.is_adam
         plan = replace(self._with_update(plan, sources, places) if updates else plan, copies=copies)
+        masked = any(isinstance(each, tuple) and each == ("keys",) for each in sources)
+        entries = [replace(entry, value=None) for entry in entries]
         recording = Recording(
-            guards, noise, sources, [Tensor if isinstance(each, Tensor) else each for each in leaves], structure,
-            [replace(entry, value=None) for entry in entries], list(gradients),
-            {path: (count, list(states)) for path, (count, states) in sums.items()}, tape.checked, updates, list,
-        )  # fmt: skip
+            guards, noise, sources, results, entries, list(gradients), metrics, masked, tape.checked, updates, list
+        )
 
         def compile_it() -> Recording:
             inputs = self._inputs(recording, batch)
@@ -279,17 +291,6 @@ class Compiled(Vectorized):
 
         finish.append(compile_it)
         raise _Recorded
-
-    def _check_replayable(self, tape: Tape, leaves: list[Any], key: int) -> None:
-        states = random.getstate(), np.random.get_state()
-        with keyed(key, self.group.device):
-            if not same(states, (random.getstate(), np.random.get_state())):
-                tape.refuse("draws from Python's or NumPy's generator", "draw with torch")
-        if self._host.metrics._undo:
-            tape.refuse("calls a metric that must run for each particle", "update it in on_train_batch_end")
-        for leaf in leaves:
-            if not isinstance(leaf, (Tensor, *SCALARS)):
-                tape.refuse(f"returns a {type(leaf).__name__}", "return tensors, in lists and dicts")
 
     def _with_update(self, plan: Plan, sources: list[Source], gradients: dict[str, int]) -> Plan:
         assert self._adam is not None
@@ -304,41 +305,19 @@ class Compiled(Vectorized):
         return replace(plan, clipped=clipped, clipping=clipping, updates=updates)
 
 
+def _has_drawn(key: int, device: torch.device) -> bool:
+    """Whether Python's or NumPy's generator has moved since it was given this key."""
+    states = random.getstate(), np.random.get_state()
+    with keyed(key, device):
+        return not same(states, (random.getstate(), np.random.get_state()))
+
+
 def _place(sources: list[Source], *name: Any) -> int:
     known = [each if isinstance(each, tuple) else None for each in sources]
     if name not in known:
         sources.append(name)
         return len(known)
     return known.index(name)
-
-
-def _flat(batches: Batches, copy: bool = False) -> tuple[Batches, list[Tensor], Any]:
-    """The batches as one tree of dense tensors, those tensors, and all else about it."""
-    tensors: list[Tensor] = []
-    form: list[Any] = []
-
-    def dense(tree: Any) -> Any:
-        if type(tree) is Tensor and tree.layout is torch.strided and not tree.requires_grad:
-            tensors.append(tree.clone(memory_format=torch.contiguous_format) if copy else tree.contiguous())
-            form.append((tree.shape, tree.dtype, tree.device))
-            return tensors[-1]
-        if isinstance(tree, SCALARS):
-            form.append((type(tree), tree))
-            return tree
-        if (parts := members(tree)) is None:
-            raise NotVectorizable(f"the batch holds a {type(tree).__name__}; use plain tensors, in lists and dicts")
-        form.append((type(tree), *parts))
-        return with_members(tree, {key: dense(part) for key, part in parts.items()})
-
-    own = batches.stacked if batches.separate is None else stacked(batches)
-    batches = Batches(dense(batches.shared)) if own is None else Batches(stacked=dense(own))
-    return batches, tensors, (own is None, *form)
-
-
-def _add_sums(metrics: Any, path: str, count: int, states: dict[str, Tensor]) -> None:
-    updates, sums = metrics._pending.get(path, (0, {}))
-    metrics._pending[path] = updates + count, {name: sums[name] + new if sums else new for name, new in states.items()}
-    metrics.end()
 
 
 def _failure(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
+from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.steps.recording.noise import Noise
 from lightning_particles.vmap.edits import tensors_in
@@ -82,14 +84,14 @@ class Tape(pytorch.TorchDispatchMode):
         """Python has read this tensor, so a replay holds only if it has the same values."""
         if self._paused or self.objection or pytorch.is_batched(tensor):
             return
-        self._paused = True
         try:
-            with pytorch.without_function_modes():
+            with self.paused(), pytorch.without_function_modes():
                 self._check(self._call(aten.eq.Tensor, tensor, tensor.detach().clone()))
         except Refused as refusal:
             self.refuse(refusal.does, refusal.remedy)
-        finally:
-            self._paused = False
+
+    def paused(self) -> AbstractContextManager[None]:
+        return placed([((vars(self), "_paused"), True)])
 
     def graph(self, outputs: Sequence[Tensor]) -> GraphModule:
         """It returns these tensors, and a list of truth values that all hold if the replay does."""
@@ -119,7 +121,9 @@ class Tape(pytorch.TorchDispatchMode):
             self._bind(result, self._counts(args[0], len(result), args[2] if len(args) > 2 else 0))
         elif torch.Tag.nondeterministic_seeded in func.tags:
             self._draw(func, args, kwargs, result)
-        elif _depends_on_values(func, args) or packet in (aten.resize_, aten.resize_as_):
+        elif torch.Tag.data_dependent_output in func.tags:
+            raise Refused(f"reads tensors' values with {packet.__name__}", "choose with torch.where")
+        elif _has_no_fixed_shape(func, args) or packet in (aten.resize_, aten.resize_as_):
             raise Refused(f"calls {packet.__name__}, whose result has no fixed shape", "use a mask or torch.where")
         else:
             self._kernel(func, args, kwargs, result)
@@ -229,10 +233,10 @@ class ValueReads(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _depends_on_values(func: Any, args: Any) -> bool:
+def _has_no_fixed_shape(func: Any, args: Any) -> bool:
     if func is aten.index.Tensor:
         return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in args[1])
-    return torch.Tag.dynamic_output_shape in func.tags or torch.Tag.data_dependent_output in func.tags
+    return torch.Tag.dynamic_output_shape in func.tags
 
 
 def _normal(mean: Any, std: Any = 1.0) -> Tensor:
