@@ -31,14 +31,16 @@ def update(weights: Tensor, gradient: Tensor, state: Mapping[str, Tensor], setti
     rate, first, second, eps, decay = settings.unbind()
     step, mean, square = state["step"].add_(1), state["exp_avg"], state["exp_avg_sq"]
     rate, decay = rate * state.get("factor", 1.0), state.get("decay", decay)
-    size, root = (rate / (1 - first**step)).to(weights.dtype), (1 - second**step).sqrt().to(weights.dtype)
+    numbers = rate / (1 - first**step), (1 - second**step).rsqrt(), 1 - rate * decay, decay, 1 - first, 1 - second, eps
+    # Stacking makes the compiler work these out once, and not for every weight.
+    size, unbias, shrink, decay, new_mean, new_square, eps = torch.stack(torch.broadcast_tensors(*numbers)).to(weights)
     gradient = -gradient if form.maximize else gradient
     if form.decoupled:
-        weights.mul_((1 - rate * decay).to(weights.dtype))
+        weights.mul_(shrink)
     else:
-        gradient = gradient + decay.to(weights.dtype) * weights
-    mean.add_((gradient - mean) * (1 - first).to(weights.dtype))
-    square.mul_(second.to(weights.dtype)).add_(gradient * gradient * (1 - second).to(weights.dtype))
+        gradient = gradient + decay * weights
+    mean.add_((gradient - mean) * new_mean)
+    square.mul_(1 - new_square).add_(gradient * gradient * new_square)
     if form.amsgrad:
         square = state["max_exp_avg_sq"].copy_(torch.maximum(state["max_exp_avg_sq"], square))
-    weights.sub_(size * mean / (square.sqrt() / root + eps.to(weights.dtype)))
+    weights.sub_(size * mean / (square.sqrt() * unbias + eps))
