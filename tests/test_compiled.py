@@ -79,10 +79,16 @@ def scaled(scale, change=lambda module: None):
     return Model
 
 
-@pytest.mark.parametrize("name", [name for name, kind in zoo.ZOO.items() if kind.why is None])
-def test_the_zoo_is_replayed_or_handed_over_in_one_line(name, replays, lines):
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("MetricAsLoss", "BatchNormConv", "Tied", "RebindsBuffer", "MaskedTransformer", "GroupsAndSchedulers"),
+        *("EditsGradients", "Variational", "Scatters", "CachesMask", "PhysicsInformed", "WatchesGradients"),
+    ],
+)
+def test_modules_as_people_write_them_are_replayed(name, replays, lines):
     compare(zoo.ZOO[name])
-    assert len(handovers(lines)) == 1 or len(replays) >= 8
+    assert len(replays) >= 8 and not handovers(lines)
 
 
 class Counted(Noisy):
@@ -124,6 +130,11 @@ SEARCH = {"lr": LogUniform(5e-3, 5e-2), "weight_decay": LogUniform(1e-2, 1), "sm
 def test_every_step_is_replayed_with_the_vectorized_draws_logs_and_outputs(options, replays, lines):
     compare(Counted, **options)
     assert replays == [*range(5)] * 2 and not handovers(lines)
+
+
+def test_each_chunk_has_its_own_recording(replays):
+    compare(Noisy, swarm={"chunk_size": 2, "search": {"body.3.p": Uniform(0.1, 0.5)}})
+    assert len(replays) == 20
 
 
 def test_inductor_gives_the_same(monkeypatch, replays):
@@ -261,10 +272,12 @@ def test_a_branch_on_values_that_turns_leaves_no_trace_of_its_replay(replays):
 
 
 @pytest.mark.parametrize("kind", [Counted, scaled(FREQUENT_CHANGES["keeps changing"])], ids=["replayed", "handed over"])
-def test_a_resume_is_exact(kind, tmp_path):
+def test_a_resume_is_exact(kind, tmp_path, replays):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6, save_top_k=-1)
     whole = fitted(built(kind), "compiled", callbacks=[saver], enable_checkpointing=True)
+    replays.clear()
     assert_same(fitted(built(kind), "compiled", ckpt_path=tmp_path / "step=6.ckpt")[0], whole[0])
+    assert len(replays) == (4 if kind is Counted else 0), "Inductor would round the two paths differently"
 
 
 def test_a_model_that_must_loop_is_refused():

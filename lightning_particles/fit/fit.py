@@ -257,6 +257,8 @@ class Fit:
                 resume.restore_group(stepper, mirror, self._earlier, resumed)
             if resumed and stepper.group.face.vectorized is False and settings.execution == "auto":
                 stepper.loop("the checkpoint's run did", quietly=self.world.rank > 0)
+            if resumed and earlier and stepper.name in earlier.get("uncompiled", ()):
+                stepper.stop_compiling("the checkpoint's run stopped compiling", quietly=self.world.rank > 0)
             stepper.settle()
             mirror.follow()
         self._fresh = self._on_schedule = bool(resumed and earlier and earlier["fresh"])
@@ -326,6 +328,7 @@ class Fit:
         metrics = {name: each for name, each in lightning.latest_metrics(self.trainer).items() if torch.is_tensor(each)}
         return resume.export(self.islands, self.mirrors, accumulating) | {
             "seed": self.supply.seed,
+            "uncompiled": [each.name for each in self.steppers if each.stopped_compiling],
             "position": asdict(position),
             "fresh": self._fresh and self._on_schedule,
             "fitness_digest": self._fitness_digest,

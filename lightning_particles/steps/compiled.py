@@ -179,7 +179,9 @@ class Compiled(Vectorized):
                 if isinstance(each, tuple) and each[0] in ("batch", "gradient")
             ]
             places = dict(passing)
-            fixed = [None if place in places else self._fixed(each) for place, each in enumerate(recording.sources)]
+            fixed: list[Any] = [
+                None if place in places else self._fixed(each) for place, each in enumerate(recording.sources)
+            ]
             self._bound[id(recording)] = fixed, passing
         fixed, passing = self._bound[id(recording)]
         inputs = fixed.copy()
@@ -243,7 +245,8 @@ class Compiled(Vectorized):
         given |= {id(each) for name, each in self._parameters[0].items() if name in self.leaves}
         tape, guards = Tape(named, noise), Guards(module, given, {"optimizer": optimizer} if self._hooks else {})
         reads = Reads(guards, tape, getattr(inspect.unwrap(module.training_step), "__code__", None))
-        index, training_step = UnreadIndex(), group.training_step
+        index: Any = UnreadIndex()
+        training_step = group.training_step
         unread = (vars(group), "training_step"), lambda row, batch, _: training_step(row, batch, index)
         serial = torch.autograd.set_multithreading_enabled(False)
         metrics, results = MetricCalls(), Template()

@@ -220,6 +220,14 @@ class Stepper:
         while self.together:
             self._fall_back(reason, quietly)
 
+    @property
+    def stopped_compiling(self) -> bool:
+        return self._execution == "compiled" and Compiled not in self._paths
+
+    def stop_compiling(self, reason: str, quietly: bool) -> None:
+        if self._paths[0] is Compiled:
+            self._fall_back(reason, quietly)
+
     def agree_on_path(self) -> None:
         """All ranks take the slowest path that any needs."""
         fewest = -self.world.maximum(-len(self._paths))

@@ -12,7 +12,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from functools import cache, partial
 from itertools import chain
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 from weakref import ProxyTypes, ReferenceType
 
@@ -153,12 +153,12 @@ class Guards:
 
     def _slot(self, path: str, read: Callable[[], Any]) -> None:
         for column, entry in zip(self._slots, (path, read, value := read()), strict=True):
-            column.append(entry)  # type: ignore[attr-defined]
+            column.append(entry)
         self._visit(path, value)
 
     def _size(self, path: str, container: Any) -> None:
         for column, entry in zip(self._sizes, (path, container, len(container)), strict=True):
-            column.append(entry)  # type: ignore[attr-defined]
+            column.append(entry)
 
     def _content(self, path: str, read: Callable[[], Any]) -> None:
         self._contents.append((path, read, read()))
@@ -266,7 +266,7 @@ def _parts(value: Any) -> Iterable[Any]:
         return [value.fget]
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
-    return [value.__self__] if type(value) is type(len) else ()
+    return [value.__self__] if isinstance(value, BuiltinMethodType) else ()
 
 
 def _contents(cell: CellType) -> Any:

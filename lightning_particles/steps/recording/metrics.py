@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -59,6 +60,6 @@ class MetricCalls:
         for path, template in self._updates:
             stacks = template.filled(outputs)
             for row, twin in enumerate(router._twins(path)):
-                args, kwargs = pytorch.tree_map_only(Tensor, lambda stack, row=row: stack[row], stacks)
+                args, kwargs = pytorch.tree_map_only(Tensor, itemgetter(row), stacks)
                 twin.update(*args, **kwargs)
         router.end()
