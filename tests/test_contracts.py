@@ -100,7 +100,8 @@ def test_a_path_gives_the_loops_result_or_hands_over_to_it(path, model, monkeypa
     monkeypatch.setattr(stepper, "ON_REQUEST", {})
     monkeypatch.setattr(path, "step", lambda self, *args: steps.append(len(self.group)) or step(self, *args))
     assert_same(fitted(built(model), "auto", **options), expected, exact=False)
-    assert steps.count(ROWS) == (4 if model is zoo.LateItem else 10)
+    last = 1 if path is stepper.Compiled else 4  # LateItem also reads batch_idx, which a recording cannot follow
+    assert steps.count(ROWS) == (last if model is zoo.LateItem else 10)
 
 
 class Drops(zoo.PlainSGD):

@@ -61,6 +61,7 @@ class Group:
         sick: Turns NaN for a particle whose loss was not finite.
         news: What happened in the particles' turns that the other ranks must hear of.
         shared_gradients: For each parameter that the species shares, the particles' gradients of the last update.
+        kept: What each kind of path keeps from one of its instances to the next.
     """
 
     def __init__(
