@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_particles.runtime.pytorch import is_batched
+from lightning_particles.runtime.pytorch import is_batched, outside_vmap
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.lowerings import lowers
+
+# Up to this many entries of a particle's windows, copying them for a matrix product beats a grouped convolution.
+_FEW_WINDOWS = 24_000
 
 
 def _channels_last(images: Tensor) -> Tensor:
@@ -60,9 +63,34 @@ def _conv1d(
 ) -> Any:
     if not is_batched(weight) or input.dim() != 3:
         return NotImplemented
-    # As an image of height 1, for which there is a layout with the channels last.
     sizes = _planar(stride, 1), _planar(padding, 0), _planar(dilation, 1)
+    if groups == 1 and input.is_cpu and not isinstance(padding, str):
+        result = _as_product(level, input, weight, bias, *(each[1] for each in sizes))
+        if result is not NotImplemented:
+            return result
+    # As an image of height 1, for which there is a layout with the channels last.
     return _conv2d(level, input.unsqueeze(2), weight.unsqueeze(2), bias, *sizes, groups).squeeze(2)
+
+
+def _as_product(
+    level: Level, input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
+) -> Any:
+    """Windows as columns. Examples come last in memory, so that gathering them copies whole rows."""
+    (batch, channels, length), width = input.shape, weight.shape[2]
+    count = (length + 2 * padding - dilation * (width - 1) - 1) // stride + 1
+    if not 0 < channels * width * count * batch <= _FEW_WINDOWS or padding < 0:
+        return NotImplemented
+    points, filters, biases = level.unwrap(input), level.unwrap(weight), level.unwrap_all(bias)
+    with outside_vmap():
+        points = F.pad(points.permute(0, 2, 3, 1), (0, 0, padding, padding)).contiguous()
+        places = torch.arange(width).unsqueeze(1) * dilation + torch.arange(0, count * stride, stride)
+        columns, filters = (
+            points.index_select(2, places.flatten()).view(level.size, -1, count * batch),
+            filters.flatten(2),
+        )
+        result = torch.bmm(filters, columns) if bias is None else torch.baddbmm(biases.unsqueeze(2), filters, columns)
+        result = result.view(level.size, -1, count, batch).permute(0, 3, 1, 2)
+    return level.wrap(result)
 
 
 def _planar(size: Any, height: int) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_particles.runtime.pytorch import outside_vmap, transform_level
 from lightning_particles.vmap import masks
@@ -57,7 +56,8 @@ def _row_by_row(level: Level, like: Tensor, rates: list[float]) -> Tensor:
         return torch.stack(level.draws.each(lambda row: torch.dropout(ones, rates[row], True)))
 
 
-def _keyed(function: Callable[..., Any], place: int, name: str, level: Level, *args: Any, **kwargs: Any) -> Any:
+def keyed(function: Callable[..., Any], place: int, name: str, level: Level, *args: Any, **kwargs: Any) -> Any:
+    """Call a function whose probability of dropping has this place, or this name."""
     rate = args[place] if len(args) > place else kwargs.get(name)
     if isinstance(rate, Tensor) and len(args) > place:
         args = (*args[:place], _SOME_RATE, *args[place + 1 :])
@@ -65,11 +65,6 @@ def _keyed(function: Callable[..., Any], place: int, name: str, level: Level, *a
         kwargs[name] = _SOME_RATE
     with masks.masks_from(AllRows(level, rate if isinstance(rate, Tensor) else None)):
         return function(*args, **kwargs)
-
-
-def _attention(*args: Any, **kwargs: Any) -> Any:
-    with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no batching rules
-        return _keyed(*args, **kwargs)
 
 
 def _sample(dimensions: int, op: Any, random: Any) -> Tensor:
@@ -80,19 +75,4 @@ for _drop, _dimensions in {
     **{F.dropout: 2, F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5},
     **{F.alpha_dropout: 2, F.feature_alpha_dropout: 3},
 }.items():
-    lowers(_drop, sample=partial(_sample, _dimensions))(partial(_keyed, _drop, 1, "p"))
-
-
-def _heads_sample(op: Any, random: Any) -> Tensor:
-    x = random(3, 2, 4)
-    return op(x, x, x, 4, 2, random(12, 4), None, None, None, False, torch.tensor(0.0), random(4, 4), None)[0]
-
-
-def _product_sample(op: Any, random: Any) -> Tensor:
-    return op(random(1, 3, 4), random(1, 5, 4), random(1, 5, 2), dropout_p=torch.tensor(0.0))
-
-
-_heads = partial(_attention, F.multi_head_attention_forward, 10, "dropout_p")
-_product = partial(_attention, masks.scaled_dot_product_attention, 4, "dropout_p")
-lowers(F.multi_head_attention_forward, sample=_heads_sample)(_heads)
-lowers(F.scaled_dot_product_attention, sample=_product_sample)(_product)
+    lowers(_drop, sample=partial(_sample, _dimensions))(partial(keyed, _drop, 1, "p"))

@@ -31,6 +31,12 @@ def _batch_norm(level: Level, input: Tensor, running_mean: Any, running_var: Any
         for each in statistics
     )
     options |= {name: _joined(level, options[name]) for name in ("weight", "bias")}
+    rows = level.unwrap(input)
+    if (by_channel := rows.movedim(1, -1)).is_contiguous():  # as a linear layer leaves it, and its gradient
+        with outside_vmap():
+            result = F.batch_norm(by_channel.view(1, level.size * rows.shape[2], -1), mean, variance, **options)
+            result = result.view(by_channel.shape).movedim(-1, 1)
+        return level.wrap(result)
     joined = fold(level, input)
     with outside_vmap():  # vmap cannot ask whether cuDNN takes the layout
         result = F.batch_norm(joined, mean, variance, **options)

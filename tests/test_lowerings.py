@@ -1,0 +1,58 @@
+"""The options of the lowerings that have several routes, against a loop."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_particles.vmap.call import Host
+
+
+def assert_like_a_loop(function, *shapes):
+    torch.manual_seed(0)
+    stacks = [torch.randn(3, *shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    expected = torch.stack([function(*own) for own in zip(*stacks, strict=True)])
+    found = Host(nn.Module(), 3, list, torch.device("cpu")).call(lambda own: function(*own), stacks, {}, int)[0]
+    torch.testing.assert_close(found, expected)
+    weights = torch.randn_like(expected)
+    gradients = [torch.autograd.grad(each, stacks, weights, materialize_grads=True) for each in (found, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("options", [(1, 0, 1), (2, 2, 1), (3, (1,), 2), (1, "same", 1)])
+@pytest.mark.parametrize("length", [11, 900])
+def test_a_convolution_along_one_axis(options, length):
+    assert_like_a_loop(lambda *own: F.conv1d(*own, *options), (8, 4, length), (5, 4, 3), (5,))
+
+
+@pytest.mark.parametrize(
+    "layer", [(F.linear, (6, 4), (5, 4)), (F.conv1d, (6, 4, 7), (5, 4, 3))], ids=["linear", "conv"]
+)
+def test_batch_norm_after_a_layer(layer):
+    def normalised(x, weight, gain):
+        mean, variance = gain.detach() * 0, gain.detach().exp()
+        return F.batch_norm(layer[0](x, weight), mean, variance, gain, training=True) + (mean * variance).sum()
+
+    assert_like_a_loop(normalised, *layer[1:], (5,))
+
+
+PADDING = torch.tensor([[False, True, False, True], [True] * 4])
+MASKS = {
+    "none": lambda bias: {},
+    "padding": lambda bias: {"key_padding_mask": PADDING},
+    "causal": lambda bias: {"attn_mask": torch.ones(4, 4).triu(1).bool(), "is_causal": True},
+    "both": lambda bias: {"attn_mask": torch.ones(4, 4).triu(1).bool(), "key_padding_mask": PADDING.flip(1)},
+    "learned": lambda bias: {"attn_mask": bias, "key_padding_mask": bias[0, :2]},
+    "with weights": lambda bias: {"need_weights": True},
+}
+
+
+@pytest.mark.parametrize("crosses", [False, True])
+@pytest.mark.parametrize("masks", MASKS)
+def test_attention(masks, crosses):
+    def attend(x, other, inward, bias, outward, mask):
+        key, value = (other, other.cos()) if crosses else (x, x)
+        layer = 6, 3, inward, bias, None, None, False, 0.0, outward, bias[:6]
+        return F.multi_head_attention_forward(x, key, value, *layer, **{"need_weights": False} | MASKS[masks](mask))[0]
+
+    assert_like_a_loop(attend, (4, 2, 6), (4, 2, 6), (18, 6), (18,), (6, 6), (6, 4, 4))
