@@ -1,5 +1,6 @@
 """A recorded step runs none of the model's Python, and must still give what the vectorized step gives."""
 
+import csv
 import itertools
 import os
 import random
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics as tm
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_particles import LogUniform, SwarmModule, Uniform
@@ -24,6 +26,8 @@ from tests.support.basics import Net, Noisy, assert_same, built, loader, particl
 INDUCTOR = program.compiled
 SCALE, TABLE, CALLS = 1.0, {"scales": [1.0]}, []
 SETTINGS, ARRAY, TENSOR = types.SimpleNamespace(scale=1.0), np.ones(1, dtype=np.float32), torch.ones(())
+VIEWED = {}
+VIEW = types.MappingProxyType(VIEWED)
 CONFIG = types.ModuleType("config")
 
 
@@ -166,6 +170,12 @@ def closure():
     return lambda *_: value, change
 
 
+def imported():
+    from tests.support import zoo as again
+
+    return again.scale
+
+
 def level(module):
     return 1.0 + module.current_epoch
 
@@ -190,6 +200,8 @@ RARE_CHANGES = {
     "tensor's list": (lambda *_: TENSOR.tolist(), lambda self: TENSOR.fill_(level(self))),
     "tensor of tensors": (lambda *_: torch.tensor([TENSOR])[0], lambda self: TENSOR.fill_(level(self))),
     "environment": (lambda *_: float(os.environ["SCALE"]), lambda self: os.environ.update(SCALE=str(level(self)))),
+    "view of a dict": (lambda *_: VIEW["scale"], lambda self: VIEWED.update(scale=level(self))),
+    "import": (lambda *_: imported(), lambda self: setattr(zoo, "scale", level(self))),
     "closure": closure(),
     "epoch": (lambda self, _: level(self),),
     "trainer": (lambda self, _: 1 + self.trainer.fit_loop.epoch_progress.current.completed,),
@@ -255,6 +267,17 @@ def test_a_side_effect_happens_once_in_every_step():
     CALLS.clear()
     fitted(built(scaled(note)), "compiled")
     assert len(CALLS) == 10
+
+
+def test_a_direct_call_of_the_logger_is_not_dropped(tmp_path):
+    def note(self, _):
+        self.logger.log_metrics({"noted": 1.0}, step=0)
+        return 1
+
+    logger = CSVLogger(tmp_path)
+    fitted(built(scaled(note)), "compiled", logger=logger)
+    with open(logger.experiment.metrics_file_path) as file:
+        assert sum(bool(row["noted"]) for row in csv.DictReader(file)) == 10
 
 
 def test_a_branch_on_values_that_turns_leaves_no_trace_of_its_replay(replays):

@@ -32,8 +32,9 @@ def update(weights: Tensor, gradient: Tensor, state: Mapping[str, Tensor], setti
     step, mean, square = state["step"].add_(1), state["exp_avg"], state["exp_avg_sq"]
     rate, decay = rate * state.get("factor", 1.0), state.get("decay", decay)
     numbers = rate / (1 - first**step), (1 - second**step).rsqrt(), 1 - rate * decay, decay, 1 - first, 1 - second, eps
+    like: Any = weights if weights.element_size() >= 4 else torch.float32
     # Stacking makes the compiler work these out once, and not for every weight.
-    size, unbias, shrink, decay, new_mean, new_square, eps = torch.stack(torch.broadcast_tensors(*numbers)).to(weights)
+    size, unbias, shrink, decay, new_mean, new_square, eps = torch.stack(torch.broadcast_tensors(*numbers)).to(like)
     gradient = -gradient if form.maximize else gradient
     if form.decoupled:
         weights.mul_(shrink)

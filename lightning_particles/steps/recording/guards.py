@@ -4,6 +4,8 @@ It starts from the module and the globals of the code that runs, and follows eve
 errs toward too much, which only costs another recording.
 """
 
+import dis
+import gc
 import operator
 import sys
 from collections import deque
@@ -12,7 +14,16 @@ from contextlib import suppress
 from enum import Enum, auto
 from functools import cache, partial
 from itertools import chain
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 from weakref import ProxyTypes, ReferenceType
 
@@ -28,6 +39,7 @@ from lightning_particles.steps.snapshot import _state_access as state_access
 
 _ABSENT = object()
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter"})
+_DICT_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _OPTIMIZERS = frozenset({"optimizers", "lr_schedulers", "lr_scheduler_configs"})
 
 
@@ -44,11 +56,11 @@ class Origin(Enum):
 @cache
 def origin(module: str) -> Origin:
     package = module.partition(".")[0]
-    if package in ("torch", "torchmetrics", "numpy", "lightning_utilities", "typing", "abc"):
+    if package in ("torch", "torchmetrics", "numpy", "typing", "abc") and ".tensorboard" not in module:
         return Origin.TORCH
     if package == "lightning_particles" and ".demos" not in module:
         return Origin.OURS
-    if package in ("lightning", "pytorch_lightning", "lightning_fabric"):
+    if package in ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"):
         return Origin.LIGHTNING
     return Origin.STANDARD if package in sys.stdlib_module_names else Origin.USER
 
@@ -85,10 +97,12 @@ class Guards:
             return
         self._codes.add(code)
         names = _names_in(code)
-        if kind is not Origin.LIGHTNING:
-            for key in code.co_names:
-                if key in namespace:
-                    self._watch("", namespace, key)
+        for each in () if kind is Origin.LIGHTNING else dis.get_instructions(code):
+            if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
+                self._watch("", namespace, each.argval)
+            elif each.opname == "IMPORT_NAME":
+                for name in _importable(each.argval, namespace):
+                    self._visit(name, sys.modules.get(name))
         widened = kind is not Origin.LIGHTNING and not self._any_attribute and not _ANY_ATTRIBUTE.isdisjoint(names)
         if widened or not names <= self._names:
             self._names |= names
@@ -252,10 +266,18 @@ def _names_in(code: CodeType) -> set[str]:
     return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
 
 
+def _importable(name: str, namespace: dict[str, Any]) -> list[str]:
+    """The modules that an import of this name can mean, be it absolute or relative."""
+    parts = str(namespace.get("__name__")).split(".")
+    return [name, name.partition(".")[0], *(".".join([*parts[:end], name]).rstrip(".") for end in range(1, len(parts)))]
+
+
 def _parts(value: Any) -> Iterable[Any]:
     """What an object holds for good."""
     if isinstance(value, tuple | frozenset):
         return value
+    if isinstance(value, _DICT_VIEWS):
+        return gc.get_referents(value)
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     if isinstance(value, partial):

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_particles.replica.seat import Seat
 from lightning_particles.steps.recording.guards import Guards, Origin, origin
 from lightning_particles.steps.recording.tape import Tape
 from lightning_particles.vmap.reasons import Refused
 
 # Built-in modules whose functions meet the world outside the process's objects.
-_OUTSIDE = frozenset({"time", "posix", "nt", "io", "_io", "_random", "_socket", "_contextvars", "_warnings", "_queue"})
+_OUTSIDE = frozenset({"time", "posix", "nt", "io", "_io", "_random", "_socket", "_contextvars", "_queue"})
 _OUTSIDE_NAMES = frozenset({"print", "input", "now", "utcnow", "today", "eval", "exec", "globals"})
 _EXPORTS = frozenset({"numpy", "__dlpack__"})
 _PER_STEP = frozenset({"global_step", "total_batch_idx"})
@@ -57,7 +58,7 @@ class Reads:
         kind = Origin.USER if code is self._entry else origin(module)
         called = bool(self._followed) and self._followed[-1]
         if kind is Origin.OURS:
-            return called and code.co_name in ("__getattr__", "__setattr__")  # a seat passes these to the Trainer
+            return called and module == Seat.__module__ and code.co_name != "log"  # it leads on to the Trainer
         if kind is Origin.TORCH:
             self._guards.name_in_torch(code)
         if kind is Origin.TORCH or (kind is not Origin.USER and not called):
@@ -74,7 +75,7 @@ class Reads:
                 self._tape.expect(owner)
             elif name in _EXPORTS or (followed and name == "data_ptr"):
                 self._tape.refuse("takes a tensor out of torch, as .numpy() does", "compute with torch")
-        elif followed:
+        elif followed or (name == "open" and any(self._followed)):
             homes = [owner.__name__] if isinstance(owner, ModuleType) else [c.__module__ for c in type(owner).__mro__]
             if name in _OUTSIDE_NAMES or not _OUTSIDE.isdisjoint(homes):
                 self._tape.refuse(f"calls {name}(), which a recorded step would not repeat", "do that in a hook")
