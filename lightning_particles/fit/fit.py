@@ -135,7 +135,9 @@ class Fit:
 
     def start_epoch(self) -> None:
         self._find_readers()
-        self._hook("on_train_epoch_start")
+        position = self.supply.position
+        if not (position.batch and position.epoch == self.trainer.current_epoch):  # Lightning 2.4 starts it again
+            self._hook("on_train_epoch_start")
 
     def end_epoch(self) -> None:
         trainer, position = self.trainer, self.supply.position

@@ -14,6 +14,7 @@ from lightning_particles.replica.hooks import HYPERPARAMETERS
 from lightning_particles.replica.state import State
 from lightning_particles.replica.table import build_layers
 from lightning_particles.runtime import lightning
+from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.swarm import checkpoint as files
 from lightning_particles.swarm.best import stored_best
@@ -64,6 +65,7 @@ def load_summary(results: Results, state: Mapping[str, Any], by_hand: bool) -> N
         results.parked = results.resume_point = None
 
 
+@paused_collector()
 def save(results: Results, swarm: LightningModule, checkpoint: dict[str, Any]) -> None:
     """All ranks call this."""
     trainer = swarm.trainer
@@ -102,6 +104,7 @@ def save(results: Results, swarm: LightningModule, checkpoint: dict[str, Any]) -
     }
 
 
+@paused_collector()
 def load(results: Results, checkpoint: Mapping[str, Any], supply: Supply | None, by_hand: bool) -> None:
     """With a `supply`, a fit is about to resume."""
     files.check_format(checkpoint)
