@@ -138,6 +138,9 @@ class Compiled(Vectorized):
         if recording.updates and (settings := list(map(adam.settings_of, self._groups))) != self._settings:
             self._table.copy_(torch.tensor(settings, dtype=self._table.dtype), non_blocking=True)
             self._settings = settings
+        if batch_idx % group.trainer.accumulate_grad_batches == 0:
+            for leaf in self.leaves.values():
+                leaf.grad = None  # so that the new ones reuse their memory
         try:
             with torch.no_grad():
                 outputs = recording.run(*inputs)

@@ -129,8 +129,13 @@ class Tape(pytorch.TorchDispatchMode):
             self._kernel(func, args, kwargs, result)
 
     def _kernel(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        node = self._joined_draws(func, args, result) or self._call(func, *args, **kwargs)
         written = tracing.written_arguments(func, args, kwargs)
+        if torch.Tag.pointwise in func.tags and not written and _is_permuted(result) and "memory_format" not in kwargs:
+            node = self._in_memory_order(func, args, kwargs, result)
+        elif func is aten.max_pool2d_with_indices_backward.default and result.is_cpu:
+            node = self._call(torch.ops.lightning_particles.max_pool2d_backward.default, *args)
+        else:
+            node = self._joined_draws(func, args, result) or self._call(func, *args, **kwargs)
         if func is aten.native_batch_norm.default and args[5] and args[3] is not None:
             # Its schema hides that it updates the statistics.
             node.target, written = aten._native_batch_norm_legit.default, args[3:5]
@@ -144,6 +149,20 @@ class Tape(pytorch.TorchDispatchMode):
         for place, each in enumerate(result) if isinstance(result, list | tuple) else ():
             if isinstance(each, Tensor):
                 self._bind(each, self._graph.call_function(operator.getitem, (node, place)))
+
+    def _in_memory_order(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> Node:
+        """Inductor would make the result contiguous as vmap sees it, and so transpose it there and back."""
+        order = sorted(range(result.dim()), key=lambda dim: -result.stride(dim))
+
+        def ordered(tensor: Tensor) -> Node:
+            node = self._node(tensor)
+            for _ in range(result.dim() - tensor.dim() if tensor.dim() else 0):
+                node = self._call(aten.unsqueeze.default, node, 0)
+            return self._call(aten.permute.default, node, order) if tensor.dim() else node
+
+        args, kwargs = pytorch.tree_map_only(Tensor, ordered, (args, kwargs))
+        dense = self._call(aten.contiguous.default, self._call(func, *args, **kwargs))
+        return self._call(aten.permute.default, dense, [order.index(dim) for dim in range(result.dim())])
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         """The numbers are drawn before a replay, and reach the graph as an input."""
@@ -231,6 +250,28 @@ class ValueReads(TorchFunctionMode):
         for tensor in tensors_in(args[0] if name in _READS else lists if name in _READS_LISTS else ()):
             self._tape.expect(tensor)
         return func(*args, **kwargs)
+
+
+def _max_pool2d_backward(
+    gradient: Tensor,
+    input: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    indices: Tensor,
+) -> Tensor:
+    return aten.max_pool2d_with_indices_backward(gradient, input, size, stride, padding, dilation, ceil_mode, indices)
+
+
+# Under another name Inductor leaves this kernel alone. Its own is several times slower on a CPU.
+_opaque = torch.library.custom_op("lightning_particles::max_pool2d_backward", _max_pool2d_backward, mutates_args=())
+_opaque.register_fake(_max_pool2d_backward)
+
+
+def _is_permuted(result: Any) -> bool:
+    return isinstance(result, Tensor) and not result.is_contiguous()
 
 
 def _has_no_fixed_shape(func: Any, args: Any) -> bool:
