@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.reasons import Refused
 
 
 def assert_like_a_loop(function, *shapes):
@@ -56,3 +57,33 @@ def test_attention(masks, crosses):
         return F.multi_head_attention_forward(x, key, value, *layer, **{"need_weights": False} | MASKS[masks](mask))[0]
 
     assert_like_a_loop(attend, (4, 2, 6), (4, 2, 6), (18, 6), (18,), (6, 6), (6, 4, 4))
+
+
+def test_frozen_statistics_on_a_device_are_compared_again_only_after_a_change(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    compared, equal = [], torch.Tensor.equal
+    monkeypatch.setattr(torch.Tensor, "equal", lambda *pair: compared.append(1) or equal(*pair))
+    norm, x = nn.BatchNorm1d(2, eps=1e-12, affine=False).eval(), torch.ones(4, 2)
+    stacks = {name: torch.stack([each] * 3) for name, each in norm.named_buffers()}
+    host = Host(norm, 3, list, torch.device("cpu"))
+
+    def call(function=lambda _: norm(x)[0, 0]):
+        return host.call(function, torch.arange(3.0), {name: each.detach() for name, each in stacks.items()}, int)[0]
+
+    assert call().tolist() == call().tolist() == [1, 1, 1] and len(compared) == 2
+    call(lambda own: norm.running_mean.data.add_(own))
+    assert call().tolist() == [1, 0, -1]
+    stacks["running_mean"].zero_()
+    assert call().tolist() == [1, 1, 1]
+    stacks["running_mean"][1] = 5
+    assert call().tolist() == [1, -4, 1]
+
+
+def test_a_profiler_that_records_shapes_is_refused_before_the_module_is_touched():
+    layer = nn.Linear(2, 2)
+    host, stacks = Host(layer, 3, list, torch.device("cpu")), {"weight": torch.ones(3, 2, 2)}
+    with torch.profiler.profile():
+        assert host.call(layer, torch.ones(3, 1, 2), stacks, int)[0].shape == (3, 1, 2)
+    with torch.profiler.profile(record_shapes=True), pytest.raises(Refused, match="records shapes"):
+        host.call(layer, torch.ones(3, 1, 2), stacks, int)
+    assert layer.weight.data_ptr()

@@ -73,6 +73,35 @@ def vmap_level(size: int) -> Iterator[int]:
         yield level
 
 
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """`torch.compiler.set_stance("force_eager")`, at a small part of its cost."""
+    from torch._dynamo import eval_frame
+
+    earlier, eval_frame._stance = eval_frame._stance, eval_frame.DynamoStance("force_eager")
+    try:
+        yield
+    finally:
+        eval_frame._stance = earlier
+
+
+def profiler_holds_tensors() -> bool:
+    """One that records shapes refers to every argument that it sees, and those can then no longer be swapped."""
+    if not torch.autograd._profiler_enabled():
+        return False
+    (seen := torch.empty(1)).detach()
+    try:
+        swap_tensors(seen, torch.empty(1))
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_recorded() -> bool:
+    """Whether a dispatch mode sees the kernels that run."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_particles.runtime import pytorch
@@ -25,6 +24,7 @@ class Level:
     Attributes:
         made: The tensors that the step was given, none of which may outlive the level.
         after_backward: Whether the stacked parameters hold this step's gradients.
+        agreed: What `agrees` has found for the module's buffers, here or in an earlier call, and at which version.
     """
 
     number: int
@@ -33,6 +33,7 @@ class Level:
     edits: Edits
     made: list[weakref.ref[Tensor]] = field(default_factory=list)
     after_backward: bool = False
+    agreed: dict[str, tuple[int, bool]] = field(default_factory=dict)
 
     def wrap(self, stacked: Tensor, dim: int = 0) -> Tensor:
         tensor = pytorch.add_batch_dim(stacked, dim, self.number)
@@ -46,6 +47,19 @@ class Level:
     def numbers(self, value: Any) -> list[float]:
         """Each row's value of an argument that may be searched."""
         return self.unwrap(value).tolist() if isinstance(value, Tensor) else [value] * self.size
+
+    def agrees(self, tensor: Tensor) -> bool:
+        """Whether all rows hold the same values. A GPU is asked about a buffer once, until something may change it."""
+        rows, name = self.unwrap(tensor), ""
+        if not (rows.is_cpu or pytorch.is_recorded() or self.edits.reached(tensor)):
+            name = self.edits.buffer_name(tensor)
+        version = pytorch.version(pytorch.physical(tensor))
+        if name in self.agreed and self.agreed[name][0] == version:
+            return self.agreed[name][1]
+        agrees = rows[1:].equal(rows[:-1])
+        if name:
+            self.agreed[name] = version, agrees
+        return agrees
 
     def separate(self, tensor: Tensor) -> None:
         """Give each row its own copy of a tensor that was the same for all, as before writing rows' values into it."""
@@ -67,5 +81,5 @@ class Level:
 @contextmanager
 def particle_axis(size: int, draws: KeyedDraws, edits: Edits) -> Iterator[Level]:
     # Compiled code is built for one particle; its eager form is what gets batched.
-    with torch.compiler.set_stance("force_eager"), pytorch.vmap_level(size) as number:
+    with pytorch.uncompiled(), pytorch.vmap_level(size) as number:
         yield Level(number, size, draws, edits)

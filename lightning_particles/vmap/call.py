@@ -39,6 +39,7 @@ class Host:
         self._edits: Edits | None = None
         self._level: Level | None = None
         self.metrics = MetricRouter(module, twins)
+        self._agreed: dict[str, tuple[int, bool]] = {}
         self.keys = RowKeys(size, device)
         self.kept_rows = False
 
@@ -56,9 +57,11 @@ class Host:
 
         All tensors that go in and come out have a leading particle axis. `key_of(row)` keys a row's random draws.
         """
+        if pytorch.profiler_holds_tensors():
+            raise Refused("runs under a profiler that records shapes", "pass record_shapes=False")
         draws, self._edits = KeyedDraws(key_of, self.keys), Edits(self._owned)
         with particle_axis(self._size, draws, self._edits) as level:
-            self._level = level
+            self._level, level.agreed = level, self._agreed
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled()):
                     outcome = self._run(level, function, rows, tensors)
@@ -115,6 +118,8 @@ class Host:
             rebound = {
                 name: table.get(key) for name, (table, key) in slots if table.get(key) is not self._tensors[name]
             }
+            for name in [each for each in self._agreed if each in rebound or level.edits.reached(self._tensors[each])]:
+                del self._agreed[name]
             level.edits.check_reads((result, rebound))
             return level.unwrap_all(result), level.unwrap_all(rebound) if rebound else {}
 

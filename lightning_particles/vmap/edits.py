@@ -70,6 +70,10 @@ class Edits:
         return {storage_of(tensor): (name, is_weight) for name, tensor, is_weight in self._list_owned()}
 
     @cached_property
+    def _buffer_names(self) -> dict[int, str]:
+        return {id(tensor): name for name, tensor, is_weight in self._list_owned() if not is_weight}
+
+    @cached_property
     def _backups(self) -> weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]:
         return weakref.WeakKeyDictionary()
 
@@ -79,6 +83,10 @@ class Edits:
     def reached(self, tensor: Tensor) -> bool:
         """Whether the tensor, or an alias of it, has been edited."""
         return weakref.ref(storage_of(tensor)) in self._edited
+
+    def buffer_name(self, tensor: Tensor) -> str:
+        """Empty unless the tensor is itself one of the module's buffers."""
+        return self._buffer_names.get(id(tensor), "")
 
     def reshaped(self, name: str, source: Tensor, result: Tensor) -> Tensor:
         """Note a call that gives an alias or a copy, depending on the layout."""
@@ -129,6 +137,7 @@ class Edits:
         for tensor in tensors_in(arguments):
             if not self._owned.get(storage := storage_of(tensor), ("", True))[1]:
                 self._back_up(storage)
+                self._edited.add(weakref.ref(storage))
 
     def check_reads(self, arguments: Any, name: str = "") -> None:
         if self.stale and name not in _READ_NO_VALUES and not all(map(self._is_sure, tensors_in(arguments))):

@@ -4,6 +4,7 @@ import weakref
 from functools import lru_cache
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -21,6 +22,11 @@ def _is_special(name: str) -> bool:
     return name in RESHAPES or may_draw(name) or edits_first_argument(name) or keeps_statistics(name)
 
 
+@lru_cache(maxsize=4096)
+def _is_ordinary(func: Any) -> bool:
+    return not (func in REFUSALS or func in LOWERINGS or _is_special(getattr(func, "__name__", "")))
+
+
 class Rerouting(TorchFunctionMode):
     """Being active also turns off attention's fused inference path.
 
@@ -34,22 +40,12 @@ class Rerouting(TorchFunctionMode):
         self.failure: Refused | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        level, name, kwargs = self._level, getattr(func, "__name__", ""), kwargs or {}
+        level = self._level
         try:
-            result = NotImplemented
-            if refusal := REFUSALS.get(func):
-                result = refusal(level, *args, **kwargs)
-            elif kwargs.get("requires_grad"):  # a new tensor by which the step will differentiate
-                new = self._watched(func, name, args, kwargs | {"requires_grad": False})
-                result = REFUSALS[Tensor.requires_grad_](level, new)
-            if result is NotImplemented:
-                if level.edits.stale or _is_special(name) or (kwargs and _edited_by_option(args, kwargs)):
-                    result = self._watched(func, name, args, kwargs)
-                elif kernel := LOWERINGS.get(func):
-                    result = kernel(level, *args, **kwargs)
-                    result = func(*args, **kwargs) if result is NotImplemented else result
-                else:
-                    result = func(*args, **kwargs)
+            if not kwargs and not level.edits.stale and _is_ordinary(func):
+                result = func(*args)
+            else:
+                result = self._rerouted(func, args, kwargs or {})
         except Exception as error:
             self.failure = self.failure or as_refusal(error)
             raise
@@ -59,6 +55,18 @@ class Rerouting(TorchFunctionMode):
             level.made += [weakref.ref(each) for each in result if type(each) is Tensor]
         return result
 
+    def _rerouted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        level, name = self._level, getattr(func, "__name__", "")
+        if refusal := REFUSALS.get(func):
+            if (result := refusal(level, *args, **kwargs)) is not NotImplemented:
+                return result
+        elif kwargs.get("requires_grad"):  # a new tensor by which the step will differentiate
+            new = self._watched(func, name, args, kwargs | {"requires_grad": False})
+            return REFUSALS[Tensor.requires_grad_](level, new)
+        if level.edits.stale or _is_special(name) or (kwargs and _edited_by_option(args, kwargs)):
+            return self._watched(func, name, args, kwargs)
+        return self._run(func, name, args, kwargs)
+
     def _watched(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         edits, arguments = self._level.edits, (args, kwargs)
         edits.check_reads(arguments, name)
@@ -67,7 +75,7 @@ class Rerouting(TorchFunctionMode):
             if not is_batched(target) and (may_draw(name) or any(map(is_batched, tensors_in(arguments)))):
                 self._level.separate(target)
             edits.before(target)
-        if keeps_statistics(name):
+        if keeps_statistics(name) and not (func is F.batch_norm and not kwargs["training"]):
             edits.before_statistics(arguments)
         result = self._run(func, name, args, kwargs)
         if name in RESHAPES and isinstance(first, Tensor):

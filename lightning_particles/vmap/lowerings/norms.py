@@ -20,7 +20,7 @@ def _batch_norm(level: Level, input: Tensor, running_mean: Any, running_var: Any
         if options["training"] or running_mean is None or running_var is None:
             return NotImplemented
         stacks = [level.unwrap(each) for each in statistics]
-        if any(stack.requires_grad or not torch.equal(stack[1:], stack[:-1]) for stack in stacks):
+        if any(stack.requires_grad for stack in stacks) or not all(map(level.agrees, statistics)):
             return NotImplemented
         return F.batch_norm(input, stacks[0][0], stacks[1][0], **options)
     if options["training"] and not all(each is None or is_batched(each) for each in statistics):
