@@ -89,6 +89,13 @@ def test_alpha_dropout_and_attention_give_pytorchs_values():
         torch.testing.assert_close(looped(attend, query)[0], attend(query[0], 0.0))
 
 
+def test_compiled_code_and_transforms_keep_pytorchs_dropout_in_the_loop():
+    compiled = torch.compile(nn.Dropout(), backend="eager", fullgraph=True)
+    assert looped(compiled, torch.ones(2, 50)).unique().tolist() == [0, 2]
+    (inner,) = looped(torch.vmap(F.dropout, randomness="different"), torch.ones(1, 2, 50))
+    assert not torch.equal(*inner)
+
+
 def test_a_checkpointed_block_drops_the_same_units_again():
     def gap(x):
         output = checkpoint(F.dropout, x.requires_grad_(), use_reentrant=False)

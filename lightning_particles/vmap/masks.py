@@ -54,7 +54,12 @@ class OneParticle:
     def noise(self, like: Tensor, rate: float) -> Tensor:
         self.skip()
         word = torch.default_generator.initial_seed() * MIXER | 1
-        return hashed(like, signed(word, 32), signed(word >> 32, 32), rate)
+        factor, flips = signed(word, 32), signed(word >> 32, 32)
+        if not (like.is_cpu and like.dtype == torch.float32):
+            return hashed(like, factor, flips, rate)
+        # The same sums, without the cost of five calls into PyTorch.
+        kept = (_bits()[: like.numel()] ^ np.int32(flips)) * np.int32(factor) >= np.int32(_least(rate))
+        return torch.from_numpy((kept * np.float32(_scale(rate))).reshape(like.shape))
 
 
 def signed(number: int, bits: int) -> int:
@@ -67,17 +72,24 @@ def hashed(like: Tensor, factor: Any, flips: Any, rate: Rate) -> Tensor:
     table = _table(like.device)[: like.numel()].view(like.shape)
     if not like.is_contiguous():
         table = torch.empty_like(like, dtype=table.dtype).copy_(table)
-    # A searched rate is single precision under vmap, so a number is rounded likewise.
+    return (table ^ flips).mul_(factor).ge_(_least(rate)).to(like.dtype).mul_(_scale(rate))
+
+
+def _least(rate: Rate) -> Any:
+    """The smallest hash that is kept. A searched rate is single precision under vmap, so a number is rounded so too."""
     if isinstance(rate, Tensor):
-        least: Any = ((rate.float() * 2**24).int().clamp(max=2**24 - 1) - 2**23) * 256
-    else:
-        least = (min(int(np.float32(rate) * 2**24), 2**24 - 1) - 2**23) * 256
-    return (table ^ flips).mul_(factor).ge_(least).to(like.dtype).mul_(_scale(rate))
+        return ((rate.float() * 2**24).int().clamp(max=2**24 - 1) - 2**23) * 256
+    return (min(int(float(np.float32(rate)) * 2**24), 2**24 - 1) - 2**23) * 256
+
+
+@cache
+def _bits() -> np.ndarray:
+    return np.random.SFC64(0).random_raw(LARGEST // 2).view(np.int32)
 
 
 @cache
 def _table(device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.SFC64(0).random_raw(LARGEST // 2).view(np.int32)).to(device)
+    return torch.from_numpy(_bits()).to(device)
 
 
 def _scale(rate: Rate) -> Any:

@@ -17,7 +17,11 @@ from lightning_particles.vmap.reasons import KEEP_TENSOR, READS_VALUE, Refused
 def _agreed(read: Callable[[Tensor], Any], level: Level, tensor: Tensor) -> Any:
     if not is_batched(tensor):
         return NotImplemented
-    rows = level.unwrap(tensor.bool() if read is Tensor.__bool__ else tensor)
+    rows = level.unwrap(tensor)
+    if read is Tensor.__bool__ and tensor.numel() == 1:
+        if 0 < (count := int(rows.count_nonzero())) < level.size:
+            raise Refused(READS_VALUE, KEEP_TENSOR)
+        return count > 0
     # Real numbers agree only by accident, as on a rank that has one particle.
     if rows.is_floating_point() or rows.is_complex() or not torch.equal(rows[1:], rows[:-1]):
         raise Refused(READS_VALUE, KEEP_TENSOR)
