@@ -1,10 +1,12 @@
 """A hook of every batch runs once for all particles where it can, and gives the loop's result either way."""
 
+import lightning as L
 import pytest
 import torch
 from torch import nn
 
 from lightning_particles import SwarmModule
+from lightning_particles.fit.mirror import Mirror
 from tests.support.basics import Net, assert_same, built, loader, particles, trainer, val_loader
 
 CALLS = []
@@ -49,3 +51,19 @@ def test_it_gives_the_loops_result(kind, batches):
     expected = fitted(kind, "loop", batches)
     assert_same(fitted(kind, "vectorized", batches), expected, exact=False)
     assert kind is not Observes or CALLS == [0, 1, 2, 3] * 2
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_only_a_callback_that_uses_the_model_costs_a_copy_in_each_batch(reads, monkeypatch):
+    class Counts(L.Callback):
+        def on_train_batch_end(self, trainer, pl_module, *_):
+            pl_module.log("step", float(trainer.global_step))
+
+    class Reads(L.Callback):
+        def on_train_batch_end(self, trainer, pl_module, *_):
+            pl_module.log("bias", pl_module.model.head.bias.sum())
+
+    copies, follow = [], Mirror.follow
+    monkeypatch.setattr(Mirror, "follow", lambda *args, **kwargs: copies.append(follow(*args, **kwargs)))
+    trainer(max_epochs=4, callbacks=[Reads() if reads else Counts()]).fit(SwarmModule(built(Net), 2), loader())
+    assert (len(copies) >= 4 * len(loader())) == reads

@@ -162,7 +162,8 @@ def _slots(item: Any) -> Iterator[tuple[Any, Any, Any]]:
     elif isinstance(item, list | tuple | deque):
         yield from ((item, key, value) for key, value in enumerate(islice(item, _WIDTH)))
     elif isinstance(item, MethodType):
-        yield from ((item, name, getattr(item, name)) for name in ("__self__", "__func__"))
+        if getattr(item, "__name__", "") not in ("log", "log_dict"):  # which Lightning gives to every callback
+            yield from ((item, name, getattr(item, name)) for name in ("__self__", "__func__"))
     elif isinstance(item, functools.partial):
         yield from ((None, "functools.partial", value) for value in (item.func, *item.args, *item.keywords.values()))
     elif isinstance(item, GeneratorType):

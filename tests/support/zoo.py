@@ -245,7 +245,7 @@ class MaskedTransformer(PlainSGD):
         self.register_buffer("future", torch.ones(6, 6).triu(1).bool())
 
     def forward(self, x):
-        padding = (x > 1) & (torch.arange(6) > 0)
+        padding = (x > 1) & (torch.arange(6, device=x.device) > 0)
         tokens = self.embed((x + 2).long().clamp(0, 3))
         return self.head(self.encoder(tokens, mask=self.future, src_key_padding_mask=padding, is_causal=True).mean(1))
 
