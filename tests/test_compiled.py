@@ -20,7 +20,7 @@ from lightning_particles import LogUniform, SwarmModule, Uniform
 from lightning_particles.runtime import tracing
 from lightning_particles.steps.compiled import Compiled
 from lightning_particles.steps.recording import program
-from tests.support import zoo
+from tests.support import ranks, zoo
 from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, trainer, val_loader
 
 INDUCTOR = program.compiled
@@ -301,6 +301,19 @@ def test_a_resume_is_exact(kind, tmp_path, replays):
     replays.clear()
     assert_same(fitted(built(kind), "compiled", ckpt_path=tmp_path / "step=6.ckpt")[0], whole[0])
     assert len(replays) == (4 if kind is Counted else 0), "Inductor would round the two paths differently"
+
+
+def on_a_rank():
+    program.compiled = lambda graph, cuda: graph.forward
+    swarm = SwarmModule(built(Counted), 3, execution="compiled", seed=0, every_n_steps=4)
+    ranks.trainer(max_epochs=1).fit(swarm, loader(shuffle=True), val_loader())
+    assert program._PROGRAMS
+    return {index: dict(state) for index, state in particles(swarm).items()}
+
+
+def test_two_ranks_draw_what_one_draws():
+    first, second = ranks.succeeding(2, on_a_rank)
+    assert_same(first | second, on_a_rank(), exact=False)
 
 
 def test_a_model_that_must_loop_is_refused():

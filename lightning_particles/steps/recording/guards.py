@@ -39,7 +39,7 @@ from lightning_particles.steps.snapshot import _state_access as state_access
 
 _ABSENT = object()
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter"})
-_DICT_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_DICT_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _OPTIMIZERS = frozenset({"optimizers", "lr_schedulers", "lr_scheduler_configs"})
 
 
@@ -166,13 +166,17 @@ class Guards:
             self._slot(prefix + key, partial(table.get, key, _ABSENT))
 
     def _slot(self, path: str, read: Callable[[], Any]) -> None:
-        for column, entry in zip(self._slots, (path, read, value := read()), strict=True):
-            column.append(entry)
+        paths, readers, values = self._slots
+        paths.append(path)
+        readers.append(read)
+        values.append(value := read())
         self._visit(path, value)
 
     def _size(self, path: str, container: Any) -> None:
-        for column, entry in zip(self._sizes, (path, container, len(container)), strict=True):
-            column.append(entry)
+        paths, containers, sizes = self._sizes
+        paths.append(path)
+        containers.append(container)
+        sizes.append(len(container))
 
     def _content(self, path: str, read: Callable[[], Any]) -> None:
         self._contents.append((path, read, read()))

@@ -152,7 +152,7 @@ class Tape(pytorch.TorchDispatchMode):
 
     def _in_memory_order(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> Node:
         """Inductor would make the result contiguous as vmap sees it, and so transpose it there and back."""
-        order = sorted(range(result.dim()), key=lambda dim: -result.stride(dim))
+        order = sorted(range(result.dim()), key=lambda dim: -result.stride()[dim])
 
         def ordered(tensor: Tensor) -> Node:
             node = self._node(tensor)
