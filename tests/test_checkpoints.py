@@ -20,8 +20,6 @@ from tests.support.basics import (
     val_loss,
 )
 
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1.ckpt"
-
 
 def new_swarm(model=None, count=2, **options):
     options = {"rule": PSO(social=Schedule(0.3, 0.1, 5)), "search": {"lr": LogUniform(5e-3, 5e-2)}} | options
@@ -51,7 +49,7 @@ def test_load_from_checkpoint_and_load_best_give_the_result(saved):
 
 
 def test_test_and_predict_from_a_checkpoint(saved):
-    (scores,) = trainer().test(new_swarm(), val_loader(), "last.ckpt", verbose=False, weights_only=True)
+    (scores,) = trainer().test(new_swarm(), val_loader(), "last.ckpt", verbose=False)
     predictions = trainer().predict(new_swarm(), val_loader(), ckpt_path="last.ckpt")
     assert scores["test_loss"] == pytest.approx(saved.best_fitness, rel=1e-5)
     assert_same(torch.cat(predictions), saved.best_module()(tensors(20, 1)[0]), exact=False)
@@ -75,15 +73,17 @@ def test_a_checkpoint_between_swarm_steps_holds_the_latest_best():
     )
 
 
-def test_format_1_opens_whole_and_resumes():
-    """The file is what the `saved` fixture wrote when format 1 was released. Never write it again."""
-    stored = torch.load(FORMAT_1, weights_only=True)
-    swarm = SwarmModule.load_from_checkpoint(FORMAT_1, model=Noisy(3))
-    assert stored["swarm"]["format"] == 1 and swarm.local_particles == [0, 1]
-    assert val_loss(load_best(FORMAT_1, Noisy(3)).eval()) == pytest.approx(swarm.best_fitness, rel=1e-5)
+@pytest.mark.parametrize("number", [1, 2])
+def test_every_format_opens_whole_and_resumes(number):
+    """Each file is what the `saved` fixture wrote when its format was released. Never write one again."""
+    path = Path(__file__).parent / "fixtures" / f"format_{number}.ckpt"
+    stored = torch.load(path, weights_only=True)
+    swarm = SwarmModule.load_from_checkpoint(path, model=Noisy(3))
+    assert stored["swarm"]["format"] == number and swarm.local_particles == [0, 1]
+    assert val_loss(load_best(path, Noisy(3)).eval()) == pytest.approx(swarm.best_fitness, rel=1e-5)
     for index, state in stored["swarm"]["population"]["particles"].items():
         assert_same(swarm.particle(index).head.weight.data, state["tensors"]["head.weight"])
-    run = fit(swarm, FORMAT_1, max_steps=8)
+    run = fit(swarm, path, max_steps=8)
     run.save_checkpoint("later.ckpt")
     later = torch.load("later.ckpt", weights_only=True)["swarm"]["population"]
     assert later["particles"][1]["optimizers"][0]["state"][0]["step"] == 8

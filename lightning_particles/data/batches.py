@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_particles.replica import attributes
 from lightning_particles.runtime.trees import fresh, map_tensors, members, zip_trees
-from lightning_particles.vmap.refusals import Tensor
 
 
 @dataclass

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.shard import spread
@@ -16,7 +17,6 @@ from lightning_particles.steps.group import Group
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.path import Outcome, Path
 from lightning_particles.vmap.reasons import NotVectorizable
-from lightning_particles.vmap.refusals import Tensor
 
 
 class Chunked(Path):
