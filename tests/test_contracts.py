@@ -135,7 +135,8 @@ def test_random_layers_draw_what_the_loop_draws_also_with_a_searched_probability
     assert_same(*(fitted(built(Drops), each, search=search) for each in ("vectorized", "loop")), exact=False)
 
 
-def test_a_distribution_still_checks_its_arguments():
+def test_a_distribution_still_checks_its_arguments(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile turns it off for good
     host = Host(nn.Module(), ROWS, lambda path: [], torch.device("cpu"))
     with pytest.raises(NotVectorizable, match="reads a tensor's value"):
         host.call(lambda scale: torch.distributions.Normal(0, scale).mean, torch.tensor([1.0, -1, 1]), {}, int)

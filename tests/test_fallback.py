@@ -10,6 +10,7 @@ import torchmetrics as tm
 from lightning_particles import SwarmModule
 from lightning_particles.population.storage import checksums
 from lightning_particles.vmap.lowerings import LOWERINGS
+from lightning_particles.vmap.mode import _is_ordinary
 from tests.support import late
 from tests.support.basics import Net, assert_same, built, loader, trainer, val_loader
 
@@ -31,6 +32,7 @@ def assert_looped_like_plain_fits(kind):
 
 def test_a_kernel_that_is_silently_wrong_under_vmap_is_looped_over(lines, monkeypatch):
     monkeypatch.setitem(LOWERINGS, torch.tanh, lambda level, input: input.sigmoid())
+    _is_ordinary.cache_clear()
     assert_looped_like_plain_fits(Net)
     assert any("Looping" in line and "did not reproduce" in line for line in lines)
 

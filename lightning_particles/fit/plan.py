@@ -31,6 +31,9 @@ from lightning_particles.steps.stepper import Stepper
 
 # The Python objects of one layer of one particle, measured roughly.
 _LAYER_BYTES = 3000
+# Copies of one particle's weights that a rank holds at its peak whatever the population, from
+# `benchmarks/peak_memory.py`: the face, bests, means and proposals; and the trial step's particles.
+_COMMON_COPIES, _TRIAL_COPIES = 10, 14
 
 
 @paused_collector()
@@ -45,13 +48,14 @@ def steppers(faces: Sequence[Face], settings: Settings, supply: Supply, log: Tra
         module.trainer.optimization = Optimization.of(module) if settings.gradient else Optimization()
         plans.append((face, roles, supply.shards[face.name], SearchSpace(settings.search, module, face.optimization)))
         needed += len(supply.shards[face.name].rows) * _particle_bytes(face, roles, settings)
+        needed += _common_bytes(face, roles, settings)
     total = sum(settings.particles.values())
     sharing = ranks_on_device(supply.trainer)
     if problem := next(filter(None, world.gather_objects(memory.shortage(needed, total, world.device, sharing))), None):
         raise MemoryError(problem)
     if world.rank == 0:
         counts = ", ".join(f"{settings.particles[each.name]} of {type(each.module).__name__}" for each in faces)
-        console.info(f"Population: {counts}; about {memory.format_bytes(needed)} a rank with optimizer and rule state.")
+        console.info(f"Population: {counts}; about {memory.format_bytes(needed)} a rank, without activations.")
     result = []
     for face, roles, shard, space in plans:
         face.enter_fit()
@@ -116,6 +120,11 @@ def _equalise(face: Face, world: World) -> None:
             dense = tensor.detach().contiguous()
             world.share([dense], 0)
             tensor.copy_(dense)
+
+
+def _common_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:
+    own = sum(each.nbytes for name, each in face.module.named_parameters() if roles[name] is Role.OWN)
+    return own * (_COMMON_COPIES + _TRIAL_COPIES * (settings.gradient and settings.execution != "loop"))
 
 
 def _particle_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:

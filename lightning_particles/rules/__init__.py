@@ -1,7 +1,5 @@
 """How a swarm step moves the particles. This subpackage needs PyTorch only."""
 
-from typing import Any
-
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.pbt import PBT
 from lightning_particles.rules.pso import PSO
@@ -11,8 +9,3 @@ from lightning_particles.rules.schedule import Schedule
 from lightning_particles.rules.view import Block, SwarmView
 
 __all__ = ["PBT", "PSO", "Block", "PullToBest", "PullToMean", "Schedule", "SwarmRule", "SwarmView"]
-
-
-# Hydra turns a dataclass in a mapping into a typed config, which cannot hold `float | Schedule`.
-for _rule in SwarmRule.__subclasses__():
-    _rule.__annotations__ = dict.fromkeys(_rule.__annotations__, Any)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_particles.replica.seat import Seat
+from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.steps.recording.guards import Guards, Origin, origin
 from lightning_particles.steps.recording.tape import Tape
 from lightning_particles.vmap.reasons import Refused
@@ -33,13 +34,14 @@ class Reads:
     @contextmanager
     def watching(self) -> Iterator[None]:
         earlier = sys.getprofile()
-        sys.setprofile(self._event)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-            # cProfile's object is no function, and installs itself.
-            sys.setprofile(earlier) if earlier is None or callable(earlier) else earlier.enable()
+        with paused_collector():  # its callbacks and finalizers would count as part of the step
+            sys.setprofile(self._event)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+                # cProfile's object is no function, and installs itself.
+                sys.setprofile(earlier) if earlier is None or callable(earlier) else earlier.enable()
 
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
