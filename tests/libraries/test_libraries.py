@@ -60,7 +60,8 @@ def test_it_fits_with_its_default_callbacks_and_loads_back(recipe, lines):
     assert re.search(rf"{row}\| {recipe.path} \|", (ROOT / "docs/compatibility.md").read_text())
 
 
-def test_hydra_builds_the_swarm_that_python_builds():
+@pytest.mark.parametrize("by_species", [False, True])
+def test_hydra_builds_the_swarm_that_python_builds(by_species):
     def target(name, **arguments):
         return {"_target_": f"lightning_particles.{name}", **arguments}
 
@@ -71,7 +72,8 @@ def test_hydra_builds_the_swarm_that_python_builds():
         "kind": {"_target_": "hydra.utils.get_class", "path": "tests.support.basics.Net"},
     }
     common = {"particles": {"a": 3}, "every_n_steps": 2, "param_config": configs, "seed": 0}
-    ours = instantiate(target("SwarmModule", model={"a": model}, rule={"a": rule}, search=search, **common))
+    rules = {"rule": {"a": rule}, "_convert_": "all"} if by_species else {"rule": rule}
+    ours = instantiate(target("SwarmModule", model={"a": model}, search=search, **rules, **common))
     rule = PSO(Schedule(0.5, 0.1, 2), explore=(0.5, 1.0, 1.0))
     expected = SwarmModule({"a": built(Net)}, rule=rule, search={"lr": instantiate(search["lr"])}, **common)
     for swarm in (ours, expected):
