@@ -5,7 +5,7 @@ import logging
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_particles.particles import internals
+from lightning_particles.runtime.code import names_in
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type, property, types.CodeType, types.EllipsisType}
@@ -122,7 +123,7 @@ class Ownership:
 
     def globals_of(self, function: types.FunctionType) -> dict[str, Any]:
         """The owned modules and tensors that a function names as globals, as one written in a notebook does."""
-        found = {name: function.__globals__.get(name) for name in _names_in(function.__code__)}
+        found = {name: function.__globals__.get(name) for name in sorted(names_in(function.__code__))}
         return {
             name: value
             for name, value in found.items()
@@ -159,13 +160,6 @@ def _is_shared_class(kind: type) -> bool:
             for base in kind.__mro__
         )
     )
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
 
 
 def _contents(item: Any) -> list[Any]:

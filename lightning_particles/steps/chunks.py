@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.shard import spread
-from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.seat import Entry
 from lightning_particles.runtime.trees import map_tensors, zip_trees
 from lightning_particles.steps.alike import check_alike
@@ -78,11 +77,6 @@ class Chunked(Path):
     def _release_parts(self) -> None:
         while self._paths:
             self._paths.pop().release()
-
-    def _share_schedule(self, optimizations: Sequence[Optimization]) -> None:
-        schedule = self.group.optimizations[0].schedule_state()
-        for optimization in optimizations:
-            optimization.load_schedule_state(schedule)
 
 
 def _joined(outcomes: Sequence[Outcome], sizes: Sequence[int]) -> Outcome:

@@ -155,9 +155,7 @@ class Compiled(Vectorized):
         for name, leaf in self.leaves.items():
             leaf.grad = gradients.get(name)
         recording.metrics.replay(self._host.metrics, kept)
-        if not self._stepped:
-            self._stepped = True
-            self._give_gradients(dict.fromkeys(self.leaves))
+        self._note_step()
         if recording.updates:
             self._set_aside_shared_gradients()
         elif update:
@@ -167,11 +165,6 @@ class Compiled(Vectorized):
             for each, value in zip(recording.entries, values, strict=True)
         ]
         return Outcome(Batches(stacked=output), [entries])
-
-    def _set_aside_shared_gradients(self) -> None:
-        for name in self.group.storage.shared:
-            if (gradient := self.leaves[name].grad) is not None:
-                self.group.shared_gradients[name], self.leaves[name].grad = gradient, None
 
     def _inputs(self, recording: Recording, batch: Sequence[Tensor]) -> list[Tensor]:
         """Only the batch and the gradients so far are other tensors in each step."""

@@ -76,7 +76,7 @@ class Group:
         self.face, self.indices, self.seed = face, indices, seed
         self.trainer = trainer = face.module.trainer.real
         self.device = trainer.strategy.root_device
-        self._first_index, self._rehearsal = first_index, (rehearsal := rehearses is not None)
+        self._first_index, self.is_rehearsal = first_index, (rehearsal := rehearses is not None)
         with unseated(prototype := rehearses if rehearsal else face.module):
             self.storage = Storage(prototype, roles, len(indices))
         self.modules: list[Any] = list(self.storage.modules)
@@ -118,10 +118,6 @@ class Group:
         for module in self.modules:
             module.to(device)
         self.storage.collect()
-
-    @property
-    def is_rehearsal(self) -> bool:
-        return self._rehearsal
 
     def read(self, row: int, accumulating: bool = False) -> dict[str, Any]:
         """One whole particle, in which tensors may be views. Call this inside `Stepper.as_particles`."""
@@ -168,10 +164,10 @@ class Group:
         first, shared = index == self._first_index, {name: each.clone() for name, each in self.storage.shared.items()}
         watch = WeightEdits(module, news.maintained.add) if first and watch_weights else nullcontext()
         try:
-            with seat.turn(hook, watch_files=index == self._first_index + 1 and not self._rehearsal), watch:
+            with seat.turn(hook, watch_files=index == self._first_index + 1 and not self.is_rehearsal), watch:
                 yield
         except Exception as error:
-            if self._rehearsal:
+            if self.is_rehearsal:
                 raise
             self.sick[row], news.errors[index] = torch.nan, error
             seat.take_entries()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
+from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.seat import Entry
 from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.steps.group import Group
@@ -74,3 +75,8 @@ class Path:
 
     def release(self) -> None:
         """Hand everything back to the particles. The path is spent afterwards."""
+
+    def _share_schedule(self, optimizations: Sequence[Optimization]) -> None:
+        schedule = self.group.optimizations[0].schedule_state()
+        for optimization in optimizations:
+            optimization.load_schedule_state(schedule)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from lightning_particles.population.storage import named_tensors
-from lightning_particles.replica.attributes import DEPTH, SCALARS, is_record, layers, own_items, same
+from lightning_particles.replica.attributes import DEPTH, SCALARS, is_record, layers, own_items, refill, same
 from lightning_particles.runtime import pytorch
 from lightning_particles.vmap.edits import storage_of
 
@@ -84,13 +84,7 @@ class Snapshot:
         for _, _, write, state in self._generators:
             write(state)
         for _, container, keys, items in self._containers:
-            container.clear()
-            if isinstance(container, dict):
-                container.update(dict(zip(keys, items, strict=True)))
-            elif isinstance(container, set):
-                container.update(items)
-            else:
-                container.extend(items)
+            refill(container, dict(zip(keys, items, strict=True)) if isinstance(container, dict) else items)
         for _, tensor, version, saved in self._tensors:
             if pytorch.version(tensor) != version:
                 tensor.detach().copy_(saved)
@@ -122,7 +116,7 @@ class Snapshot:
             self._tensors.append((path, value, pytorch.version(value), value.detach().clone()))
         elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
             self._arrays.append((path, value, value.copy()))
-        elif access := _state_access(value):
+        elif access := state_access(value):
             self._generators.append((path, *access, access[0]()))
         elif isinstance(value, nn.Module):
             self._watch_layer(f"{path}.", value, depth)
@@ -140,7 +134,7 @@ def _joined(path: str, key: Any) -> str:
     return path if path.endswith("'s hooks") else f"{path}{key}".rstrip(".")
 
 
-def _state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+def state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
     """How to read and write the state of a random generator."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate

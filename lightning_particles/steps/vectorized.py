@@ -77,9 +77,7 @@ class Vectorized(Path):
         with self._rolled_back_on_error():
             output, entries, rebound = self._differentiate(batches, batch_idx, update)
         self._rebind(rebound)
-        if not self._stepped:
-            self._stepped = True
-            self._give_gradients(dict.fromkeys(self.leaves))
+        self._note_step()
         if update:
             self._update()
         return Outcome(Batches(stacked=output), [entries])
@@ -120,9 +118,7 @@ class Vectorized(Path):
     def release(self) -> None:
         self.flush_metrics()
         self._optimizer.give_state()
-        schedule = self.group.optimizations[0].schedule_state()
-        for optimization in self.group.optimizations[1:]:
-            optimization.load_schedule_state(schedule)
+        self._share_schedule(self.group.optimizations[1:])
         if self._stepped:
             self._give_gradients({name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None})
 
@@ -221,10 +217,19 @@ class Vectorized(Path):
         if trainer.gradient_clip_val:
             gradients = [each for name in self._optimized if (each := self.leaves[name].grad) is not None]
             clip_each(gradients, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+        self._set_aside_shared_gradients()
+        self._optimizer.step()
+
+    def _set_aside_shared_gradients(self) -> None:
         for name in self.group.storage.shared:
             if (gradient := self.leaves[name].grad) is not None:
                 self.group.shared_gradients[name], self.leaves[name].grad = gradient, None
-        self._optimizer.step()
+
+    def _note_step(self) -> None:
+        """From the first step on, the gradients are here and not with the particles."""
+        if not self._stepped:
+            self._stepped = True
+            self._give_gradients(dict.fromkeys(self.leaves))
 
     @contextmanager
     def _rolled_back_on_error(self) -> Iterator[None]:

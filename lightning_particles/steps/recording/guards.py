@@ -35,7 +35,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_particles.replica.attributes import SCALARS, own_items, same
 from lightning_particles.replica.seat import Seat
 from lightning_particles.runtime import pytorch
-from lightning_particles.steps.snapshot import _state_access as state_access
+from lightning_particles.steps.snapshot import state_access
 
 _ABSENT = object()
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter"})

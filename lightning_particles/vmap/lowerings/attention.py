@@ -13,6 +13,7 @@ from lightning_particles.vmap import masks
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.lowerings.dropout import keyed
+from lightning_particles.vmap.lowerings.linear import affine
 
 _UNUSUAL = ("use_separate_proj_weight", "need_weights", "static_k", "static_v")
 
@@ -60,7 +61,7 @@ def _heads(level: Level, *args: Any, **options: Any) -> Any:
     weights = level.unwrap(dropped).mT
     with outside_vmap():
         mixed = v @ weights if live is None else (v @ weights) * live
-        result = _affine(out_weight, mixed.permute(0, 2, 3, 1, 4).reshape(size, width, -1), out_bias)
+        result = affine(out_weight, mixed.permute(0, 2, 3, 1, 4).reshape(size, width, -1), out_bias)
         result = result.view(size, -1, batch, length).permute(0, 3, 2, 1)
     return level.wrap(result), None
 
@@ -84,14 +85,10 @@ def _projected(inputs: list[Tensor], weight: Tensor, bias: Tensor | None, heads:
     biases = [None] * len(inputs) if bias is None else bias.chunk(len(inputs), 1)
     for input, own_weight, own_bias in zip(inputs, weight.chunk(len(inputs), 1), biases, strict=True):
         size, length, batch, width = input.shape
-        joined = _affine(own_weight, input.transpose(1, 2).reshape(size, -1, width).mT, own_bias)
+        joined = affine(own_weight, input.transpose(1, 2).reshape(size, -1, width).mT, own_bias)
         parts = joined.view(size, -1, heads, width // heads, batch, length).unbind(1)
         results += [each.permute(0, 3, 1, 2, 4).contiguous() for each in parts]
     return results
-
-
-def _affine(weight: Tensor, columns: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, columns)
 
 
 def _bias(padding: Tensor | None, mask: Tensor | None, scores: Tensor) -> Tensor | None:

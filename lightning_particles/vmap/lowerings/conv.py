@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_particles.runtime.pytorch import is_batched, outside_vmap
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.lowerings import lowers
+from lightning_particles.vmap.lowerings.linear import affine
 
 # Up to this many entries of a particle's windows, copying them for a matrix product beats a grouped convolution.
 _FEW_WINDOWS = 24_000
@@ -88,7 +89,7 @@ def _as_product(
             points.index_select(2, places.flatten()).view(level.size, -1, count * batch),
             filters.flatten(2),
         )
-        result = torch.bmm(filters, columns) if bias is None else torch.baddbmm(biases.unsqueeze(2), filters, columns)
+        result = affine(filters, columns, biases)
         result = result.view(level.size, -1, count, batch).permute(0, 3, 1, 2)
     return level.wrap(result)
 

@@ -21,7 +21,7 @@ def _linear(level: Level, input: Tensor, weight: Tensor, bias: Tensor | None = N
     biases, is_table = None if bias is None else level.unwrap(bias), input.dim() == 2
     if is_batched(input):
         columns = (level.unwrap(input) if is_table else level.unwrap(input).reshape(size, -1, inputs)).mT
-        result = torch.bmm(weights, columns) if biases is None else torch.baddbmm(biases.unsqueeze(2), weights, columns)
+        result = affine(weights, columns, biases)
     else:
         rows, columns = weights.reshape(-1, inputs), (input if is_table else input.reshape(-1, inputs)).mT
         result = torch.mm(rows, columns) if biases is None else torch.addmm(biases.reshape(-1, 1), rows, columns)
@@ -56,3 +56,7 @@ def _argmax(level: Level, input: Tensor, dim: int | None = None, keepdim: bool =
         return NotImplemented
     # `argmax` is slow across the layout that `_linear` leaves. Both give the first of equal maxima.
     return input.max(dim, keepdim).indices
+
+
+def affine(weight: Tensor, columns: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, columns)
