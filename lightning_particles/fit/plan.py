@@ -1,11 +1,11 @@
 """Builds the parts of a fit on this rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch import optim
 
+from lightning_particles.fit.footprint import needed_bytes
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fit.supply import Supply
 from lightning_particles.fitness.batches import FitnessBatch
@@ -13,13 +13,12 @@ from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.fitness.sources import resolve
 from lightning_particles.population import memory
 from lightning_particles.population.keys import derive
-from lightning_particles.population.roles import Role, assign_roles
+from lightning_particles.population.roles import assign_roles
 from lightning_particles.population.start import check_init
 from lightning_particles.population.storage import checksums, named_tensors
 from lightning_particles.population.world import World
 from lightning_particles.replica.face import Face
 from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.rules import PSO
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import rank_zero_warn
@@ -28,12 +27,6 @@ from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.logs import TrainingLog
 from lightning_particles.steps.stepper import Stepper
-
-# The Python objects of one layer of one particle, measured roughly.
-_LAYER_BYTES = 3000
-# Copies of one particle's weights that a rank holds at its peak whatever the population, from
-# `benchmarks/peak_memory.py`: the face, bests, means and proposals; and the trial step's particles.
-_COMMON_COPIES, _TRIAL_COPIES = 10, 14
 
 
 @paused_collector()
@@ -47,8 +40,7 @@ def steppers(faces: Sequence[Face], settings: Settings, supply: Supply, log: Tra
         check_init(settings.init, face.table, module)
         module.trainer.optimization = Optimization.of(module) if settings.gradient else Optimization()
         plans.append((face, roles, supply.shards[face.name], SearchSpace(settings.search, module, face.optimization)))
-        needed += len(supply.shards[face.name].rows) * _particle_bytes(face, roles, settings)
-        needed += _common_bytes(face, roles, settings)
+        needed += needed_bytes(face, roles, settings, len(supply.shards[face.name].rows))
     total = sum(settings.particles.values())
     sharing = ranks_on_device(supply.trainer)
     if problem := next(filter(None, world.gather_objects(memory.shortage(needed, total, world.device, sharing))), None):
@@ -120,29 +112,3 @@ def _equalise(face: Face, world: World) -> None:
             dense = tensor.detach().contiguous()
             world.share([dense], 0)
             tensor.copy_(dense)
-
-
-def _common_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:
-    own = sum(each.nbytes for name, each in face.module.named_parameters() if roles[name] is Role.OWN)
-    return own * (_COMMON_COPIES + _TRIAL_COPIES * (settings.gradient and settings.execution != "loop"))
-
-
-def _particle_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:
-    moments = {
-        id(parameter): 2
-        if isinstance(optimizer, optim.Adam | optim.NAdam | optim.RAdam)
-        else int(bool(group.get("momentum")))
-        for optimizer in face.optimization.optimizers
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-    }
-    keeps_state = isinstance(settings.rule[face.name], PSO)
-    size = _LAYER_BYTES * len(list(face.module.modules())) + sum(each.nbytes for each in face.module.buffers())
-    for (name, parameter), config in zip(face.module.named_parameters(), face.table.configs, strict=True):
-        trained = parameter.requires_grad and id(parameter) in moments
-        if roles[name] is Role.OWN:
-            copies = 1 + (1 + moments[id(parameter)] if trained else 0) + 2 * (keeps_state and config.operational)
-        else:
-            copies = int(trained)  # its gradient
-        size += copies * parameter.nbytes
-    return size
