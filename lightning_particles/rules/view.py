@@ -1,4 +1,4 @@
-"""What a rule sees of one species at a swarm step."""
+"""What a rule sees of one island at a swarm step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -43,7 +43,7 @@ class Block:
 
 @dataclass
 class SwarmView:
-    """One species at one swarm step. Tensors over all particles are on the CPU, and equal on every rank.
+    """One island at one swarm step. Tensors over all particles are on the CPU, and equal on every rank.
 
     Attributes:
         step: How many moves came before this one.
@@ -54,7 +54,9 @@ class SwarmView:
         leader: The best of `best_particle` and the proposals.
         best: The best candidate of the fit so far.
         searched: For each searched name, every particle's value on the range from 0 to 1.
-        memory: Tensors that the rule keeps for the species. Every rank must store the same.
+        memory: Tensors that the rule keeps for the island. Every rank must store the same.
+        peers: The `cost` and `searched` of each island of the species, this one included.
+        settings: The searched name that sets each setting of the optimizer, such as `{"lr": "learning_rate"}`.
     """
 
     step: int
@@ -71,6 +73,8 @@ class SwarmView:
     _mean: Callable[[Tensor], Candidate]
     _replace: Callable[[Tensor], None]
     proposals: list[Candidate] = field(default_factory=list)
+    peers: list[tuple[Tensor, dict[str, Tensor]]] = field(default_factory=list)
+    settings: dict[str, str] = field(default_factory=dict)
 
     @property
     def rows(self) -> slice:
