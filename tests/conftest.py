@@ -1,16 +1,22 @@
+import gc
 import logging
 import os
 import signal
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support.processes import Python
+
 os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection visits all that was imported
 
 
 @pytest.fixture(autouse=True)
@@ -45,11 +51,8 @@ def start():
     """Starts Python with some arguments, and ends all that it left running."""
     started = []
 
-    def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-        started.append(
-            subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, start_new_session=True)
-        )
+    def run(*arguments, **options):
+        started.append(Python(*arguments, **options))
         return started[-1]
 
     yield run

@@ -86,7 +86,7 @@ def test_heads_learn_vectorized_over_the_frozen_backbone(example):
 def test_the_readmes_code_trains_on_two_ranks(start):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     Path("readme.py").write_text(code)
-    assert start("readme.py").wait(200) == 0
+    assert start("readme.py", forks=False).wait(200) == 0
     (path,) = Path("lightning_logs").glob("*/checkpoints/*.ckpt")
     data = DigitsDataModule()
     data.setup("test")

@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 from lightning_particles import SwarmModule
 from lightning_particles.cli import main
 from lightning_particles.cli.errors import UsageError
-from lightning_particles.cli.sweep import command, process, store
+from lightning_particles.cli.sweep import command, store
 from lightning_particles.cli.sweep.keys import with_values
 from lightning_particles.cli.sweep.plan import Plan
 from tests.cli.helpers import ROOT, arguments, assert_same_weights, fit, refusal, trial_thread, wait_for
@@ -29,7 +30,7 @@ ARGS = ["--config", "line.yaml", f"--sweep.dir={FOLDER}"]
 
 @pytest.fixture(autouse=True)
 def _threads(monkeypatch):
-    """A process takes seconds to start, so only the tests that are about processes use them."""
+    """From here a trial's process would take seconds to start. The tests that are about processes use `start`."""
     monkeypatch.setattr(command, "trial_process", trial_thread)
 
 
@@ -157,16 +158,15 @@ def test_a_sweep_with_no_complete_trial_fails(capsys):
 
 
 @pytest.mark.skipif(not Path("/proc").exists(), reason="it watches a process through /proc")
-def test_a_killed_sweep_takes_its_trial_along_and_resumes():
+def test_a_killed_sweep_takes_its_trial_along_and_resumes(start):
     args = ["sweep", *grid("{model.model.trouble: [none, hang, other]}")]
     main([*args, "--sweep.trials=1"])
     first, marker = study().trials[0], Path("pid")
-    environment = os.environ | {"HANG_FILE": str(marker)}
-    with subprocess.Popen([sys.executable, "-m", "lightning_particles", *args], env=environment) as worker:
-        try:
-            wait_for(lambda: worker.poll() is not None or (marker.exists() and marker.read_text()))
-        finally:
-            worker.kill()
+    os.environ["HANG_FILE"] = str(marker)
+    worker = start("-m", "lightning_particles", *args, forks=False)  # this one trial is a new interpreter
+    del os.environ["HANG_FILE"]
+    wait_for(lambda: worker.poll() is not None or (marker.exists() and marker.read_text()))
+    worker.kill()
     status = Path("/proc", marker.read_text(), "status")
 
     def gone():
@@ -182,12 +182,24 @@ def test_a_killed_sweep_takes_its_trial_along_and_resumes():
     assert study().trials[0] == first
 
 
-def test_a_pruned_trial_stops_on_all_ranks_and_the_next_one_runs(monkeypatch):
+@pytest.mark.skipif(not Path("/proc").exists(), reason="only /proc tells a zombie from a running process")
+def test_a_dead_worker_is_taken_over_before_its_parent_has_waited_for_it():
+    FOLDER.mkdir(parents=True)
+    shared = store.Store(Plan([*grid("{model.particles: [2, 3]}"), "--sweep.trials=1"]))
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        shared.claim().set_user_attr("worker", [socket.gethostname(), worker.pid])
+        assert shared.claim() is None
+        worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        assert shared.claim().params == {"model.particles": 2}
+
+
+def test_a_pruned_trial_stops_on_all_ranks_and_the_next_one_runs(start):
     args = ["sweep", *grid("{model.model.offset: [1, 2, 3, 100, 0]}"), "--trainer.callbacks=my_model.Epochs"]
     args += ["--trainer.max_epochs=4", "--trainer.min_epochs=4"]
     main([*args, "--sweep.trials=3"])
-    monkeypatch.setattr(command, "trial_process", process.trial_process)
-    main([*args, "--trainer.strategy=particle_ddp", "--trainer.devices=2"])
+    args += ["--trainer.strategy=particle_ddp", "--trainer.devices=2"]
+    assert start("-m", "lightning_particles", *args).wait(200) == 0
     assert states() == ["COMPLETE", "COMPLETE", "COMPLETE", "PRUNED", "COMPLETE"]
     for trial, epochs in (("trial_003", 3), ("trial_004", 4)):
         started = {path.name for path in (FOLDER / trial).glob("rank*")}

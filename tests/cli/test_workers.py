@@ -42,34 +42,21 @@ def database(server):
     return server + name
 
 
-# A trial's process takes seconds to start, so one of the two sweeps runs its trials inside the workers.
-IN_THREADS = """
-from lightning_particles.cli import main
-from lightning_particles.cli.sweep import command
-from tests.cli.helpers import trial_thread
-command.trial_process = trial_thread
-main()
-"""
-
-
 @pytest.mark.parametrize(
-    ("program", "options", "size"),
-    [
-        (["-m", "lightning_particles"], ["--sweep.sampler=grid", "--sweep.space={model.model.offset: [20, 0]}"], 2),
-        (["-c", IN_THREADS], [RANGE, "--sweep.trials=7"], 7),
-    ],
+    ("options", "size"),
+    [(["--sweep.sampler=grid", "--sweep.space={model.model.offset: [20, 0]}"], 2), ([RANGE, "--sweep.trials=7"], 7)],
     ids=["grid", "tpe"],
 )
-def test_a_killed_workers_trial_is_run_by_the_other_and_counts_once(program, options, size, database, start, capfd):
+def test_a_killed_workers_trial_is_run_by_the_other_and_counts_once(options, size, database, start, capfd):
     args = ["sweep", *ARGS, *options, f"--sweep.storage={database}", "--trainer.callbacks=my_model.Gate"]
     workers = {}
     for name in ("victim", "survivor"):
         os.environ["WORKER"] = name
-        workers[name] = start(*program, *args)
+        workers[name] = start("-m", "lightning_particles", *args)
     wait_for(lambda: all(each.poll() is not None or Path(f"started-{name}").exists() for name, each in workers.items()))
     victim, survivor = workers.values()
     victim.kill()
-    os.waitid(os.P_PID, victim.pid, os.WEXITED | os.WNOWAIT)
+    victim.wait(200)
     Path("go").touch()
     assert survivor.wait(200) == 0
 

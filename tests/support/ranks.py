@@ -1,6 +1,5 @@
 """Run a function in real processes that form a gloo group on loopback."""
 
-import multiprocessing
 import os
 import socket
 import tempfile
@@ -14,10 +13,7 @@ import torch
 
 from lightning_particles import ParticleDDPStrategy
 from tests.support import basics
-
-# Forked from a server that has done the imports, a rank starts in a fraction of a second.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["lightning_particles", "torch._dynamo", "pytest"])
+from tests.support.processes import CONTEXT
 
 
 def free_port():
@@ -40,7 +36,7 @@ def on_ranks(size, function, *args):
     """Each rank's result. One that raised gives its exception."""
     with tempfile.TemporaryDirectory() as folder:
         shared = (size, free_port(), os.getcwd(), folder, function, args)
-        processes = [_CONTEXT.Process(target=_rank, args=(rank, *shared)) for rank in range(size)]
+        processes = [CONTEXT.Process(target=_rank, args=(rank, *shared)) for rank in range(size)]
         deadline = time.monotonic() + 120
         try:
             for process in processes:
