@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 import lightning.pytorch as new
+import numpy as np
 import pytest
 import pytorch_lightning as old
 
 from lightning_particles import ParticleDDPStrategy, SwarmModule, SwarmMonitor, load_best
+from lightning_particles.data.generators import Generators
 from lightning_particles.runtime import lightning
 from tests.callbacks.events import Events
 from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, val_loader
@@ -94,6 +96,16 @@ def test_mixing_them_says_which_import_to_change():
     with pytest.raises(ValueError, match="StochasticWeightAveraging works on a single model"):
         callbacks = [old.callbacks.StochasticWeightAveraging(0.1)]
         old.Trainer(devices=1, callbacks=callbacks, max_epochs=2, **QUIET).fit(SwarmModule(model_of(old)()), loader())
+
+
+@pytest.mark.parametrize("package", [new, old], ids=["new", "old"])
+def test_a_data_sets_generators_do_not_include_those_behind_its_trainer(package):
+    data, callback = package.LightningDataModule(), package.Callback()
+    data.rng, callback.rng = np.random.default_rng(1), np.random.default_rng(2)
+    data.trainer = package.Trainer(devices=1, callbacks=[callback], **QUIET)
+    with Generators(data).keyed(0):
+        assert data.rng.random() != np.random.default_rng(1).random()
+        assert callback.rng.random() == np.random.default_rng(2).random()
 
 
 def test_a_private_name_that_a_newer_lightning_lacks_gets_one_line():
