@@ -64,25 +64,6 @@ def long_tailed_fashion(options: Options) -> Data:
 
 
 @cache
-def digits(options: Options) -> Data:
-    from sklearn.datasets import load_digits
-
-    x, y = map(torch.from_numpy, load_digits(return_X_y=True))
-    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))
-    sizes = (704, 256, 337, 500)
-    return _cut(_standardised(x[order].float(), sizes[0]), y[order].long(), sizes, options)
-
-
-@cache
-def friedman(options: Options) -> Data:
-    from sklearn.datasets import make_friedman1
-
-    sizes = (4000, 1000, 5000, 5000)
-    x, y = (torch.from_numpy(each).float() for each in make_friedman1(sum(sizes), noise=1.0, random_state=0))
-    return _cut(_standardised(x, sizes[0]), _standardised(y[:, None], sizes[0]), sizes, options)
-
-
-@cache
 def diamonds(options: Options) -> Data:
     """The log of the price, standardised. Cut, colour and clarity are one-hot."""
     import pandas

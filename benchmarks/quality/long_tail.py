@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch import seed_everything
 
 from benchmarks.quality.data import long_tailed_fashion
-from benchmarks.quality.models import OffsetClassifier
-from benchmarks.quality.networks import FASHION
-from benchmarks.quality.task import PARTICLES, Options, Outcome, Results, Target, Task, lead
+from benchmarks.quality.models import OffsetClassifier, mlp
+from benchmarks.quality.task import Clock, Options, Outcome, Task
 from benchmarks.quality.training import fit_plain, fit_swarm
 
+PARTICLES, STEPS = 8, 1500
 SELECTION = {"fitness": "val_f1", "mode": "max"}
 OFFSET_BOUNDS = (-3.0, 3.0)
 
@@ -21,26 +21,28 @@ def _model(options: Options, seed: int, log_prior: bool = False) -> OffsetClassi
     counts = long_tailed_fashion(options).train[1].bincount()
     seed_everything(seed, verbose=False)
     offset = -(counts / counts.sum()).log() if log_prior else torch.zeros(len(counts))
-    return OffsetClassifier(FASHION.net(), options.steps(FASHION.steps), offset)
+    return OffsetClassifier(mlp(196, 48, 10), options.steps(STEPS), offset)
 
 
 def plain(options: Options, seed: int, log_prior: bool) -> Outcome:
-    return fit_plain(_model(options, seed, log_prior), long_tailed_fashion(options), **SELECTION)
+    data, model, clock = long_tailed_fashion(options), _model(options, seed, log_prior), Clock()
+    with clock.running():
+        fit_plain(model, data, **SELECTION)
+    return clock.outcome(float(model.f1(*data.held_out)))
 
 
 def swarm(options: Options, seed: int) -> Outcome:
+    data, model, clock = long_tailed_fashion(options), _model(options, seed), Clock()
     configs = {"offset": {"operational": True, "bounds": OFFSET_BOUNDS}}
-    return fit_swarm(_model(options, seed), long_tailed_fashion(options), param_config=configs, **SELECTION)
-
-
-def _targets(results: Results) -> list[Target]:
-    return [lead(results, "swarm", "gradient alone", 3), lead(results, "swarm", "the log-prior correction", 0)]
+    with clock.running():
+        fitted = fit_swarm(model, data, PARTICLES, param_config=configs, **SELECTION)
+    return clock.outcome(float(fitted.best_module().f1(*data.held_out)))
 
 
 TASKS = [
     Task(
         "long-tail",
-        f"{FASHION.description}, trained on classes at 50 to 1, {FASHION.steps} steps, {PARTICLES} particles. "
+        f"Fashion-MNIST with training classes at 50 to 1, MLP 196-48-10, {STEPS} steps, {PARTICLES} particles. "
         "Every method selects by macro-F1 on balanced data.",
         "macro-F1 in %",
         {
@@ -48,7 +50,6 @@ TASKS = [
             "the log-prior correction": partial(plain, log_prior=True),
             "swarm": swarm,
         },
-        _targets,
         needs_fashion=True,
     )
 ]

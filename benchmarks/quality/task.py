@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-
-PARTICLES = 8
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Options:
     def steps(self, full: int) -> int:
         return min(full, 20) if self.quick else full
 
+    def trials(self, full: int) -> int:
+        return min(full, 2) if self.quick else full
+
     def seed_range(self, default: int) -> range:
         """The splits share no seed, since a test function has no other data to hold out."""
         first = 0 if self.split == "test" else 1000
@@ -30,15 +33,47 @@ class Options:
 
 @dataclass(frozen=True)
 class Outcome:
+    """One method on one seed.
+
+    Attributes:
+        cpu_seconds: On one thread, this is what the wall time would be on an idle machine.
+        progress: For a method that can stop early, the CPU seconds and the score at each point where it could.
+    """
+
     score: float
     seconds: float
+    cpu_seconds: float
+    progress: Sequence[Sequence[float]] = ()
+
+
+@dataclass
+class Clock:
+    """Adds up the time spent in its blocks, so that scoring on held-out data is never counted."""
+
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        wall, cpu = time.perf_counter(), time.process_time()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - wall
+            self.cpu_seconds += time.process_time() - cpu
+
+    def __sub__(self, part: Clock) -> Clock:
+        return Clock(self.seconds - part.seconds, self.cpu_seconds - part.cpu_seconds)
+
+    def outcome(self, score: float, progress: Sequence[Sequence[float]] = ()) -> Outcome:
+        return Outcome(score, self.seconds, self.cpu_seconds, progress)
 
 
 @dataclass(frozen=True)
 class Summary:
-    """One method's outcomes over the seeds."""
+    """One row's outcomes over the seeds."""
 
-    outcomes: list[Outcome]
+    outcomes: list[Outcome] = field(default_factory=list)
 
     @property
     def scores(self) -> list[float]:
@@ -61,21 +96,19 @@ class Summary:
     def seconds(self) -> float:
         return statistics.median(each.seconds for each in self.outcomes)
 
-
-@dataclass(frozen=True)
-class Target:
-    claim: str
-    measured: str
-    met: bool
+    @property
+    def cpu_seconds(self) -> float:
+        return statistics.median(each.cpu_seconds for each in self.outcomes)
 
 
-Method = Callable[[Options, int], Outcome]
+Rows = Mapping[str, Outcome]
+Method = Callable[[Options, int], Outcome | Rows]
 Results = Mapping[str, Summary]
 
 
 @dataclass(frozen=True)
 class Task:
-    """Methods are called with the options and a seed, and must be picklable.
+    """Methods are called with the options and a seed, and must be picklable. One may fill several rows of the table.
 
     Attributes:
         by_median: Whether the scores span orders of magnitude, so that the median says more than the mean.
@@ -86,14 +119,7 @@ class Task:
     setting: str
     measure: str
     methods: Mapping[str, Method]
-    targets: Callable[[Results], list[Target]]
     seeds: int = 5
     by_median: bool = False
     needs_fashion: bool = False
     alone: bool = False
-
-
-def lead(results: Results, method: str, control: str, least: float) -> Target:
-    gain = results[method].mean - results[control].mean
-    claim = f"at least {least:+g} over {control}" if least else f"at least as good as {control}"
-    return Target(claim, f"{gain:+.2f}", gain >= least)

@@ -1,22 +1,20 @@
-"""Fits a plain model or a swarm under the same Trainer, and times it."""
+"""Fits a plain model or a swarm under the same Trainer."""
 
 from __future__ import annotations
 
 import logging
 import math
-import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.quality.data import Data, Pair
-from benchmarks.quality.models import Classifier, mlp
-from benchmarks.quality.task import PARTICLES, Outcome
+from benchmarks.quality.models import Learner, error_of, mlp
 from lightning_particles import SwarmModule
 from lightning_particles.fit.settings import DEFAULT_INTERVAL
 
@@ -24,34 +22,45 @@ BATCH_SIZE = 64
 
 
 class ShuffledBatches:
-    """Indexes whole batches, as the swarm does. A DataLoader would slow the controls by fetching sample by sample."""
+    """Indexes whole batches, as the swarm does. A DataLoader, or very short epochs, would slow the controls."""
 
-    def __init__(self, pair: Pair) -> None:
-        self.pair = pair
+    def __init__(self, pair: Pair, size: int, steps: int) -> None:
+        self.pair, self.size, self.steps = pair, size, steps
 
     def __len__(self) -> int:
-        return len(self.pair[0]) // BATCH_SIZE
+        return self.steps
 
     def __iter__(self) -> Iterator[list[Tensor]]:
-        for rows in torch.randperm(len(self.pair[0])).split(BATCH_SIZE)[: len(self)]:
+        count = len(self.pair[0])
+        order = torch.cat([torch.randperm(count) for _ in range(math.ceil(self.steps * self.size / count))])
+        for rows in order.split(self.size)[: self.steps]:
             yield [each.index_select(0, rows) for each in self.pair]
 
 
-class KeepBest(Callback):
-    """Gives a plain model what the swarm has: the best weights that it ever scored, kept without touching the disk."""
+class Best:
+    """The weights with the lowest cost so far, kept without touching the disk."""
+
+    def __init__(self) -> None:
+        self.cost, self.weights = math.inf, {}
+
+    def offer(self, cost: float, module: nn.Module) -> None:
+        if cost < self.cost:
+            self.cost, self.weights = cost, {name: each.clone() for name, each in module.state_dict().items()}
+
+    def restore(self, module: nn.Module) -> nn.Module:
+        module.load_state_dict(self.weights or module.state_dict())
+        return module
+
+
+class KeepBest(Best, Callback):
+    """Gives a plain model what the swarm has: the best weights that it ever scored."""
 
     def __init__(self, monitor: str, mode: str) -> None:
-        self.monitor, self.sign, self.cost = monitor, 1 if mode == "min" else -1, math.inf
-        self.weights: dict[str, Tensor] = {}
+        super().__init__()
+        self.monitor, self.sign = monitor, 1 if mode == "min" else -1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        cost = self.sign * float(trainer.callback_metrics[self.monitor])
-        if cost < self.cost:
-            self.cost, self.weights = cost, {name: each.clone() for name, each in pl_module.state_dict().items()}
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.weights:
-            pl_module.load_state_dict(self.weights)
+        self.offer(self.sign * float(trainer.callback_metrics[self.monitor]), pl_module)
 
 
 def quiet_trainer(steps: int, **options: Any) -> Trainer:
@@ -59,44 +68,47 @@ def quiet_trainer(steps: int, **options: Any) -> Trainer:
     return Trainer(accelerator="cpu", max_steps=steps, num_sanity_val_steps=0, **{"devices": 1, **silent, **options})
 
 
-def select_plain(model: Classifier, data: Data, fitness: str = "val_loss", mode: str = "min") -> float:
+def fit_plain(
+    model: Learner,
+    data: Data,
+    batch_size: int = BATCH_SIZE,
+    callbacks: Sequence[Callback] = (),
+    fitness: str = "val_loss",
+    mode: str = "min",
+) -> float:
     """Train the model, leave it with its best weights, and return their cost on the fitness data."""
-    best = KeepBest(fitness, mode)
-    _validating_trainer(model.steps, callbacks=[best]).fit(model, ShuffledBatches(data.train), _one_batch(data.fitness))
+    best, batches = KeepBest(fitness, mode), ShuffledBatches(data.train, batch_size, model.steps)
+    _validating_trainer(model.steps, callbacks=[best, *callbacks]).fit(model, batches, _one_batch(data.fitness))
+    best.restore(model)
     return best.cost
 
 
-def fit_plain(model: Classifier, data: Data, **selection: str) -> Outcome:
-    start = time.perf_counter()
-    select_plain(model, data, **selection)
-    return reported(model, data, start)
-
-
-def fit_swarm(model: Classifier, data: Data, **options: Any) -> Outcome:
-    start = time.perf_counter()
-    swarm = SwarmModule(model, PARTICLES, **options)
-    loader = DataLoader(TensorDataset(*data.train), BATCH_SIZE, shuffle=True, drop_last=True)
+def fit_swarm(model: Learner, data: Data, particles: int, batch_size: int = BATCH_SIZE, **options: Any) -> SwarmModule:
+    swarm = SwarmModule(model, particles, **options)
+    loader = DataLoader(TensorDataset(*data.train), batch_size, shuffle=True, drop_last=True)
     _validating_trainer(model.steps).fit(swarm, loader, _one_batch(data.fitness))
-    return reported(swarm.best_module(), data, start)
+    return swarm
 
 
 @torch.no_grad()
-def reported(model: Classifier, data: Data, start: float) -> Outcome:
-    seconds = time.perf_counter() - start
-    return Outcome(float(model.eval().score(*data.held_out)), seconds)
+def held_out_error(model: nn.Module, data: Data) -> float:
+    return error_of(model.eval()(data.held_out[0]), data.held_out[1])
 
 
 def prepare_process() -> None:
     """One thread, no chatter, and the lazy imports paid for before any method is timed."""
+    import optuna
+
     torch.set_num_threads(1)
     # Dead units leave denormal moments, which would slow the longest runs most.
     torch.set_flush_denormal(True)
-    for name in ("lightning.pytorch", "lightning.fabric"):
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning_particles"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     pair = torch.randn(BATCH_SIZE, 2), torch.zeros(BATCH_SIZE, dtype=torch.int64)
-    for fit in (fit_plain, fit_swarm):
-        fit(Classifier(mlp(2, 2), steps=2), Data(pair, pair, pair))
+    fit_plain(Learner(mlp(2, 2), steps=2), Data(pair, pair, pair))
+    fit_swarm(Learner(mlp(2, 2), steps=2), Data(pair, pair, pair), 2)
 
 
 def _validating_trainer(steps: int, **options: Any) -> Trainer:

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import astuple
 from datetime import timedelta
 from functools import cache
@@ -17,14 +16,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.quality.landscapes import Landscape, Point, ackley
-from benchmarks.quality.task import Options, Outcome, Results, Target, Task
+from benchmarks.quality.task import Clock, Options, Outcome, Task
 from benchmarks.quality.training import prepare_process, quiet_trainer
 from lightning_particles import PSO, ParticleDDPStrategy, SwarmModule
 
 LANDSCAPE = Landscape(ackley, 2, 32.0)
 PARTICLES, STEPS, SEEDS = 100, 50, 7
 INERTIA, COGNITIVE, SOCIAL = 0.6, 2.5, 0.8
-LARGEST_ERROR = 1.5e-4
 OURS, PEER = "swarm, two ranks", "EvoX, one process"
 
 
@@ -39,14 +37,15 @@ def evox_pso(options: Options, seed: int) -> Outcome:
 
     # Another stream than the optimum's, or the first particle would lie in line with it.
     torch.manual_seed(seed + 2**20)
-    start, wall = time.perf_counter(), torch.full((LANDSCAPE.dimensions,), LANDSCAPE.limit)
+    clock, wall = Clock(), torch.full((LANDSCAPE.dimensions,), LANDSCAPE.limit)
     monitor = workflows.EvalMonitor()
     algorithm = algorithms.PSO(PARTICLES, -wall, wall, w=INERTIA, phi_p=COGNITIVE, phi_g=SOCIAL)
     workflow = workflows.StdWorkflow(algorithm, Shifted(), monitor)
-    workflow.init_step()
-    for _ in range(options.steps(STEPS)):
-        workflow.step()
-    return Outcome(float((monitor.get_best_solution() - optimum).abs().max()), time.perf_counter() - start)
+    with clock.running():
+        workflow.init_step()
+        for _ in range(options.steps(STEPS)):
+            workflow.step()
+    return clock.outcome(float((monitor.get_best_solution() - optimum).abs().max()))
 
 
 def swarm_on_two_ranks(options: Options, seed: int) -> Outcome:
@@ -74,24 +73,17 @@ def _run_rank(path: Path, steps: int, seeds: list[int]) -> None:
     prepare_process()
     outcomes = []
     for seed in seeds:
-        start, optimum = time.perf_counter(), LANDSCAPE.optimum(seed)
+        clock, optimum = Clock(), LANDSCAPE.optimum(seed)
         rule, arguments = PSO.classic(INERTIA, COGNITIVE, SOCIAL), LANDSCAPE.swarm_arguments(seed)
         swarm = SwarmModule(Point(LANDSCAPE, optimum), PARTICLES, rule=rule, gradient=False, **arguments)
         trainer = quiet_trainer(steps, devices=2, strategy=ParticleDDPStrategy(timeout=timedelta(seconds=60)))
-        trainer.fit(swarm)
+        with clock.running():
+            trainer.fit(swarm)
         assert len(swarm.local_particles) == PARTICLES // 2, "the particles are not split over two ranks"
         error = (swarm.best_module().x.detach() - optimum).abs().max()
-        outcomes.append(astuple(Outcome(float(error), time.perf_counter() - start)))
+        outcomes.append(astuple(clock.outcome(float(error))))
     if trainer.is_global_zero:
         path.write_text(json.dumps(outcomes))
-
-
-def _targets(results: Results) -> list[Target]:
-    own, peer = results[OURS].median, results[PEER].median
-    return [
-        Target(f"a median of at most {LARGEST_ERROR:.1e}", f"{own:.1e}", own <= LARGEST_ERROR),
-        Target("a median no higher than EvoX's in this run", f"{own:.1e} against {peer:.1e}", own <= peer),
-    ]
 
 
 TASKS = [
@@ -101,7 +93,6 @@ TASKS = [
         f"{PARTICLES} particles, {STEPS} steps, no gradient.",
         "largest coordinate error",
         {PEER: evox_pso, OURS: swarm_on_two_ranks},
-        _targets,
         seeds=SEEDS,
         by_median=True,
         alone=True,
