@@ -6,7 +6,7 @@ import torch
 
 from lightning_particles.rules import plateau
 from lightning_particles.rules.base import SwarmRule
-from lightning_particles.rules.schedule import Schedule, check_coefficient
+from lightning_particles.rules.schedule import Coefficient, check_coefficient
 from lightning_particles.rules.view import SwarmView
 
 
@@ -20,8 +20,8 @@ class PBT(SwarmRule):
             bounds, the range is the parameter's mean size.
     """
 
-    fraction: float | Schedule = 0.25
-    mutation: float | Schedule = 0.1
+    fraction: Coefficient = 0.25
+    mutation: Coefficient = 0.1
 
     def __post_init__(self) -> None:
         check_coefficient("fraction", self.fraction, 1)

@@ -12,7 +12,7 @@ from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import as_rows
 from lightning_particles.rules import plateau
 from lightning_particles.rules.base import SwarmRule
-from lightning_particles.rules.schedule import Schedule, check_coefficient
+from lightning_particles.rules.schedule import Coefficient, Coefficients, check_coefficient
 from lightning_particles.rules.view import Block, SwarmView
 from lightning_particles.runtime.trees import as_python
 
@@ -44,11 +44,11 @@ class PSO(SwarmRule):
         textbook: Use the plain algorithm, with the first three coefficients, for everything. See `classic`.
     """
 
-    inertia: float | Schedule = 0.3
-    cognitive: float | Schedule = 0.3
-    social: float | Schedule = 0.3
-    momentum: float | Schedule = 0.5
-    explore: tuple[float | Schedule, float | Schedule, float | Schedule] = (0.6, 1.49, 1.49)
+    inertia: Coefficient = 0.3
+    cognitive: Coefficient = 0.3
+    social: Coefficient = 0.3
+    momentum: Coefficient = 0.5
+    explore: Coefficients = (0.6, 1.49, 1.49)
     textbook: bool = False
 
     def __post_init__(self) -> None:
@@ -61,9 +61,7 @@ class PSO(SwarmRule):
             check_coefficient("explore", value)
 
     @classmethod
-    def classic(
-        cls, inertia: float | Schedule = 0.729, cognitive: float | Schedule = 1.49, social: float | Schedule = 1.49
-    ) -> PSO:
+    def classic(cls, inertia: Coefficient = 0.729, cognitive: Coefficient = 1.49, social: Coefficient = 1.49) -> PSO:
         """Textbook global-best PSO, with a draw for each coordinate. It is for rugged losses, not for networks."""
         return cls(inertia, cognitive, social, textbook=True)
 
@@ -158,7 +156,7 @@ def _fly(
     swarm: SwarmView,
     block: Block,
     improved: Tensor,
-    coefficients: tuple[float | Schedule, ...],
+    coefficients: tuple[Coefficient, ...],
     target: Tensor,
     drift: tuple[Tensor, Tensor] | None = None,
 ) -> None:

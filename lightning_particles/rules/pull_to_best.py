@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lightning_particles.rules import plateau
 from lightning_particles.rules.base import SwarmRule
-from lightning_particles.rules.schedule import Schedule, check_coefficient
+from lightning_particles.rules.schedule import Coefficient, check_coefficient
 from lightning_particles.rules.view import SwarmView
 
 
@@ -12,7 +12,7 @@ from lightning_particles.rules.view import SwarmView
 class PullToBest(SwarmRule):
     """Each particle covers `strength` of its distance to the best particle."""
 
-    strength: float | Schedule = 0.5
+    strength: Coefficient = 0.5
 
     def __post_init__(self) -> None:
         check_coefficient("strength", self.strength, 1)

@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NewType
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,21 @@ class Schedule:
 
     def at(self, step: int) -> float:
         return self.start + (self.end - self.start) * min(1.0, step / self.steps)
+
+
+if TYPE_CHECKING:
+    Coefficient = float | Schedule
+    Coefficients = tuple[Coefficient, Coefficient, Coefficient]
+else:
+
+    class _Opaque(NewType):
+        """Hides a union from Hydra's OmegaConf, which refuses it in a dataclass. jsonargparse looks through it."""
+
+        def __subclasscheck__(self, kind: type) -> bool:
+            return issubclass(kind, self.__supertype__)
+
+    Coefficient = _Opaque("float | Schedule", float | Schedule)
+    Coefficients = _Opaque("three of float | Schedule", tuple[Coefficient, Coefficient, Coefficient])
 
 
 def check_coefficient(name: str, value: Any, high: float = math.inf) -> None:

@@ -72,7 +72,7 @@ def test_hydra_builds_the_swarm_that_python_builds(by_species):
         "kind": {"_target_": "hydra.utils.get_class", "path": "tests.support.basics.Net"},
     }
     common = {"particles": {"a": 3}, "every_n_steps": 2, "param_config": configs, "seed": 0}
-    rules = {"rule": {"a": rule}, "_convert_": "all"} if by_species else {"rule": rule}
+    rules = {"rule": {"a": rule} if by_species else rule}
     ours = instantiate(target("SwarmModule", model={"a": model}, search=search, **rules, **common))
     rule = PSO(Schedule(0.5, 0.1, 2), explore=(0.5, 1.0, 1.0))
     expected = SwarmModule({"a": built(Net)}, rule=rule, search={"lr": instantiate(search["lr"])}, **common)
