@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import lightning as L
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -48,7 +49,9 @@ def swarm_fit(
         seed=0,
         **(_GRADIENT_STEPS_ONLY | settings),
     )
-    make_trainer(device, [clock, *callbacks], **(trainer_options or {})).fit(swarm, loader)
+    # The first epoch of a long fit. One that is to last only a few steps would not bother to record them.
+    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    make_trainer(device, [clock, stop, *callbacks], max_epochs=1000, **(trainer_options or {})).fit(swarm, loader)
     check_path(swarm, workload.vectorized)
     return clock.timing(flat_weights(map(swarm.particle, swarm.local_particles)))
 

@@ -58,7 +58,7 @@ class Timing:
 
 
 def batches_for(steps: int) -> int:
-    """One batch more than is timed: its start stops the clock, so all work between batches counts."""
+    """One batch more than is timed, so that the end of the epoch does not count."""
     return WARM_UP_STEPS + steps + 1
 
 
@@ -72,10 +72,8 @@ class Clock(L.Callback):
         if step in (1, WARM_UP_STEPS, WARM_UP_STEPS + self._steps):
             self._marks.append(now(self._device))
 
-    def on_train_batch_start(
-        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        self.tick(batch_idx)
+    def on_train_batch_end(self, trainer: L.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self.tick(batch_idx + 1)
 
     def timing(self, weights: Tensor | None = None) -> Timing:
         created, first, start, stop = self._marks

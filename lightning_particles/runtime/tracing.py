@@ -21,6 +21,24 @@ def missing_compiler(device: torch.device) -> str | None:
     return "Triton (pip install triton)" if device.type == "cuda" and not has_triton() else None
 
 
+def settings() -> str:
+    """Those of the process that decide which kernels a call runs."""
+    choices = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled(), torch._C._get_deterministic_algorithms()
+    return f"{torch.get_default_dtype()} {choices}"
+
+
+def is_observed() -> bool:
+    """Whether a mode, a hook on all modules or anomaly detection expects to see the calls of a step."""
+    modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
+    return bool(modes or torch.nn.modules.module._has_any_global_hook() or torch.is_anomaly_enabled())
+
+
+def is_operator(function: Any) -> bool:
+    """Whether a built-in function only runs kernels."""
+    tables = "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"
+    return function.__module__ in tables or function.__qualname__.startswith("_VariableFunctionsClass.")
+
+
 def traced(function: Callable[..., Any], inputs: Sequence[Tensor]) -> GraphModule:
     """The operators that the function would run. The inputs stay as they are."""
     return make_fx(function, tracing_mode="fake")(*inputs)
@@ -45,4 +63,11 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return [given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write]
 
 
+TENSOR_BASE = torch._C.TensorBase
+# The modules of torch whose Python functions depend on their arguments alone.
+PURE_MODULES = (
+    *("torch.nn.", "torch.distributions.", "torch.amp.", "torchmetrics.", "torch.functional", "torch.overrides"),
+    *("torch._tensor", "torch._VF", "torch._jit_internal", "torch._dynamo.eval_frame", "torch.utils._contextlib"),
+    *("torch.autograd.grad_mode", "torch.autograd.function", "typing", "abc"),
+)
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default

@@ -27,14 +27,19 @@ from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.news import Faults, share_edits
 from lightning_particles.steps.path import Outcome, Path
 from lightning_particles.steps.probe import probe, step_reads
+from lightning_particles.steps.replayed import Replayed
 from lightning_particles.steps.shared import shared_optimizer, step_shared
 from lightning_particles.steps.vectorized import Vectorized
 from lightning_particles.vmap.reasons import NotVectorizable
 
 # The fastest first. A group that one cannot follow goes on to the next, and the last follows anything.
-PATHS: tuple[type[Path], ...] = (Compiled, Vectorized, Loop)
-# The paths that only their own `execution` takes.
-ON_REQUEST: dict[type[Path], str] = {Compiled: "compiled"}
+PATHS: tuple[type[Path], ...] = (Compiled, Replayed, Vectorized, Loop)
+# The paths that only some values of `execution` take.
+ON_REQUEST: dict[type[Path], set[str]] = {
+    Compiled: {"compiled"},
+    Replayed: {"auto"},
+    Vectorized: {"compiled", "vectorized"},
+}
 
 
 class Stepper:
@@ -63,7 +68,7 @@ class Stepper:
         self.name, self.shown = group.face.name, group.face.optimization
         self.shared_optimizer = shared_optimizer(group)
         self._log, self._execution, self._probed = log, execution, False
-        self._paths = [path for path in PATHS if ON_REQUEST.get(path, execution) == execution]
+        self._paths = [path for path in PATHS if execution in ON_REQUEST.get(path, {execution})]
         if execution == "compiled" and (missing := missing_compiler(group.device)):
             raise RuntimeError(f"execution='compiled' needs {missing}; or use execution='auto'.")
         self._path: Path | None = None

@@ -50,6 +50,17 @@ class Host:
             prefix, dot, key = path.rpartition(".")
             self._tuned.append(((holders[prefix + dot], key), torch.tensor(column, device=self._device)))
 
+    def inputs(self) -> dict[Any, Tensor]:
+        """The tensors of its own that a call reads, by names under which a recording finds them again."""
+        return {("keys",): self.keys.tensor} | {("searched", place): each[1] for place, each in enumerate(self._tuned)}
+
+    def searched_slots(self) -> list[Slot]:
+        return [slot for slot, _ in self._tuned]
+
+    def forget_agreement(self) -> None:
+        """Buffers were edited outside a call."""
+        self._agreed.clear()
+
     def call(
         self, function: Callable[[Any], Any], rows: Any, tensors: Mapping[str, Tensor], key_of: Callable[[int], int]
     ) -> tuple[Any, dict[str, Tensor | None]]:

@@ -37,7 +37,7 @@ class RowKeys:
 
     def load(self, key_of: Callable[[int], int]) -> Tensor:
         if (keys := [key_of(row) for row in range(len(self.tensor))]) != self._loaded:
-            self.tensor.copy_(torch.from_numpy(np.array(keys, dtype=np.int64)), non_blocking=True)
+            self.tensor.copy_(torch.from_numpy(np.array(keys, dtype=np.int64)), non_blocking=self.tensor.is_cuda)
             self._loaded = keys
         return self.tensor
 

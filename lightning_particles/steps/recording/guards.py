@@ -8,11 +8,11 @@ import dis
 import gc
 import operator
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum, auto
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import chain
 from types import (
     BuiltinMethodType,
@@ -23,6 +23,7 @@ from types import (
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 from weakref import ProxyTypes, ReferenceType
@@ -34,7 +35,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_particles.replica.attributes import SCALARS, own_items, same
 from lightning_particles.replica.seat import Seat
-from lightning_particles.runtime import pytorch
+from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.steps.snapshot import state_access
 
 _ABSENT = object()
@@ -83,11 +84,17 @@ class Guards:
         self._holders: list[tuple[str, Any, Mapping[str, Any]]] = []
         self._functions: dict[CodeType, list[tuple[str, FunctionType]]] = {}
         self._watched: set[tuple[int, str]] = set()
+        self._patchable: set[tuple[int, str]] = set()
         # Each guard has a path, a way to read it, and what that gave.
         self._slots: tuple[list[str], list[Callable[[], Any]], list[Any]] = [], [], []
         self._sizes: tuple[list[str], list[Any], list[int]] = [], [], []
         self._items: tuple[list[str], list[Iterable[Any]], list[Any]] = [], [], []
         self._contents: list[tuple[str, Callable[[], Any], Any]] = []
+        self._content("a setting of torch", tracing.settings)
+        self._seen[id(Tensor)] = Tensor
+        for key in vars(Tensor):  # all of them now, since a metric's stand-ins come and go during a step
+            self._watch("Tensor.", vars(Tensor), key, follow=False)
+        self._size("Tensor", vars(Tensor))
         for path, root in {"self": module, **others}.items():
             self._visit(path, root)
 
@@ -97,11 +104,11 @@ class Guards:
             return
         self._codes.add(code)
         names = _names_in(code)
-        for each in () if kind is Origin.LIGHTNING else dis.get_instructions(code):
-            if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
-                self._watch("", namespace, each.argval)
-            elif each.opname == "IMPORT_NAME":
-                for name in _importable(each.argval, namespace):
+        for operation, argument, *_ in () if kind is Origin.LIGHTNING else lookups(code):
+            if operation.endswith("GLOBAL"):
+                self._watch("", namespace, argument)
+            elif operation == "IMPORT_NAME":
+                for name in _importable(argument, namespace):
                     self._visit(name, sys.modules.get(name))
         widened = kind is not Origin.LIGHTNING and not self._any_attribute and not _ANY_ATTRIBUTE.isdisjoint(names)
         if widened or not names <= self._names:
@@ -119,6 +126,23 @@ class Guards:
                 self._revisit()
             for path, function in self._functions.pop(code, ()):
                 self._visit_closure(path, function)
+
+    def call_into_torch(self, module: str) -> None:
+        """The user's code calls a Python function of that module."""
+
+    def name_globals_in_torch(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """For a layer or function that the user's code calls: a patch to what it calls in turn counts as a change."""
+        for operation, *chain_of_names in lookups(code):
+            table = namespace
+            for key in chain_of_names if operation == "LOAD_GLOBAL" else ():
+                if (value := table.get(key)) is not None and (id(table), key) not in self._patchable:
+                    self._patchable.add((id(table), key))
+                    self._slot(key, partial(table.get, key), follow=isinstance(value, FunctionType))
+                    if isinstance(value, dict):
+                        self._size(key, value)
+                if not isinstance(value, ModuleType):
+                    break
+                table = vars(value)
 
     def changed(self) -> str | None:
         """The path of something that is no longer as it was."""
@@ -151,26 +175,32 @@ class Guards:
             kind = origin((owner if isinstance(owner, type) else type(owner)).__module__)
             if kind is Origin.TORCH or isinstance(owner, nn.Module | type):
                 keys |= self._torch_names.intersection(table)
+            if isinstance(owner, type):  # no code names the methods behind operators
+                keys |= {key for key, value in table.items() if key[:2] == "__" and isinstance(value, FunctionType)}
+            if type(owner) is SimpleNamespace:
+                keys |= table.keys()
             if self._any_attribute and kind in (Origin.USER, Origin.STANDARD, Origin.TORCH):
                 keys |= {key for key, _ in own_items(dict(table)) if not key.startswith("__")}
         if isinstance(owner, Seat):
             keys = {"real", *(["optimization"] if self._names & _OPTIMIZERS else [])}
             self._names |= {"optimizers", "schedulers"} if len(keys) > 1 else set()
         for key in sorted(keys):
-            self._watch(f"{path}.", table, key)
+            is_kernel = isinstance(owner, type) and isinstance(table.get(key), BuiltinMethodType)
+            self._watch(f"{path}.", table, key, follow=not (is_kernel and origin(owner.__module__) is Origin.TORCH))
 
-    def _watch(self, prefix: str, table: Mapping[str, Any], key: str) -> None:
+    def _watch(self, prefix: str, table: Mapping[str, Any], key: str, follow: bool = True) -> None:
         place = id(table), key
         if place not in self._watched and place not in self._inputs:
             self._watched.add(place)
-            self._slot(prefix + key, partial(table.get, key, _ABSENT))
+            self._slot(prefix + key, partial(table.get, key, _ABSENT), follow)
 
-    def _slot(self, path: str, read: Callable[[], Any]) -> None:
+    def _slot(self, path: str, read: Callable[[], Any], follow: bool = True) -> None:
         paths, readers, values = self._slots
         paths.append(path)
         readers.append(read)
         values.append(value := read())
-        self._visit(path, value)
+        if follow:
+            self._visit(path, value)
 
     def _size(self, path: str, container: Any) -> None:
         paths, containers, sizes = self._sizes
@@ -201,8 +231,11 @@ class Guards:
     def _visit_namespace(self, path: str, value: ModuleType | type) -> None:
         for each in value.__mro__ if isinstance(value, type) else [value]:
             home = str(each.__module__ if isinstance(each, type) else each.__name__)
-            if origin(home) is Origin.USER or (origin(home) is Origin.STANDARD and isinstance(each, ModuleType)):
-                self._hold(each.__name__, each, vars(each), grows=isinstance(each, type))
+            kind, is_class = origin(home), isinstance(each, type)
+            patchable = kind in (Origin.USER, Origin.TORCH) or (kind is Origin.STANDARD and not is_class)
+            if patchable and (each is value or id(each) not in self._seen):
+                self._seen[id(each)] = each
+                self._hold(each.__name__, each, vars(each), grows=is_class)
 
     def _visit_instance(self, path: str, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -213,7 +246,8 @@ class Guards:
             for key in value:
                 self._watch(f"{path}.", value, key)
         elif isinstance(value, dict):
-            self._visit_items(path, dict.keys(value), dict.values(value))
+            kind: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+            self._visit_items(path, kind.keys(value), kind.values(value))
         elif isinstance(value, list | set | deque):
             self._visit_items(path, value)
         elif isinstance(value, np.ndarray):
@@ -270,6 +304,19 @@ def _names_in(code: CodeType) -> set[str]:
     return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
 
 
+@lru_cache(maxsize=4096)
+def lookups(code: CodeType) -> list[list[Any]]:
+    """Each use of a global, import or class pattern: the operation, the name, and the attributes then taken from it."""
+    found: list[list[Any]] = []
+    continues = False
+    for each in dis.get_instructions(code):
+        if continues and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[-1].append(each.argval)
+        elif continues := each.opname.endswith("_GLOBAL") or each.opname in ("IMPORT_NAME", "MATCH_CLASS"):
+            found.append([each.opname, each.argval])
+    return found
+
+
 def _importable(name: str, namespace: dict[str, Any]) -> list[str]:
     """The modules that an import of this name can mean, be it absolute or relative."""
     parts = str(namespace.get("__name__")).split(".")
@@ -306,7 +353,8 @@ def _layout(tensor: Tensor) -> Any:
     """A replay reads the tensor's values as they are then, but from the same memory."""
     with pytorch.without_function_modes():
         dense = tensor.layout is torch.strided and not pytorch.is_batched(tensor)
-        return f"{tensor.data_ptr() if dense else None} {tensor.shape} {tensor.requires_grad}"
+        place = (tensor.data_ptr(), tensor.stride()) if dense else None
+        return f"{place} {tensor.shape} {tensor.dtype} {tensor.requires_grad}"
 
 
 def _alike(now: Any, then: Any) -> bool:

@@ -1,6 +1,5 @@
 """What a recorded step does to torchmetrics objects."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from operator import itemgetter
@@ -11,7 +10,7 @@ from torch import Tensor
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch
 from lightning_particles.steps.recording.forms import Template
-from lightning_particles.steps.recording.tape import Tape
+from lightning_particles.steps.recording.tape import Tape, unprofiled
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.metrics import MetricRouter
 
@@ -36,15 +35,14 @@ class MetricCalls:
             self._updates.append((path, template := Template()))
             self._arguments += [each.detach().clone() for each in template.take(level.unwrap_all((args, kwargs)), tape)]
             # The metric's own code runs in each replay too, so it needs no guards. The sums so far keep waiting.
-            profiler = sys.getprofile()
-            sys.setprofile(None)
-            try:
-                with tape.paused(), placed([((vars(router), "_pending"), {})] if not tape.objection else []):
-                    return one_by_one(level, path, method, args, kwargs)
-            finally:
-                sys.setprofile(profiler)
+            with unprofiled(), tape.paused(), placed([((vars(router), "_pending"), {})] if not tape.objection else []):
+                return one_by_one(level, path, method, args, kwargs)
 
         return placed([((vars(router), "_one_by_one"), noted)])
+
+    @property
+    def all_batched(self) -> bool:
+        return not self._updates
 
     def outputs(self, router: MetricRouter) -> list[Tensor]:
         """After the step, the tensors that `replay` needs."""

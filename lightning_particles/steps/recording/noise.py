@@ -23,7 +23,7 @@ class Noise:
     """
 
     def __init__(self, keys: Sequence[int], device: torch.device) -> None:
-        self._rows, self._device = {key: row for row, key in enumerate(keys)}, device
+        self._rows, self.device = {key: row for row, key in enumerate(keys)}, device
         self._draws: dict[int, list[Callable[[], object]]] = {}
         self._tables: dict[tuple[Any, ...], Tensor] = {}
         self._counts: Counter[int] = Counter()
@@ -54,7 +54,7 @@ class Noise:
 
     def draw(self, key_of: Callable[[int], int]) -> None:
         for row, draws in self._draws.items():
-            seed_torch(key_of(row), self._device)
+            seed_torch(key_of(row), self.device)
             for draw in draws:
                 draw()
 

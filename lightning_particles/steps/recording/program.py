@@ -60,11 +60,11 @@ def signature(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor]) -> str:
 
 
 def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: bool) -> Program:
-    """It returns the graph's outputs. A `checked` one adds whether its checks held; if not, it has edited nothing."""
+    """It returns the graph's outputs. If it is `checked` and the last of those is false, it has edited nothing."""
 
     def whole(*given: Tensor) -> list[Tensor]:
         earlier = {place: given[place].clone() for place in (plan.edited() if checked else ())}
-        results, checks = graph(*given[: plan.recorded])
+        results = graph(*given[: plan.recorded])
         # No output may be an input, which a later step edits. The compiler drops the copies that are not needed.
         outputs = [each.clone() for each in results]
         for target, source in plan.copies:
@@ -74,12 +74,9 @@ def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: b
         for each in plan.updates:
             state = {key: given[place] for key, place in each.state.items()}
             adam.update(given[each.weights], outputs[each.gradient], state, given[each.settings][each.group], each.form)
-        if not checked:
-            return outputs
-        holds = torch.stack([each.to(given[0].device) for each in checks]).all()
         for place, value in earlier.items():
-            given[place].copy_(torch.where(holds, given[place], value))
-        return [*outputs, holds]
+            given[place].copy_(torch.where(outputs[-1], given[place], value))
+        return outputs
 
     key = signature(graph, plan, inputs)
     if key not in _PROGRAMS:
@@ -94,3 +91,7 @@ def compiled(graph: GraphModule, cuda: bool) -> Program:
     # The guards of the recording already fix every shape.
     options: dict[str, Any] = {"triton.cudagraphs": cuda, "size_asserts": False}
     return torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
+
+
+def failure(error: Exception) -> str:
+    return f"compiling or running it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -1,6 +1,7 @@
 """Write down the kernels that a piece of code runs, below vmap and autograd, as a graph."""
 
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,12 +20,21 @@ from lightning_particles.vmap.reasons import Refused
 aten = torch.ops.aten
 _BLANKS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 _SAME_MEMORY = (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.as_strided_, aten.detach_)
+# Their schemas hide that they update the statistics.
+_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 _READS = frozenset({"tolist", "item", "__float__", "__int__", "__index__", "__bool__", "__complex__"})
 _READS_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
 
+class Turned(Exception):
+    """A value that the recorded code read in Python is now another."""
+
+
 class Tape(pytorch.TorchDispatchMode):
     """The code runs as it would without this. A tensor is known by its memory and layout, which vmap leaves alone.
+
+    The graph runs the same kernels on the same layouts, and so gives the same bits. It raises `Turned` where the code
+    would have gone another way.
 
     Args:
         named: The tensors that each replay is given anew. Any other that the code did not make is kept, and so is read
@@ -33,14 +43,14 @@ class Tape(pytorch.TorchDispatchMode):
     Attributes:
         objection: Why a replay would not do what the code does.
         sources: For each input of the graph, its name or the tensor that is kept.
-        written: The places of the inputs that the code edits.
+        checked: Whether the code read a tensor's value in Python, so that a replay may turn out not to hold.
     """
 
     def __init__(self, named: Mapping[Any, Tensor], noise: Noise) -> None:
         super().__init__()
         self.objection: Refused | None = None
         self.sources: list[Any] = []
-        self.written: set[int] = set()
+        self.checked = False
         self._graph, self._noise = Graph(), noise
         self._start = self._graph.call_function(tuple)
         self._handles: dict[int, Any] = {}
@@ -49,7 +59,9 @@ class Tape(pytorch.TorchDispatchMode):
         self._inputs_on: dict[int, list[int]] = {}
         self._blanks: dict[int, tuple[Node, Tensor]] = {}
         self._raw: set[tuple[Any, ...]] = set()
-        self._checks: list[Node] = []
+        self._edited: set[int] = set()
+        self._copies: list[tuple[Node, int, int]] = []
+        self._effects: set[Node] = set()
         self._names = {self._key(tensor): name for name, tensor in named.items()}
         self._paused = False
 
@@ -57,7 +69,7 @@ class Tape(pytorch.TorchDispatchMode):
         kwargs = kwargs or {}
         if self._paused or self.objection:
             return func(*args, **kwargs)
-        with pytorch.without_function_modes():
+        with unprofiled(), pytorch.without_function_modes():
             if func in (aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor):
                 with self:
                     return _normal(*args)
@@ -74,8 +86,12 @@ class Tape(pytorch.TorchDispatchMode):
         return result
 
     @property
-    def checked(self) -> bool:
-        return bool(self._checks)
+    def written(self) -> list[int]:
+        """The places of the inputs that the code edits."""
+        return sorted(place for memory in self._edited for place in self._inputs_on.get(memory, ()))
+
+    def reads(self, tensor: Tensor) -> bool:
+        return self._key(tensor) in self._nodes
 
     def refuse(self, does: str, remedy: str = "") -> None:
         self.objection = self.objection or Refused(does, remedy)
@@ -86,7 +102,7 @@ class Tape(pytorch.TorchDispatchMode):
             return
         try:
             with self.paused(), pytorch.without_function_modes():
-                self._check(self._call(aten.eq.Tensor, tensor, tensor.detach().clone()))
+                self._expect(tensor)
         except Refused as refusal:
             self.refuse(refusal.does, refusal.remedy)
 
@@ -94,11 +110,18 @@ class Tape(pytorch.TorchDispatchMode):
         return placed([((vars(self), "_paused"), True)])
 
     def graph(self, outputs: Sequence[Tensor]) -> GraphModule:
-        """It returns these tensors, and a list of truth values that all hold if the replay does."""
-        self._graph.output(([self._node(each) for each in outputs], self._checks))
+        """It returns these tensors."""
+        nodes, kept = [self._node(each) for each in outputs], {self._key(each)[0] for each in outputs}
+        self._graph.output(self._returned(nodes))
+        for node, source, copy in self._copies:  # most guard against edits that never came, as those of the batch do
+            if copy not in kept and self._edited.isdisjoint((source, copy)):
+                node.replace_all_uses_with(node.all_input_nodes[0])
         self._graph.erase_node(self._start)
-        self._graph.eliminate_dead_code()
+        self._graph.eliminate_dead_code(lambda node: node in self._effects or node.is_impure())
         return GraphModule(torch.nn.Module(), self._graph)
+
+    def _returned(self, outputs: list[Node]) -> list[Node]:
+        return outputs
 
     def _write_down(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         packet = func.overloadpacket
@@ -112,13 +135,11 @@ class Tape(pytorch.TorchDispatchMode):
         elif packet is aten.lift_fresh:
             self._bind(result, self._call(aten.clone.default, result.detach().clone()))
         elif func is tracing.READ_SCALAR or packet is aten.is_nonzero:
-            self._check(self._call(aten.eq.Tensor, args[0], args[0].detach().clone()))
+            self._expect(args[0])
         elif packet is aten.equal:
             if args[0].shape == args[1].shape:
                 same = self._call(aten.all.default, self._call(aten.eq.Tensor, *args))
                 self._check(same if result else self._call(aten.logical_not.default, same))
-        elif packet is aten.bincount and (len(args) < 2 or args[1] is None) and "weights" not in kwargs:
-            self._bind(result, self._counts(args[0], len(result), args[2] if len(args) > 2 else 0))
         elif torch.Tag.nondeterministic_seeded in func.tags:
             self._draw(func, args, kwargs, result)
         elif torch.Tag.data_dependent_output in func.tags:
@@ -130,39 +151,33 @@ class Tape(pytorch.TorchDispatchMode):
 
     def _kernel(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         written = tracing.written_arguments(func, args, kwargs)
-        if torch.Tag.pointwise in func.tags and not written and _is_permuted(result) and "memory_format" not in kwargs:
-            node = self._in_memory_order(func, args, kwargs, result)
-        elif func is aten.max_pool2d_with_indices_backward.default and result.is_cpu:
-            node = self._call(torch.ops.lightning_particles.max_pool2d_backward.default, *args)
+        if func.overloadpacket in _BATCH_NORMS and args[5] and args[3] is not None:
+            func = aten._native_batch_norm_legit.default if func is aten.native_batch_norm.default else func
+            written = args[3:5]
+        if written:
+            self._effects.add(node := self._call(func, *args, **kwargs))
         else:
-            node = self._joined_draws(func, args, result) or self._call(func, *args, **kwargs)
-        if func is aten.native_batch_norm.default and args[5] and args[3] is not None:
-            # Its schema hides that it updates the statistics.
-            node.target, written = aten._native_batch_norm_legit.default, args[3:5]
+            node = self._computed(func, args, kwargs, result)
         for tensor in tensors_in(written):
             self._blanks.pop(memory := self._key(tensor)[0], None)
-            self.written.update(self._inputs_on.get(memory, ()))
+            self._edited.add(memory)
         if isinstance(result, Tensor):
-            self._bind(result, node)
-            if func.overloadpacket in _BLANKS:
+            self._bind(result, node, func.is_view)
+            copies_blank = func is aten.clone.default and self._key(args[0])[0] in self._blanks.keys() - self._edited
+            if func.overloadpacket in _BLANKS or copies_blank:
                 self._blanks[self._key(result)[0]] = node, torch.empty_like(result, device="meta")
         for place, each in enumerate(result) if isinstance(result, list | tuple) else ():
             if isinstance(each, Tensor):
                 self._bind(each, self._graph.call_function(operator.getitem, (node, place)))
 
-    def _in_memory_order(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> Node:
-        """Inductor would make the result contiguous as vmap sees it, and so transpose it there and back."""
-        order = sorted(range(result.dim()), key=lambda dim: -result.stride()[dim])
-
-        def ordered(tensor: Tensor) -> Node:
-            node = self._node(tensor)
-            for _ in range(result.dim() - tensor.dim() if tensor.dim() else 0):
-                node = self._call(aten.unsqueeze.default, node, 0)
-            return self._call(aten.permute.default, node, order) if tensor.dim() else node
-
-        args, kwargs = pytorch.tree_map_only(Tensor, ordered, (args, kwargs))
-        dense = self._call(aten.contiguous.default, self._call(func, *args, **kwargs))
-        return self._call(aten.permute.default, dense, [order.index(dim) for dim in range(result.dim())])
+    def _computed(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
+        """The node for a kernel that edits nothing."""
+        node = self._joined_draws(func, args, result) or self._call(func, *args, **kwargs)
+        if func is aten.clone.default and result.stride() == args[0].stride():
+            self._copies.append((node, self._key(args[0])[0], self._key(result)[0]))
+        if result is None:  # a check, which raises
+            self._effects.add(node)
+        return node
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         """The numbers are drawn before a replay, and reach the graph as an input."""
@@ -174,6 +189,7 @@ class Tape(pytorch.TorchDispatchMode):
                 node.target, node.args, node.kwargs = aten.clone.default, (self._node(node.meta["noise"]),), {}
             target = node.meta["noise"].as_strided(result.shape, result.stride(), result.storage_offset())
             self._noise.add(func, args, kwargs, target)
+            self._edited.add(self._key(result)[0])
             return
         table, row = self._noise.row_for(result)
         self._noise.add(func, args, kwargs, table[row])
@@ -196,26 +212,22 @@ class Tape(pytorch.TorchDispatchMode):
         joined = self._call(aten.clone.default, rows[0][0], memory_format=torch.contiguous_format)
         return self._call(aten.view.default, joined, list(result.shape))
 
-    def _counts(self, values: Tensor, length: int, least: int) -> Node:
-        """`bincount`, for as long as its result keeps its length."""
-        places = self._call(aten.clamp.default, self._call(aten.to.dtype, values, torch.int64), 0, length - 1)
-        self._check(self._call(aten.eq.Tensor, places, values))
-        if length > least:
-            self._check(self._call(aten.any.default, self._call(aten.eq.Scalar, values, length - 1)))
-        zeros = self._call(aten.new_zeros.default, places, [length])
-        return self._call(aten.scatter_add.default, zeros, 0, places, self._call(aten.ones_like.default, places))
+    def _expect(self, tensor: Tensor) -> None:
+        self.checked = True
+        self._effects.add(self._call(_require, tensor, tensor.tolist()))
 
     def _check(self, holds: Node) -> None:
-        self._checks.append(self._call(aten.all.default, holds))
+        self.checked = True
+        self._effects.add(self._call(_require, holds, True))
 
     def _call(self, func: Any, *args: Any, **kwargs: Any) -> Node:
         return self._graph.call_function(func, *pytorch.tree_map_only(Tensor, self._node, (args, kwargs)))
 
-    def _bind(self, tensor: Tensor, node: Node) -> None:
+    def _bind(self, tensor: Tensor, node: Node, is_view: bool = False) -> None:
         key = self._key(tensor)
         if key[0] not in self._inputs_on:
             self._made.add(key[0])
-        self._nodes[key] = node
+        self._nodes[key] = self._nodes.get(key, node) if is_view else node  # most views lead back to a known one
 
     def _node(self, tensor: Tensor) -> Node:
         key = self._key(tensor)
@@ -237,6 +249,19 @@ class Tape(pytorch.TorchDispatchMode):
         return memory, *layout, tensor.is_conj(), tensor.is_neg()
 
 
+class unprofiled:
+    """Keep a block that runs no code of the step from the profiler, which would take most of its time."""
+
+    def __init__(self) -> None:
+        self._profiler = sys.getprofile()
+
+    def __enter__(self) -> None:
+        sys.setprofile(None)
+
+    def __exit__(self, *error: object) -> None:
+        sys.setprofile(self._profiler)
+
+
 class ValueReads(TorchFunctionMode):
     """Tells the tape of values that Python reads without running a kernel."""
 
@@ -252,26 +277,9 @@ class ValueReads(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _max_pool2d_backward(
-    gradient: Tensor,
-    input: Tensor,
-    size: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    ceil_mode: bool,
-    indices: Tensor,
-) -> Tensor:
-    return aten.max_pool2d_with_indices_backward(gradient, input, size, stride, padding, dilation, ceil_mode, indices)
-
-
-# Under another name Inductor leaves this kernel alone. Its own is several times slower on a CPU.
-_opaque = torch.library.custom_op("lightning_particles::max_pool2d_backward", _max_pool2d_backward, mutates_args=())
-_opaque.register_fake(_max_pool2d_backward)
-
-
-def _is_permuted(result: Any) -> bool:
-    return isinstance(result, Tensor) and not result.is_contiguous()
+def _require(tensor: Tensor, value: Any) -> None:
+    if tensor.tolist() != value:
+        raise Turned
 
 
 def _has_no_fixed_shape(func: Any, args: Any) -> bool:
