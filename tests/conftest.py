@@ -63,8 +63,9 @@ def start():
 
 @pytest.fixture
 def without_inductor(monkeypatch):
-    """The programs of `execution="compiled"` run as they were recorded, which saves compiling each."""
+    """The programs of `execution="compiled"` run as they were recorded, which saves tracing and compiling each."""
     from lightning_particles.steps.recording import program
 
-    monkeypatch.setattr(program, "compiled", lambda graph, cuda: graph.forward)
+    monkeypatch.setattr(program, "compiled", lambda graph, cuda: graph)
+    monkeypatch.setattr(program.tracing, "traced", lambda function, inputs: function)
     monkeypatch.setattr(program, "_PROGRAMS", type(program._PROGRAMS)())

@@ -1,13 +1,7 @@
 """A recorded step runs none of the model's Python, and must still give what the vectorized step gives."""
 
 import csv
-import itertools
-import os
-import random
-import time
-import types
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,24 +10,34 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCal
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from lightning_particles import LogUniform, SwarmModule, Uniform
-from lightning_particles.runtime import tracing
+from lightning_particles import SwarmModule, Uniform
+from lightning_particles.fitness.compiled import CompiledScoring
+from lightning_particles.fitness.scorer import Scorer
+from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.steps.compiled import Compiled
 from lightning_particles.steps.recording import program
 from tests.support import ranks, zoo
-from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, trainer, val_loader
+from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, val_loader
+from tests.support.changes import (
+    FREQUENT_CHANGES,
+    RARE_CHANGES,
+    SEARCH,
+    SETTINGS,
+    Counted,
+    changing,
+    fitted,
+    scaled,
+    unrecorded,
+)
 
-INDUCTOR = program.compiled
-SCALE, TABLE, CALLS = 1.0, {"scales": [1.0]}, []
-SETTINGS, ARRAY, TENSOR = types.SimpleNamespace(scale=1.0), np.ones(1, dtype=np.float32), torch.ones(())
-VIEWED = {}
-VIEW = types.MappingProxyType(VIEWED)
-CONFIG = types.ModuleType("config")
+INDUCTOR, TRACED, COMPILE_SCORING = program.compiled, tracing.traced, Scorer.compile
+CALLS = []
 
 
 @pytest.fixture(autouse=True)
 def replays(monkeypatch, without_inductor):
-    """The `batch_idx` of each step that a program took."""
+    """The `batch_idx` of each step that a program took. Scoring is compiled only where a test asks for `scorings`."""
+    monkeypatch.setattr(Scorer, "compile", lambda self, name: None)
     found, replay = [], Compiled._replay
 
     def counted(self, recording, batch, batch_idx, update):
@@ -45,12 +49,20 @@ def replays(monkeypatch, without_inductor):
     return found
 
 
-def fitted(model, execution, size=40, swarm=(), ckpt_path=None, **options):
-    swarm = SwarmModule(model, 3, execution=execution, seed=0, **{"every_n_steps": 4, **dict(swarm)})
-    run = trainer(**options)
-    run.fit(swarm, loader(size, shuffle=True), val_loader(), ckpt_path=ckpt_path)
-    assert swarm.vectorized
-    return [{index: dict(state) for index, state in particles(swarm).items()}, dict(run.callback_metrics)]
+@pytest.fixture
+def scorings(monkeypatch, replays):
+    """The number of rows in each scoring that a program did, and `"record"` before each recording."""
+    found, replay, record = [], CompiledScoring.replay, CompiledScoring.record
+
+    def counted(self, source, size, inputs):
+        scores = replay(self, source, size, inputs)
+        found.extend([] if scores is None else [size])
+        return scores
+
+    monkeypatch.setattr(Scorer, "compile", COMPILE_SCORING)
+    monkeypatch.setattr(CompiledScoring, "replay", counted)
+    monkeypatch.setattr(CompiledScoring, "record", lambda *args: found.append("record") or record(*args))
+    return found
 
 
 def compare(make, tolerance=2e-4, **options):
@@ -62,27 +74,6 @@ def handovers(lines):
     return [line for line in lines if "not compiled" in line]
 
 
-def scaled(scale, change=lambda module: None):
-    """A model whose loss is multiplied by `scale(module, batch_idx)`. SGD keeps the factor from cancelling."""
-
-    class Model(Net):
-        factor = 1.0
-
-        def training_step(self, batch, batch_idx):
-            loss = self.loss(batch) * scale(self, batch_idx)
-            self.log("scaled", loss, on_epoch=True)
-            return loss
-
-        def on_train_epoch_start(self):
-            change(self)
-
-        def configure_optimizers(self):
-            optimizer = torch.optim.SGD(self.parameters(), 0.1)
-            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
-
-    return Model
-
-
 @pytest.mark.parametrize(
     "name",
     [
@@ -90,34 +81,10 @@ def scaled(scale, change=lambda module: None):
         *("EditsGradients", "Variational", "Scatters", "CachesMask", "PhysicsInformed", "WatchesGradients"),
     ],
 )
-def test_modules_as_people_write_them_are_replayed(name, replays, lines):
-    compare(zoo.ZOO[name])
+def test_modules_as_people_write_them_are_replayed(name, replays, lines, monkeypatch):
+    monkeypatch.setattr(tracing, "traced", TRACED)
+    compare(zoo.ZOO[name], swarm={})
     assert len(replays) >= 8 and not handovers(lines)
-
-
-class Counted(Noisy):
-    def __init__(self):
-        super().__init__()
-        self.accuracy, self.smoothing = zoo.accuracy(), 0.1
-        self.f1, self.auroc = (
-            tm.F1Score("multiclass", num_classes=3, average="macro"),
-            tm.AUROC("multiclass", num_classes=3),
-        )
-
-    def training_step(self, batch, batch_idx):
-        logits = self(batch[0] + 0.1 * torch.randn_like(batch[0]) + torch.normal(batch[0] * 0, 0.1))
-        self.accuracy(logits, batch[1])
-        self.f1.update(logits, batch[1])
-        self.auroc.update(logits, batch[1])
-        self.log_dict({"f1": self.f1, "auroc": self.auroc}, on_step=False, on_epoch=True)
-        self.log("accuracy", self.accuracy, on_epoch=True)
-        return {"loss": F.cross_entropy(logits, batch[1], label_smoothing=self.smoothing), "logits": logits, "n": 1}
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.log("largest", outputs["logits"].max() + outputs["n"], on_epoch=True)
-
-
-SEARCH = {"lr": LogUniform(5e-3, 5e-2), "weight_decay": LogUniform(1e-2, 1), "smoothing": Uniform(0, 0.3)}
 
 
 @pytest.mark.parametrize(
@@ -141,10 +108,94 @@ def test_each_chunk_has_its_own_recording(replays):
     assert len(replays) == 20
 
 
-def test_inductor_gives_the_same(monkeypatch, replays):
+def test_inductor_gives_the_same(monkeypatch, replays, scorings):
     monkeypatch.setattr(program, "compiled", INDUCTOR)
-    compare(Noisy, gradient_clip_val=0.5)
-    assert len(replays) == 10
+    monkeypatch.setattr(tracing, "traced", TRACED)
+    compare(Noisy, gradient_clip_val=0.5, swarm={"fitness_batches": 1})
+    assert len(replays) == 10 and scorings[-2:] == [3, 3]
+
+
+def test_a_cuda_graph_could_capture_the_program(monkeypatch, replays):
+    """It neither draws nor waits, and what it edits stays in place through swarm steps and hooks."""
+
+    class Model(Counted):
+        def on_train_epoch_end(self):
+            """Makes the path start anew."""
+
+    def spy(graph, cuda):
+        kernels = {node.target for node in graph.graph.nodes if hasattr(node.target, "tags")}
+        barred = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        assert len(kernels) > 30 and not [each for each in kernels if barred & {*each.tags}]
+
+        def run(*inputs):
+            before = [pytorch.version(each) for each in inputs]
+            outputs = graph.forward(*inputs)
+            edited = [each for each, version in zip(inputs, before, strict=True) if pytorch.version(each) != version]
+            assert all(id(each) in fixed for each in edited)
+            addresses.append([each.data_ptr() for each in inputs if id(each) in fixed])
+            return outputs
+
+        return run
+
+    fixed, addresses = {}, []
+    monkeypatch.setattr(program, "compiled", spy)
+    monkeypatch.setattr(tracing, "traced", TRACED)
+    monkeypatch.setattr(tracing, "keep_address", lambda tensor: fixed.setdefault(id(tensor), tensor))
+    fitted(built(Model), "compiled", swarm={"search": SEARCH}, gradient_clip_val=0.5)
+    assert len(addresses) == 10 and len(addresses[0]) > 20 and all(each == addresses[0] for each in addresses)
+
+
+class Scored(Noisy):
+    """Its fitness draws, and reads a searched value, a number, a tensor and a metric's."""
+
+    def __init__(self):
+        super().__init__()
+        self.smoothing, self.factor, self.shift, self.accuracy = 0.1, 1.0, torch.zeros(()), zoo.accuracy()
+
+    def validation_step(self, batch, batch_idx):
+        logits = self(batch[0] + 0.3 * torch.randn_like(batch[0]))
+        loss = F.cross_entropy(logits, batch[1], label_smoothing=self.smoothing) - self.accuracy(logits, batch[1])
+        self.log("val_loss", loss * self.factor + self.shift)
+
+
+@pytest.mark.filterwarnings("ignore:The fitness.*depends directly")
+@pytest.mark.parametrize(
+    "change",
+    [lambda self: None, lambda self: setattr(self, "factor", 2.0), lambda self: self.shift.data.fill_(0.5)],
+    ids=["nothing", "a number", "a tensor"],
+)
+def test_scoring_is_recorded_once_and_again_after_a_change(change, request, scorings, lines):
+    class Model(Scored):
+        def on_train_epoch_start(self):
+            change(self) if self.current_epoch else None
+
+    compare(Model, swarm={"search": SEARCH})
+    records = 1 if "nothing" in request.node.name else 2
+    assert scorings.count("record") == records and scorings.count(3) >= 4
+    assert not [line for line in lines if "without a program" in line]
+
+
+def by_rows(module, batch):
+    module.auroc.update(module(batch[0]), batch[1])
+    return module.loss(batch)
+
+
+@pytest.mark.parametrize(
+    ("why", "fitness"),
+    [
+        ("reads global_step", lambda module, batch: module.loss(batch) + module.global_step),
+        ("edits a tensor that is no buffer", lambda module, batch: module.loss(batch) + module.shift.add_(1)),
+        ("a metric runs for each particle", by_rows),
+    ],
+)
+def test_a_fitness_that_no_program_can_follow_is_named_once(why, fitness, scorings, lines):
+    class Model(Scored):
+        def __init__(self):
+            super().__init__()
+            self.auroc = tm.AUROC("multiclass", num_classes=3)
+
+    compare(Model, swarm={"fitness": fitness}, max_steps=4)
+    assert scorings == ["record"] and [why in line for line in lines if "without a program" in line] == [True]
 
 
 @pytest.mark.parametrize("options", [{"amsgrad": True, "weight_decay": 0.3}, {"maximize": True, "betas": (0.5, 0.9)}])
@@ -160,63 +211,9 @@ def test_the_update_in_the_program_is_adams(options, replays):
     assert len(replays) == 10
 
 
-def closure():
-    value = 1.0
-
-    def change(module):
-        nonlocal value
-        value = level(module)
-
-    return lambda *_: value, change
-
-
-def imported():
-    from tests.support import zoo as again
-
-    return again.scale
-
-
-def level(module):
-    return 1.0 + module.current_epoch
-
-
-def reads_and_sets(read, holder, name):
-    return read, lambda module: setattr(holder(module), name, level(module))
-
-
-RARE_CHANGES = {
-    "attribute": reads_and_sets(lambda self, _: self.factor, lambda self: self, "factor"),
-    "class attribute": reads_and_sets(lambda self, _: self.factor, type, "factor"),
-    "computed name": reads_and_sets(lambda self, _: getattr(self, "".join("fac") + "tor"), lambda self: self, "factor"),
-    "namespace": reads_and_sets(lambda *_: SETTINGS.scale, lambda _: SETTINGS, "scale"),
-    "module": reads_and_sets(lambda *_: CONFIG.scale, lambda _: CONFIG, "scale"),
-    "hparams": reads_and_sets(lambda self, _: self.hparams.scale, lambda self: self.hparams, "scale"),
-    "global": (lambda *_: SCALE, lambda self: globals().update(SCALE=level(self))),
-    "nested": (lambda *_: TABLE["scales"][0], lambda self: TABLE["scales"].__setitem__(0, level(self))),
-    "array": (lambda *_: torch.from_numpy(ARRAY)[0], lambda self: ARRAY.fill(level(self))),
-    "tensor": (lambda *_: TENSOR, lambda self: TENSOR.fill_(level(self))),
-    "tensor's data": (lambda *_: TENSOR, lambda self: setattr(TENSOR, "data", torch.tensor(level(self)))),
-    "tensor's item": (lambda *_: TENSOR.item(), lambda self: TENSOR.fill_(level(self))),
-    "tensor's list": (lambda *_: TENSOR.tolist(), lambda self: TENSOR.fill_(level(self))),
-    "tensor of tensors": (lambda *_: torch.tensor([TENSOR])[0], lambda self: TENSOR.fill_(level(self))),
-    "environment": (lambda *_: float(os.environ["SCALE"]), lambda self: os.environ.update(SCALE=str(level(self)))),
-    "view of a dict": (lambda *_: VIEW["scale"], lambda self: VIEWED.update(scale=level(self))),
-    "import": (lambda *_: imported(), lambda self: setattr(zoo, "scale", level(self))),
-    "closure": closure(),
-    "epoch": (lambda self, _: level(self),),
-    "trainer": (lambda self, _: 1 + self.trainer.fit_loop.epoch_progress.current.completed,),
-    "rate": (lambda self, _: 10 * self.optimizers().param_groups[0]["lr"],),
-    "scheduler": (lambda self, _: 10 * self.lr_schedulers().get_last_lr()[0],),
-    "mode": (lambda self, _: 1 + self.head.training, lambda self: self.head.train(self.current_epoch == 0)),
-    "frozen": (lambda *_: 1, lambda self: self.head.requires_grad_(self.current_epoch == 0)),
-    "hook": (lambda *_: 1, lambda self: self.head.register_forward_hook(lambda layer, args, output: 2 * output)),
-}
-
-
 @pytest.mark.parametrize("name", RARE_CHANGES)
 def test_a_rare_change_is_recorded_again(name, replays, lines):
-    CONFIG.scale, os.environ["SCALE"] = 1.0, "1"
-    compare(scaled(*RARE_CHANGES[name]))
+    assert_same(fitted(changing(name), "compiled"), unrecorded(name), exact=False)
     assert len(replays) == 10 and not handovers(lines)
 
 
@@ -228,33 +225,9 @@ def test_a_change_between_two_steps_is_followed(replays):
     assert len(replays) == 10
 
 
-def caught(self, batch_idx):
-    try:
-        return 1 + batch_idx
-    except Exception:
-        return 1
-
-
-FREQUENT_CHANGES = {
-    "reads batch_idx": lambda self, batch_idx: 1 + (batch_idx == 3),
-    "reads batch_idx, which": caught,
-    "reads batch_idx, which changes": lambda self, batch_idx: torch.ones(5).cumsum(0)[batch_idx],
-    "reads global_step": lambda self, _: 1 + self.global_step,
-    "keeps changing": lambda self, _: 1 + self.trainer.fit_loop.epoch_loop.batch_progress.current.ready,
-    "NumPy's generator": lambda *_: np.random.rand(),
-    "calls random()": lambda *_: random.random(),
-    "calls time()": lambda *_: 1 + 0 * time.time(),
-    ".numpy()": lambda *_: float(TENSOR.numpy()),
-    "given by a tensor": lambda self, _: 1 + torch.poisson(self.head.bias.detach().abs()).sum(),
-    "no fixed shape": lambda *_: len(TENSOR.nonzero()),
-    "changes COUNTER": lambda *_: 1 + 0 * next(COUNTER),
-}
-COUNTER = itertools.count()
-
-
 @pytest.mark.parametrize("why", FREQUENT_CHANGES)
 def test_what_a_replay_cannot_follow_hands_over_in_one_line(why, lines):
-    compare(scaled(FREQUENT_CHANGES[why]))
+    assert_same(fitted(changing(why), "compiled"), unrecorded(why), exact=False)
     assert [why in line for line in handovers(lines)] == [True]
 
 
@@ -295,16 +268,16 @@ def test_a_branch_on_values_that_turns_leaves_no_trace_of_its_replay(replays):
 
 
 @pytest.mark.parametrize("kind", [Counted, scaled(FREQUENT_CHANGES["keeps changing"])], ids=["replayed", "handed over"])
-def test_a_resume_is_exact(kind, tmp_path, replays):
+def test_a_resume_is_exact(kind, tmp_path, replays, scorings):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6, save_top_k=-1)
-    whole = fitted(built(kind), "compiled", callbacks=[saver], enable_checkpointing=True)
+    whole = fitted(built(kind), "compiled", swarm={}, callbacks=[saver], enable_checkpointing=True)
     replays.clear()
-    assert_same(fitted(built(kind), "compiled", ckpt_path=tmp_path / "step=6.ckpt")[0], whole[0])
+    assert_same(fitted(built(kind), "compiled", swarm={}, ckpt_path=tmp_path / "step=6.ckpt")[0], whole[0])
     assert len(replays) == (4 if kind is Counted else 0), "Inductor would round the two paths differently"
 
 
 def on_a_rank():
-    program.compiled = lambda graph, cuda: graph.forward
+    program.compiled, tracing.traced = lambda graph, cuda: graph, lambda function, inputs: function
     swarm = SwarmModule(built(Counted), 3, execution="compiled", seed=0, every_n_steps=4)
     ranks.trainer(max_epochs=1).fit(swarm, loader(shuffle=True), val_loader())
     assert program._PROGRAMS
@@ -333,5 +306,7 @@ def test_the_private_names_behave_as_assumed():
     first, second = torch.zeros(2), torch.zeros(2)
     assert tracing.storage_id(first)[0] == tracing.storage_id(first[1:])[0] != tracing.storage_id(second)[0]
     assert [each is first for each in tracing.written_arguments(torch.ops.aten.add_.Tensor, (first, second), {})] == [1]
-    assert tracing.traced(lambda x: x.add_(1), [first])(second).tolist() == [1, 1] and not first.any()
+    assert TRACED(lambda x: x.add_(1), [first])(second).tolist() == [1, 1] and not first.any()
+    assert tracing.is_operator(torch.relu) and tracing.is_operator(F.linear)
+    assert not tracing.is_operator(torch.get_num_threads) and issubclass(torch.Tensor, tracing.TENSOR_BASE)
     assert tracing.READ_SCALAR(nn.Parameter(second)[0]) == 1 and callable(torch._dynamo.mark_static_address)

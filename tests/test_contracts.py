@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_particles import LogUniform, SwarmModule
-from lightning_particles.steps import stepper
+from lightning_particles.steps import replayed, stepper
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.stacked import STACKINGS
 from lightning_particles.vmap.call import Host
@@ -98,6 +98,7 @@ def test_a_path_gives_the_loops_result_or_hands_over_to_it(path, model, monkeypa
     expected = fitted(built(model), "loop", **options)
     monkeypatch.setattr(stepper, "PATHS", (path, Loop))
     monkeypatch.setattr(stepper, "ON_REQUEST", {})
+    monkeypatch.setattr(replayed, "PAYBACK", 1)
     monkeypatch.setattr(path, "step", lambda self, *args: steps.append(len(self.group)) or step(self, *args))
     assert_same(fitted(built(model), "auto", **options), expected, exact=False)
     last = 1 if path is stepper.Compiled else 4  # LateItem also reads batch_idx, which a recording cannot follow

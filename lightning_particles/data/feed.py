@@ -109,14 +109,17 @@ class Feed:
             batches = self._ready_to_copy(batches)
             if self._streams:
                 self._waiting = {batch_idx: batches}
-            yield fresh(batches.of(0)) if self._streams and (self._transforms or self._editors) else batches.of(0)
+            editable = self._streams and (self._transforms or self._editors)
+            yield self._pinned(fresh(batches.of(0))) if editable else batches.of(0)
 
     def take(self, batch: Any, batch_idx: int) -> Batches:
         """The batches of this step, on the device. `batch` is the one that Lightning transferred."""
         if not self._streams:
             return Batches(batch)
         batches = self._transferred(self._waiting[batch_idx], self._streams, batch_idx)
-        if self._editors and not self._transforms and not same(batch, batches.of(0)):
+        # Comparing waits for an accelerator, so there it is done only as often as Lightning's logging waits.
+        due = self._world.device.type == "cpu" or batch_idx % (self._trainer.log_every_n_steps or 50) == 0
+        if due and self._editors and not self._transforms and not same(batch, batches.of(0)):
             raise RuntimeError(
                 f"{' or '.join(self._editors)} edited the batch, but each particle has another; use batches='shared', "
                 "or edit it in the model's on_after_batch_transfer."
@@ -125,13 +128,15 @@ class Feed:
 
     def _ready_to_copy(self, batches: Batches) -> Batches:
         """For an accelerator: one stack for all particles, pinned if the loader asks for that."""
-        device = self._world.device
-        if device.type == "cpu" or not self._indexed:
+        if self._world.device.type == "cpu" or not self._indexed:
             return batches
         if batches.separate is not None and not self._transforms:
             with suppress(Unstackable):
                 batches = Batches(stacked=stack_batches(batches.separate))
-        if not (self.loader.pin_memory and device.type == "cuda"):
+        return self._pinned(batches)
+
+    def _pinned(self, batches: Any) -> Any:
+        if not (self._world.device.type == "cuda" and self.loader.pin_memory):
             return batches
         return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batches)
 

@@ -161,7 +161,7 @@ class _InMemory:
         dataset: Any = self._loader.dataset
         while type(dataset) is Subset:
             indices, dataset = self._through(dataset, indices), dataset.dataset
-        return [each.index_select(0, indices.to(each.device)) for each in dataset.tensors]
+        return [each.index_select(0, indices.to(each.device, non_blocking=each.is_cuda)) for each in dataset.tensors]
 
     def _through(self, subset: Any, places: Tensor) -> Tensor:
         known, chosen = self._converted.get(id(subset)), subset.indices

@@ -91,6 +91,8 @@ def scorer(stepper: Stepper, settings: Settings, batches: list[FitnessBatch], or
     result.chunk_size = settings.chunk_size
     if stepper.together:
         result.probe(low, high)
+    if settings.execution == "compiled":
+        result.compile(stepper.name)
     if speaks:
         count, goal = len(fitness.batches), "lower" if settings.mode == "min" else "higher"
         on = f" on {count} {origin} batch{'es' * (count != 1)}" if origin else ""

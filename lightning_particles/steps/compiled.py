@@ -31,6 +31,7 @@ class History:
     recordings: dict[Any, Recording] = field(default_factory=dict)
     programs: set[str] = field(default_factory=set)
     batch_forms: set[Any] = field(default_factory=set)
+    optimizer_state: dict[Any, Tensor] = field(default_factory=dict)
     in_a_row: int = 0
     objection: str | None = None
 
@@ -105,11 +106,21 @@ class Compiled(Recorded):
         return outcome
 
     def _fixed(self, source: Source) -> Tensor:
-        if isinstance(source, tuple) and source[0] == "state":
+        """A CUDA graph is captured again whenever an address changes, so those that do are left to be copied in."""
+        kind, *names = ("kept",) if isinstance(source, Tensor) else source
+        if kind == "state":
             assert self._adam is not None
-            return tracing.keep_address(self._adam.adam_state(source[1])[source[2]])
-        is_table = isinstance(source, tuple) and source[0] == "settings"
-        return tracing.keep_address(self._table if is_table else super()._fixed(source))
+            state = self._adam.adam_state(names[0])[names[1]]
+            return state if names[1] in adam.SEARCHED else tracing.keep_address(self._in_old_place(state, source))
+        tensor = self._table if kind == "settings" else super()._fixed(source)
+        return tracing.keep_address(tensor) if kind in ("kept", "tensor") else tensor
+
+    def _in_old_place(self, state: Tensor, name: Any) -> Tensor:
+        """The optimizer's state is stacked anew with each path."""
+        place = self._history.optimizer_state.setdefault(name, state.detach())
+        if place.data_ptr() != state.data_ptr():
+            state.data = place.copy_(state)
+        return place
 
     def _record(self, key: Any, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         """A step that cannot be recorded counts as it ran, so that what else it did happens once."""

@@ -188,11 +188,11 @@ class Tape(pytorch.TorchDispatchMode):
                 node.meta["noise"] = torch.zeros_like(layout, device=result.device)
                 node.target, node.args, node.kwargs = aten.clone.default, (self._node(node.meta["noise"]),), {}
             target = node.meta["noise"].as_strided(result.shape, result.stride(), result.storage_offset())
-            self._noise.add(func, args, kwargs, target)
+            self._noise.add(func, args, kwargs, target.copy_(result))
             self._edited.add(self._key(result)[0])
             return
         table, row = self._noise.row_for(result)
-        self._noise.add(func, args, kwargs, table[row])
+        self._noise.add(func, args, kwargs, table[row].copy_(result))
         node = self._call(aten.clone.default, self._call(aten.select.int, table, 0, row))
         if in_place:
             self._kernel(aten.copy_.default, (result, node), {}, result)
