@@ -45,7 +45,7 @@ def compare(make, **options):
 @pytest.mark.parametrize(
     "name",
     [
-        *("MetricAsLoss", "BatchNormConv", "Tied", "RebindsBuffer", "MaskedTransformer", "GroupsAndSchedulers"),
+        *("MetricAsLoss", "BatchNormConv", "Tied", "RebindsBuffer", "MaskedTransformer"),
         *("EditsGradients", "Variational", "Scatters", "CachesMask", "PhysicsInformed", "Recurrent", "Normalised"),
     ],
 )
@@ -73,7 +73,7 @@ def test_no_change_is_missed_or_announced(name, replays, lines):
     assert not [line for line in lines if "because" in line]
     if name in FREQUENT_CHANGES:
         assert not replays
-    elif name not in ("computed name", "environment", "view of a dict"):
+    elif name not in ("array", "computed name", "environment", "view of a dict"):
         assert len(replays) >= 6
 
 

@@ -118,7 +118,8 @@ class Feed:
             return Batches(batch)
         batches = self._transferred(self._waiting[batch_idx], self._streams, batch_idx)
         # Comparing waits for an accelerator, so there it is done only as often as Lightning's logging waits.
-        due = self._world.device.type == "cpu" or batch_idx % (self._trainer.log_every_n_steps or 50) == 0
+        interval = self._trainer.log_every_n_steps or 50  # type: ignore[attr-defined]
+        due = self._world.device.type == "cpu" or batch_idx % interval == 0
         if due and self._editors and not self._transforms and not same(batch, batches.of(0)):
             raise RuntimeError(
                 f"{' or '.join(self._editors)} edited the batch, but each particle has another; use batches='shared', "

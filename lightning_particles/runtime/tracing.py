@@ -69,6 +69,6 @@ PURE_MODULES = (
     *("torch.nn.", "torch.distributions.", "torch.amp.", "torchmetrics.", "torch.functional", "torch.overrides"),
     *("torch._tensor", "torch._VF", "torch._jit_internal", "torch._dynamo.eval_frame", "torch.utils._contextlib"),
     *("torch.autograd.grad_mode", "torch.autograd.function", "typing", "abc"),
-    *("torch.optim.lr_scheduler", "torch._library.simple_registry"),
+    "torch.optim.lr_scheduler",
 )
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
