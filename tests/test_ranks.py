@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampl
 from lightning_particles import LogUniform, SwarmModule
 from tests.support import zoo
 from tests.support.basics import Augmented, Net, Noisy, assert_same, built, loader, particles, val_loader, val_loss
+from tests.support.processes import CONTEXT
 from tests.support.ranks import on_ranks, succeeding, trainer
 
 
@@ -44,11 +45,11 @@ def assert_ranks_match(results, alone, exact):
         assert_same(result["logs"], alone["logs"], exact=False)
 
 
-def everything_random(execution, workers):
+def everything_random(execution, workers, **options):
     L.seed_everything(3, workers=True, verbose=False)
     swarm = SwarmModule(Noisy(), 5, every_n_steps=3, execution=execution, search={"lr": LogUniform(3e-3, 3e-2)})
     fit = trainer()
-    fit.fit(swarm, DataLoader(Augmented(), 8, shuffle=True, num_workers=workers), val_loader())
+    fit.fit(swarm, DataLoader(Augmented(), 8, shuffle=True, num_workers=workers, **options), val_loader())
     return outcome(swarm, fit)
 
 
@@ -58,6 +59,10 @@ def test_any_number_of_ranks_gives_the_single_device_result(size, shards, execut
     results = succeeding(size, everything_random, execution, size - 1)
     assert [len(each["particles"]) for each in results] == shards
     assert_ranks_match(results, everything_random(execution, 0), exact=execution == "loop")
+
+
+def test_workers_that_get_the_data_by_pickle_give_the_same():
+    assert_same(everything_random("loop", 2, multiprocessing_context=CONTEXT), everything_random("loop", 0))
 
 
 def test_the_vectorized_path_gives_the_loops_result_with_dropout_and_own_batches():

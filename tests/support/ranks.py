@@ -1,5 +1,6 @@
 """Run a function in real processes that form a gloo group on loopback."""
 
+import multiprocessing
 import os
 import socket
 import tempfile
@@ -62,6 +63,7 @@ def _rank(rank, size, port, directory, folder, function, args):
     os.environ.pop("PL_GLOBAL_SEED", None)
     os.environ.update(LOCAL_RANK=str(rank), MASTER_PORT=str(port), TEST_RANKS=str(size))
     os.chdir(directory)
+    multiprocessing.set_start_method(None, force=True)  # or a loader's workers would start a server of their own
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     try:
