@@ -34,6 +34,7 @@ _CHANGED = (
     "install 'lightning<2.7' and 'pytorch-lightning<2.7'."
 )
 try:
+    from lightning.fabric.utilities.cloud_io import _load
     from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
     from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
     from lightning.pytorch.trainer.call import _interrupt
@@ -62,6 +63,8 @@ VERSION_KEY = "pytorch-lightning_version"
 CURRENT_HOOK = "_current_fx_name"
 # Where `LightningModule.optimizers()` looks on the strategy.
 WRAPPED_OPTIMIZERS = "_lightning_optimizers"
+# From 2.6. Before, a Trainer reads whatever objects a checkpoint holds.
+TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(Trainer.fit).parameters
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
@@ -126,6 +129,8 @@ def combined_length(loader: CombinedLoader) -> int | None:
 set_sampler_epoch = _set_sampler_epoch
 # Runs the hooks for an exception.
 interrupt = _interrupt
+# Reads a file or a URL. Unlike the checkpoint plugin, it takes `weights_only` in every version.
+load_file = _load
 
 
 def seed_workers_as_rank_zero(loader: object) -> None:
@@ -270,6 +275,11 @@ def settle_resumed_loops(trainer: Trainer, mid_epoch: bool, stepped_batches: int
     # Lightning counts the last batch once more if it resumes at a validation.
     counted_again = mid_epoch and validation_is_due(trainer) and not is_accumulating(trainer)
     loop._batches_that_stepped = stepped_batches - counted_again
+    validated = not loop.val_loop.batch_progress.total.ready
+    # 2.4 cannot tell that the validation was over, and would repeat it.
+    if mid_epoch and validated and validation_is_due(trainer) and not hasattr(loop, "restarted_on_last"):
+        own = vars(loop.val_loop)
+        own["run"] = lambda: own.pop("run")
 
 
 def split_output(output: Any) -> tuple[Tensor | None, dict[str, Any]]:

@@ -1,5 +1,6 @@
-"""What the command line needs of jsonargparse's private parts. Only the command line imports this."""
+"""What the command line needs of the private parts of jsonargparse and LightningCLI. Only the command line imports this."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import UnionType
@@ -8,12 +9,30 @@ from unittest.mock import patch
 
 import jsonargparse
 from jsonargparse import _typehints
+from lightning.pytorch import cli
 
 _adapt, _load = _typehints.adapt_typehints, _typehints.load_value
 
 
 class Quoted(str):
     """A string that was written in quotes, and would mean something else without them."""
+
+
+class PlainCLI(cli.LightningCLI):
+    """It parses with `parser_class`, and leaves the modules' hyperparameters alone. Only late 2.5 has such options."""
+
+    def __init__(self, *args: Any, parser_class: type[cli.LightningArgumentParser], **options: Any) -> None:
+        if "load_from_checkpoint_support" in inspect.signature(super().__init__).parameters:
+            super().__init__(*args, parser_class=parser_class, load_from_checkpoint_support=False, **options)
+        else:
+            self.parser_class = parser_class
+            vars(self).update(_add_instantiators=lambda: None, init_parser=self._own_parser)
+            super().__init__(*args, **options)
+
+    def _own_parser(self, **options: Any) -> cli.LightningArgumentParser:
+        parser = self.parser_class(**options)
+        parser.add_argument("-c", "--config", action="config", help="Path to a configuration file.")
+        return parser
 
 
 def keep_quoted_strings() -> None:
