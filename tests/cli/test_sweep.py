@@ -128,6 +128,7 @@ def test_an_argument_newer_than_the_study_is_accepted_at_its_default_only(key, a
     FOLDER.mkdir(parents=True)
     saved = store.Store(Plan(args)).study.user_attrs["lightning_particles"]
     del saved["identity"][key]
+    saved["identity"]["trainer.only_in_another_lightning"] = True
     study().set_user_attr("lightning_particles", saved)
     assert store.Store(Plan(args)).claim().params == {"model.model.offset": 0}
     with pytest.raises(UsageError, match=f"started with {key}="):

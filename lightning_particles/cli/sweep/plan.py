@@ -106,6 +106,10 @@ class Plan:
         """Whether this key of the fit's config has its default value."""
         return key not in self._written and not key.startswith("sweep.")
 
+    def is_obsolete(self, key: str) -> bool:
+        """Whether this is an argument of another Lightning's Trainer, which no config could give this one."""
+        return key.startswith("trainer.") and key.split(".")[1] not in self.base["trainer"]
+
     def _dumped(self, config: Any, **options: bool) -> dict[str, Any]:
         return documents.load(self._parser.dump(config, skip_unset=False, **options), "The config")[0]
 

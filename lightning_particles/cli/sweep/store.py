@@ -155,7 +155,7 @@ class Store:
                 "upgrade lightning-particles."
             )
         else:
-            before = saved["identity"]
+            before = {key: value for key, value in saved["identity"].items() if not self._plan.is_obsolete(key)}
             # An argument that was added since, here, in Lightning or in the user's class, counts only if it is set.
             keys = before.keys() | {key for key in identity if not self._plan.is_default(key)}
             if key := min((key for key in keys if before.get(key) != identity.get(key)), default=None):
