@@ -1,4 +1,4 @@
-"""What the command line needs of the private parts of jsonargparse and LightningCLI. Only the command line imports this."""
+"""What the command line needs of the private parts of jsonargparse and LightningCLI. Only it imports this."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import jsonargparse
 from jsonargparse import _typehints
-from lightning.pytorch import cli
+from lightning.pytorch import __version__, cli
 
 _adapt, _load = _typehints.adapt_typehints, _typehints.load_value
 
@@ -23,14 +23,14 @@ class PlainCLI(cli.LightningCLI):
 
     def __init__(self, *args: Any, parser_class: type[cli.LightningArgumentParser], **options: Any) -> None:
         if "load_from_checkpoint_support" in inspect.signature(super().__init__).parameters:
-            super().__init__(*args, parser_class=parser_class, load_from_checkpoint_support=False, **options)
+            options |= {"parser_class": parser_class, "load_from_checkpoint_support": False}
         else:
             self.parser_class = parser_class
             vars(self).update(_add_instantiators=lambda: None, init_parser=self._own_parser)
-            super().__init__(*args, **options)
+        super().__init__(*args, **options)
 
     def _own_parser(self, **options: Any) -> cli.LightningArgumentParser:
-        parser = self.parser_class(**options)
+        parser = self.parser_class(dump_header=[f"lightning.pytorch=={__version__}"], **options)
         parser.add_argument("-c", "--config", action="config", help="Path to a configuration file.")
         return parser
 
