@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from lightning_particles import PBT, PSO, LogUniform, PullToBest, PullToMean, Schedule, SwarmModule, SwarmRule, rules
 from lightning_particles.fit.report import SwarmObserver
-from lightning_particles.rules import SwarmView
+from lightning_particles.rules import SwarmView, tuning
 from tests.support.basics import Bowl, Noisy, assert_same, built, distance, loader, particles, val_loader, val_loss
 from tests.support.ranks import succeeding, trainer
 
@@ -154,6 +155,54 @@ def test_the_default_pso_matches_a_case_worked_by_hand(monkeypatch):
     # 5.5, 7.5, their personal bests. v = 0.5 * v + 0.5 * (6.5 - x) = 1, -1.
     assert [float(state["x"]) for state in particles(swarm).values()] == [6.5, 6.5]
     assert swarm.best_fitness == 93.5
+
+
+def test_the_momentum_is_higher_in_a_search_unless_it_is_given():
+    def head(momentum, **options):
+        swarm = SwarmModule(built(Noisy), 4, rule=PSO(momentum=momentum), every_n_steps=2, seed=0, **options)
+        trainer(max_steps=6).fit(swarm, loader(shuffle=True), val_loader())
+        return swarm.particle(0).head.weight
+
+    search = {"lr": LogUniform(5e-3, 5e-2)}
+    assert torch.equal(head(None), head(0.5))
+    assert torch.equal(head(None, search=search), head(0.7, search=search))
+    assert not torch.equal(head(None, search=search), head(0.5, search=search))
+
+
+def search_target(*islands, **settings):
+    """An island is a row of cost, rate, decay and dropout for each particle."""
+    tables = [torch.tensor(rows).T for rows in islands]
+    peers = [(table[0], dict(zip(("rate", "decay", "dropout"), table[1:], strict=True))) for table in tables]
+    view = SimpleNamespace(cost=peers[0][0], searched=peers[0][1], peers=peers, settings=settings)
+    return pytest.approx(tuning.target(view).tolist())
+
+
+def test_a_search_follows_bold_values_that_keep_up_on_any_island():
+    near = [[1, 0.1, 0.0, 0.5], [2, 0.3, 0.2, 0.6], [3, 0.9, 1.0, 0.7], [4, 0.8, 1.0, 0.8]]
+    far = [[torch.inf, 1.0, 1.0, 0.1], [12, 0.6, 0.4, 0.2], [11, 0.2, 0.8, 0.3], [13, 0.7, 0.9, 0.4]]
+    # The upper quartile of 0, 0.2, 0.4 and 0.8 is 0.5.
+    assert search_target(near, far, lr="rate", weight_decay="decay") == [0.6, 0.5, 0.2]
+    assert search_target(near, lr="rate", weight_decay="decay") == [0.3, 0.15, 0.6]
+    assert search_target(far, near) == [0.1, 0.0, 0.5]
+
+
+def test_islands_of_one_particle_are_ranked_against_each_other():
+    islands = [[[cost, cost / 10, 0.5, 0.5]] for cost in (4, 1, 2, 3)]
+    assert search_target(*islands, lr="rate") == [0.2, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(("size", "averaged"), [(2, 1), (4, 3), (10, 5)])
+def test_in_a_search_the_mean_leaves_out_the_worst(size, averaged):
+    @dataclass(frozen=True)
+    class Watched(PSO):
+        def move(self, swarm):
+            block = swarm.blocks[0]
+            gaps.append(block.of(swarm.proposals[0]) - block.position[swarm.cost.argsort()[:averaged]].mean(0))
+
+    gaps, search = [], {"lr": LogUniform(5e-3, 5e-2)}
+    swarm = SwarmModule(built(Noisy), size, rule=Watched(), every_n_steps=2, search=search, seed=0)
+    trainer(max_steps=2).fit(swarm, loader(shuffle=True), val_loader())
+    assert len(gaps) == 1 and gaps[0].abs().max() < 1e-6
 
 
 @pytest.mark.parametrize(

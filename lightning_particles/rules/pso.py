@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import as_rows
-from lightning_particles.rules import plateau
+from lightning_particles.rules import plateau, tuning
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.schedule import Coefficient, Coefficients, check_coefficient
 from lightning_particles.rules.view import Block, SwarmView
@@ -18,6 +18,8 @@ from lightning_particles.runtime.trees import as_python
 
 # How far ahead of the mean the proposals lie, in units of its momentum.
 _REACHES = (0.0, 0.5, 1.0)
+# In a search the mean is over fewer particles, and others at each move, so its course is averaged for longer.
+_MOMENTUM, _MOMENTUM_IN_A_SEARCH = 0.5, 0.7
 # The numbers moved at a time: on a CPU, few enough to stay in the cache.
 _TILE_ON_CPU, _TILE_ELSEWHERE = 1 << 17, 1 << 24
 # From this width on, a CPU tile is one row.
@@ -39,7 +41,7 @@ class PSO(SwarmRule):
         inertia: The share of the velocity that remains.
         cognitive: The pull to the particle's own best.
         social: The pull to the global best.
-        momentum: The share of the mean's earlier movement that remains.
+        momentum: The share of the mean's earlier movement that remains. None is 0.5, and 0.7 in a search.
         explore: Inertia, cognitive and social for parameters that only the swarm moves.
         textbook: Use the plain algorithm, with the first three coefficients, for everything. See `classic`.
     """
@@ -47,7 +49,7 @@ class PSO(SwarmRule):
     inertia: Coefficient = 0.3
     cognitive: Coefficient = 0.3
     social: Coefficient = 0.3
-    momentum: Coefficient = 0.5
+    momentum: Coefficient | None = None
     explore: Coefficients = (0.6, 1.49, 1.49)
     textbook: bool = False
 
@@ -55,8 +57,10 @@ class PSO(SwarmRule):
         if not isinstance(self.explore, Sequence) or len(self.explore) != 3:
             raise TypeError(f"explore must be (inertia, cognitive, social), got {self.explore!r}.")
         object.__setattr__(self, "explore", tuple(as_python(self.explore)))
-        for name, high in (("inertia", 1), ("cognitive", torch.inf), ("social", torch.inf), ("momentum", 1)):
+        for name, high in (("inertia", 1), ("cognitive", torch.inf), ("social", torch.inf)):
             check_coefficient(name, getattr(self, name), high)
+        if self.momentum is not None:
+            check_coefficient("momentum", self.momentum, 1)
         for value in self.explore:
             check_coefficient("explore", value)
 
@@ -93,7 +97,7 @@ class PSO(SwarmRule):
             if self.textbook:
                 _fly(swarm, block, improved, mild, block.of(swarm.best))
             elif block.searched:
-                _fly(swarm, block, improved, mild, _search_target(swarm).to(block.position))
+                _fly(swarm, block, improved, mild, tuning.target(swarm).to(block.position))
             elif not block.trained:
                 # While weights train, what was best for older weights is stale.
                 guide = swarm.best_particle if self._weights(swarm) else swarm.best
@@ -122,16 +126,15 @@ class PSO(SwarmRule):
         """How far the mean went since the last move, and its momentum with that added."""
         travel = block.of(centre) - swarm.memory.get(f"anchor/{block.name}", block.of(centre))
         earlier = swarm.memory.get(f"momentum/{block.name}")
-        return travel, travel if earlier is None else swarm.coefficient(self.momentum) * earlier + travel
+        default = _MOMENTUM_IN_A_SEARCH if swarm.searched else _MOMENTUM
+        kept = default if self.momentum is None else swarm.coefficient(self.momentum)
+        return travel, travel if earlier is None else kept * earlier + travel
 
 
 def _centre(swarm: SwarmView) -> Candidate:
-    """In a search, particles with hopeless settings would spoil the mean."""
-    return swarm.mean(_fitter_half(swarm) if swarm.searched else None)
-
-
-def _fitter_half(swarm: SwarmView) -> Tensor:
-    return swarm.fittest(max(1, len(swarm.cost) // 2))
+    """In a search, hopeless settings would spoil the mean, so it takes the fitter half. A small island spares one."""
+    size = len(swarm.cost)
+    return swarm.mean(swarm.fittest(max(1, size // 2, min(size - 1, 3))) if swarm.searched else None)
 
 
 def _boldest(swarm: SwarmView) -> tuple[Candidate, float]:
@@ -143,13 +146,6 @@ def _boldest(swarm: SwarmView) -> tuple[Candidate, float]:
             if reach and proposal.cost <= bar and proposal.cost < torch.inf:
                 return proposal, reach
     return min([swarm.best_particle, *swarm.proposals[:1]], key=lambda candidate: candidate.cost), 0.0
-
-
-def _search_target(swarm: SwarmView) -> Tensor:
-    """Fitness flatters whichever rate is smallest just now, so follow the largest one that keeps up."""
-    rates = swarm.searched.get("lr")
-    row = swarm.cost.argmin() if rates is None else rates.masked_fill(~_fitter_half(swarm), -1).argmax()
-    return torch.stack([values[row] for values in swarm.searched.values()])
 
 
 def _fly(

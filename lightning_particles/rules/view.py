@@ -104,9 +104,7 @@ class SwarmView:
 
     def fittest(self, count: int) -> Tensor:
         """A mask of that many of the best particles. Ties go to the lowest index."""
-        mask = torch.zeros(len(self.cost), dtype=torch.bool)
-        mask[self.cost.argsort(stable=True)[:count]] = True
-        return mask & self.cost.isfinite()
+        return lowest(self.cost, count)
 
     def mean(self, mask: Tensor | None = None) -> Candidate:
         """The mean of the healthy particles in the mask, over all ranks. Integer tensors are the best particle's."""
@@ -123,3 +121,10 @@ class SwarmView:
     def replace(self, mask: Tensor) -> None:
         """Make the particles in the mask copies of the leader, with the best particle's optimizer and rule state."""
         self._replace(mask)
+
+
+def lowest(cost: Tensor, count: int) -> Tensor:
+    """A mask of that many of the lowest costs, without those that are not finite."""
+    mask = torch.zeros(len(cost), dtype=torch.bool)
+    mask[cost.argsort(stable=True)[:count]] = True
+    return mask & cost.isfinite()

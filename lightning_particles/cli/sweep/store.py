@@ -29,6 +29,8 @@ from lightning_particles.population.keys import derive
 
 FORMAT = 1
 _KEY = "lightning_particles"
+# What a study of the first release recorded for an argument that its config left out.
+_EARLIER_DEFAULTS = [("model.rule.init_args.momentum", 0.5)]
 HEARTBEAT_SECONDS = 15
 _SILENCE_SECONDS = 300
 _TURN_SECONDS = 60  # for which a trial may hold up the line
@@ -158,6 +160,7 @@ class Store:
             before = {key: value for key, value in saved["identity"].items() if not self._plan.is_obsolete(key)}
             # An argument that was added since, here, in Lightning or in the user's class, counts only if it is set.
             keys = before.keys() | {key for key in identity if not self._plan.is_default(key)}
+            keys -= {key for key, old in _EARLIER_DEFAULTS if before.get(key) == old and self._plan.is_default(key)}
             if key := min((key for key in keys if before.get(key) != identity.get(key)), default=None):
                 raise UsageError(
                     f"The study {name!r} was started with {key}={before.get(key)!r}, not {identity.get(key)!r}, so its "
