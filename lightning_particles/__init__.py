@@ -1,9 +1,9 @@
 """Hybrid gradient and swarm training for PyTorch Lightning. Importing it registers the strategy "particle_ddp"."""
 
-from lightning_particles.callbacks import SpeciesConfigLogger, SwarmMonitor
+from lightning_particles.callbacks import ScheduleReplay, SpeciesConfigLogger, SwarmMonitor
 from lightning_particles.particles import ParamConfig, Particle
 from lightning_particles.rules import PBT, PSO, PullToBest, PullToMean, Schedule, SwarmRule
-from lightning_particles.search.distributions import LogUniform, Uniform
+from lightning_particles.search.distributions import Choice, IntUniform, LogUniform, Uniform
 from lightning_particles.swarm.best import load_best
 from lightning_particles.swarm.module import SwarmModule
 from lightning_particles.swarm.strategy import ParticleDDPStrategy
@@ -11,6 +11,8 @@ from lightning_particles.swarm.strategy import ParticleDDPStrategy
 __all__ = [
     "PBT",
     "PSO",
+    "Choice",
+    "IntUniform",
     "LogUniform",
     "ParamConfig",
     "Particle",
@@ -18,6 +20,7 @@ __all__ = [
     "PullToBest",
     "PullToMean",
     "Schedule",
+    "ScheduleReplay",
     "SpeciesConfigLogger",
     "SwarmModule",
     "SwarmMonitor",

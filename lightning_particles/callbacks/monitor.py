@@ -61,6 +61,10 @@ class SwarmMonitor(SwarmCallback):
             self._observe(trainer)
 
     @override
+    def on_regrouped(self, trainer: Trainer, species: Sequence[Report]) -> None:
+        self._watches = [_Watch(each) for each in species]
+
+    @override
     def on_before_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
         self._observing = species[0].moves % self.every_n_swarm_steps == 0
         if self._observing:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.swarm import checkpoint as files
-from lightning_particles.swarm.best import StoredBest
+from lightning_particles.swarm.best import stored_bests
 
 
 def run(command: str, args: list[str]) -> None:
@@ -18,6 +18,7 @@ def run(command: str, args: list[str]) -> None:
     parser.add_argument("checkpoint", type=Path, help="a checkpoint of a swarm")
     parser.add_argument("output", type=Path, help="the file to write")
     parser.add_argument("--species", help="whose best to write (default: that of the overall best)")
+    parser.add_argument("--ensemble", action="store_true", help="write every island's best, the fittest as OUTPUT-0")
     parser.add_argument(
         "--weights_only",
         type=str.lower,
@@ -29,16 +30,23 @@ def run(command: str, args: list[str]) -> None:
     source, output = options.checkpoint, options.output
     if not source.is_file():
         raise UsageError(f"{str(source)!r} is not a file; pass a .ckpt that a fit wrote.")
-    if output.is_dir() or (output.exists() and output.samefile(source)):
-        raise UsageError(f"The output {str(output)!r} is a folder or the swarm's own checkpoint; name a new file.")
+    if output.is_dir():
+        raise UsageError(f"The output {str(output)!r} is a folder; name a new file.")
     trusted = options.weights_only == "false"
     try:
-        best = StoredBest(files.read(source, not trusted), options.species, trusted)
+        bests = stored_bests(files.read(source, not trusted), options.species, trusted)
     except pickle.UnpicklingError as error:
         remedy = "It is no checkpoint." if trusted else "If you trust it, pass --weights_only false."
         raise UsageError(f"{str(source)!r} holds more than plain data. {remedy}") from error
-    plain, notes = best.export()
-    files.SafeCheckpointIO().save_checkpoint(plain, output)
-    print(f"Wrote the best of the species {best.name!r} to {output}.")
-    for note in notes:
+    members = {output.with_stem(f"{output.stem}-{place}"): best for place, best in enumerate(bests)}
+    members, notes = members if options.ensemble else {output: bests[0]}, []
+    if any(path.is_dir() or (path.exists() and path.samefile(source)) for path in members):
+        raise UsageError(f"The output {str(output)!r} is a folder or the swarm's own checkpoint; name a new file.")
+    for path, best in members.items():
+        plain, own = best.export()
+        files.SafeCheckpointIO().save_checkpoint(plain, path)
+        island = f"island {best.island} of " * options.ensemble
+        print(f"Wrote the best of {island}the species {best.name!r} to {path}.")
+        notes += own
+    for note in dict.fromkeys(notes):
         print(note, file=sys.stderr)

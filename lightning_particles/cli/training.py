@@ -133,7 +133,10 @@ def _summary(swarm: SwarmModule, trainer: Trainer) -> str:
     species = f", of the species {swarm.best_species!r}" if len(swarm.species) > 1 else ""
     lines = [f"Best fitness: {swarm.best_fitness:.6g}{species} ({'vectorized' if swarm.vectorized else 'loop'} path)"]
     if swarm.best_hyperparameters:
-        values = ", ".join(f"{name}={value:.3g}" for name, value in swarm.best_hyperparameters.items())
+        values = ", ".join(
+            f"{name}={value:.3g}" if type(value) is float else f"{name}={value!r}"
+            for name, value in swarm.best_hyperparameters.items()
+        )
         lines.append(f"Best hyperparameters: {values}")
     if path := getattr(trainer.checkpoint_callback, "best_model_path", ""):
         lines.append(f"Checkpoint: {path}")

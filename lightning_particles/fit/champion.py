@@ -32,10 +32,8 @@ class Champion:
         """Plain data. The face's frozen weights are not in it; they are in the state dict around it."""
         return {key: each and _saved(each) for key, each in vars(self).items()}
 
-    def load_summary(self, summary: Mapping[str, Any]) -> None:
-        vars(self).update(
-            {key: summary.get(key) and Candidate(**on_cpu(summary[key], copy=True)) for key in vars(self)}
-        )
+    def load_summary(self, summary: Mapping[str, Any], copy: bool = True) -> None:
+        vars(self).update({key: summary.get(key) and Candidate(**on_cpu(summary[key], copy)) for key in vars(self)})
 
 
 def fittest(*candidates: Candidate | None) -> Any:

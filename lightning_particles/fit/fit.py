@@ -1,24 +1,27 @@
 """The algorithm: one fit on one rank, and the order of all its collectives."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
+from itertools import groupby
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.fit import plan, resume
-from lightning_particles.fit.champion import Champion, fittest
-from lightning_particles.fit.island import Island
+from lightning_particles.fit import contest, exchange, layout, plan, resume, unused
+from lightning_particles.fit.champion import fittest
+from lightning_particles.fit.island import Island, own_scores
+from lightning_particles.fit.layout import Record
 from lightning_particles.fit.mirror import Mirror
 from lightning_particles.fit.readers import find_readers, point_at_face
+from lightning_particles.fit.regroup import regroup
 from lightning_particles.fit.report import Report, SwarmObserver, log_scoring
 from lightning_particles.fit.resume import Saved
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fit.signals import Signals
-from lightning_particles.fit.start import Start, prepare
+from lightning_particles.fit.start import Draws, Start, prepare, set_apart
 from lightning_particles.fit.supply import Position, Supply
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.population.candidate import Candidate
@@ -28,6 +31,7 @@ from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import overrides, rank_zero_warn
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
+from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.logs import TrainingLog
 from lightning_particles.steps.stepper import Stepper
 
@@ -37,6 +41,10 @@ _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 class Fit:
     """Unless it only reads, a method is collective.
 
+    Args:
+        records: Those of all islands, which the fit keeps up to date.
+        retire: Is told the name of a face whose particles have gone to other shapes.
+
     Attributes:
         islands: Empty until training starts, which is when the fitness is settled.
         started: Whether the particles are in place and scored.
@@ -44,11 +52,17 @@ class Fit:
     """
 
     def __init__(
-        self, faces: Sequence[Face], champions: Mapping[str, Champion], settings: Settings, supply: Supply
+        self,
+        faces: Mapping[str, Face],
+        spaces: Mapping[str, SearchSpace],
+        records: list[Record],
+        settings: Settings,
+        supply: Supply,
+        retire: Callable[[str], None],
     ) -> None:
         self.trainer, self.world, self.settings, self.supply = supply.trainer, supply.world, settings, supply
-        self._champions, self._log = champions, TrainingLog(self.trainer, self.world)
-        self.steppers = plan.steppers(faces, settings, supply, self._log)
+        self._records, self._retire, self._log = records, retire, TrainingLog(self.trainer, self.world)
+        self.steppers = plan.steppers(faces, spaces, records, settings, supply, self._log)
         self.mirrors = [Mirror(stepper) for stepper in self.steppers]
         self.islands: list[Island] = []
         self._undo: list[Callable[[], None]] = []
@@ -56,14 +70,14 @@ class Fit:
         self._readers_of: object = None
         self._start: Start | None = None
         self.resume_point: Saved | None = None
-        self.started = self._closing_epoch = False
+        self.started = self._closing_epoch = self._names_checked = False
         self._earlier: Saved | None = None
         self._batches: list[Batches] = []
         # Whether the leaders come from the particles as they are now, and whether that scoring was on the schedule.
         self._fresh = self._on_schedule = False
         self._fitness_digest, self._last_step = "", 0
         self._kept_files: set[tuple[str, str, str]] = set()
-        self._first_results: list[Candidate | None] = []
+        self._first_results: dict[str, Candidate | None] = {}
 
     def step(self, batch_idx: int) -> Tensor | None:
         """Take a gradient step with every particle, and return their mean loss."""
@@ -71,6 +85,8 @@ class Fit:
         update = not (automatic and lightning.is_accumulating(self.trainer))
         # Lightning has autocast on, but only the user's step belongs under it.
         with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
+            if not self._names_checked:
+                self._check_names(batch_idx)
             for stepper, batches in zip(self.steppers, self._batches, strict=True):
                 stepper.step(batches, batch_idx, update)
         loss = self._after("step")
@@ -89,20 +105,34 @@ class Fit:
             island.move()
         for stepper in self.steppers:
             stepper.settle()
+            stepper.note_values()
         # A gradient fit validates the leader that it just found. Without gradients, the move itself is the progress.
         self._fresh = self.settings.gradient
         self._tell("on_after_move")
 
     def score(self, scheduled: bool) -> None:
         """Score every particle, and agree on each island's leader. Only a scheduled scoring may steer the rule."""
-        scores = [island.score() for island in self.islands]
+        scores = {}
+        for stepper, islands in groupby(self.islands, lambda island: island.stepper):
+            own = own_scores(stepper, scorer := next(islands).scorer)
+            scores[stepper] = own, {stepper.group.indices[row]: error for row, error in scorer.errors.items()}
         for stepper in self.steppers:
             stepper.group.check_storage()
             stepper.agree_on_path()
-        for island, own in zip(self.islands, scores, strict=True):
-            island.agree(own, scheduled)
-        for mirror, island in zip(self.mirrors, self.islands, strict=True) if scheduled else ():
-            mirror.followed = island.leading
+        for island in self.islands:
+            island.gather(*scores[island.stepper], scheduled)
+        proposals = {island: island.propose(peers) for peers in self._by_species() for island in peers}
+        # The proposals of islands that share a group and a world are scored as one stack.
+        for _, islands in groupby(self.islands, lambda island: (island.stepper, island.keeper)):
+            members = list(islands)
+            scored = iter(members[0].scored([each for island in members for each in proposals[island]]))
+            for island in members:
+                island.agree([next(scored) for _ in proposals[island]], scheduled)
+        exchange.tell_scores(self.islands, self.world)
+        if self.mirrors[0].readers.asks_for_best:
+            exchange.tell_weights(self.islands, self.world)
+        for stepper, islands in groupby(self.islands, lambda island: island.stepper) if scheduled else ():
+            stepper.leader = min(islands, key=lambda each: float(each.cost(each.fitness).min())).leading_row
         self._fresh, self._on_schedule = True, scheduled
         if all(island.view is None for island in self.islands):
             raise RuntimeError(self._obituary())
@@ -111,7 +141,9 @@ class Fit:
 
     def start_batch(self, batch: Any, batch_idx: int) -> bool:
         """Return whether a particle asked to skip the rest of the epoch."""
-        self._batches = self.supply.take(batch, batch_idx)
+        if len(self.steppers) > len(self.settings.particles) and self.settings.gradient:
+            self._compare_shapes()
+        self._batches = self.supply.take(batch, batch_idx, [len(each.group) for each in self.steppers])
         self._take_changes("batch")
         hook = "on_train_batch_start"
         return self._overridden(hook) and bool(self.world.maximum(-1 in self._call_on_batch(hook, batch_idx)))
@@ -159,7 +191,8 @@ class Fit:
             self.supply.position = Position(trainer.current_epoch + 1, 0, position.total)
 
     def step_scheduler(self, species: str, position: int, metric: Any) -> None:
-        stepper = self.stepper(species)
+        if (stepper := self.stepper(species)) is None:
+            return
         config = stepper.shown.schedulers[position]
         if self._closing_epoch or not (config.reduce_on_plateau and config.interval == "epoch"):
             stepper.step_scheduler(position, metric)
@@ -172,11 +205,12 @@ class Fit:
             if scheduled:
                 island.champion.best = fittest(island.champion.best, island.champion.leader)
             island.recheck(scheduled)
+        self._publish()
 
     @contextmanager
     def refreshed(self) -> Iterator[None]:
         """Bring them up to date for the block alone, so that saving a checkpoint changes nothing."""
-        owners = [*self.islands, *(island.champion for island in self.islands)]
+        owners = [part for each in self.islands for part in (each, each.champion, each.record, each.record.champion)]
         earlier, flags = [dict(vars(each)) for each in owners], (self._fresh, self._on_schedule)
         self.refresh(scheduled=False)
         try:
@@ -205,10 +239,20 @@ class Fit:
                 mirror.follow()
             return
         self.supply.position.validated |= self.started
+        species = {each.face: each.species for each in self._records}
+        siblings = [
+            each for each in self.steppers if species[each.name] == species[face.name] and each.name != face.name
+        ]
+        changes = self._mirror(face).validation_changes() if siblings else None
         for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
-            if stepper.group.face is not face:
+            if changes and stepper in siblings:
+                repeated = mirror.take_from_sibling(changes, batches)
+            elif stepper.group.face is face:
+                repeated = mirror.take_validation(batches)
+            else:
                 mirror.take_changes()
-            elif mirror.take_validation(batches):
+                continue
+            if repeated:
                 self._after("validation")
                 mirror.follow()
         if not self.supply.position.last:
@@ -236,12 +280,16 @@ class Fit:
         if self._overridden(hook):
             self._follow("epoch")
 
-    def stepper(self, species: str) -> Stepper:
-        return next(each for each in self.steppers if each.name == species)
+    def stepper(self, face: str) -> Stepper | None:
+        """None once its particles have gone to other shapes."""
+        return next((each for each in self.steppers if each.name == face), None)
+
+    def _mirror(self, face: Face) -> Mirror:
+        return self.mirrors[[each.name for each in self.steppers].index(face.name)]
 
     # The start and the end
 
-    def place(self, earlier: Saved | None) -> None:
+    def place(self, earlier: Saved | None, draws: Draws) -> None:
         """Put the particles where a checkpoint or an earlier fit left them, or else at their starts."""
         resumed, settings = self.supply.resumed, self.settings
         for mirror in self.mirrors:  # what callbacks did in their `on_fit_start`
@@ -250,13 +298,16 @@ class Fit:
         for stepper in self.steppers:
             prepare(stepper, settings.gradient)
         self._earlier = earlier if resumed or resume.can_continue(self.steppers, earlier) else None
-        if not self._earlier and any(each.result for each in self._champions.values()) and self.world.rank == 0:
+        if not self._earlier and any(each.champion.result for each in self._records) and self.world.rank == 0:
             console.info("The particles of the earlier fit are not all here, so new ones start around its best.")
         if not self._earlier:
+            shards = layout.shards(self._records, self.supply.shards)[1]
+            for stepper in (each for each in self.steppers if each.name in draws):
+                set_apart(stepper, [shards[each.name] for each in self._records_of(stepper)], draws[stepper.name])
             self._start = Start(self.steppers, settings)
         for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
             if self._earlier:
-                resume.restore_group(stepper, mirror, self._earlier, resumed)
+                resume.restore_group(stepper, self._earlier, resumed)
             if resumed and stepper.group.face.vectorized is False and settings.execution == "auto":
                 stepper.loop("the checkpoint's run did", quietly=self.world.rank > 0)
             if resumed and earlier and stepper.name in earlier.get("uncompiled", ()):
@@ -275,12 +326,17 @@ class Fit:
         self.call("on_train_start")
         self._follow("always")
         batches, origin, self._fitness_digest = supply.fitness_batches()
+        shards = layout.shards(self._records, supply.shards)[1]
         for stepper in self.steppers:
-            scorer = plan.scorer(stepper, self.settings, batches, origin)
-            self._fitness_digest += f" {scorer.fitness.describe()}"
-            self.islands.append(Island(stepper, stepper.shard, scorer, self._champions[stepper.name], self.settings))
-            if earlier:
-                resume.restore_island(self.islands[-1], earlier, supply.resumed)
+            records = self._records_of(stepper)
+            first = all(each.record.species != records[0].species for each in self.islands)
+            scorer = plan.scorer(stepper, self.settings, batches, origin, records[0].species if first else None)
+            self._fitness_digest += f" {scorer.fitness.describe()}" * first
+            self.islands += [Island(stepper, shards[each.name], scorer, each, self.settings) for each in records]
+            if not (supply.resumed and stepper.group.trail and stepper.group.trail.steps):
+                stepper.note_values()
+        for island in self.islands if earlier else ():
+            resume.restore_island(island, earlier or {}, supply.resumed)
         self._last_step, self._kept_files = self.trainer.global_step, lightning.monitored_files(self.trainer)
         if supply.resumed and earlier:
             resume.settle_trainer(self.trainer, earlier)
@@ -293,6 +349,7 @@ class Fit:
             self._report()
         elif self._fresh and supply.position.last and supply.position.validated:
             self._show_leader()
+        self._publish()
         self.started = True
         self._tell("on_swarm_start")
 
@@ -302,17 +359,14 @@ class Fit:
         self.refresh(scheduled=False)
         if self.trainer.global_step % self.settings.every_n_steps or not self.settings.gradient:
             self._report()
-        for island, first in zip(self.islands, self._first_results if self.settings.gradient else (), strict=False):
-            leader = island.champion.leader
-            if (
-                island.champion.result is first
-                and leader
-                and first
-                and leader.cost - first.cost > 0.05 * abs(first.cost)
-            ):
+        for islands in self._by_species() if self.settings.gradient else ():
+            island = min(islands, key=lambda each: getattr(each.champion.result, "cost", torch.inf))
+            leader, first = island.champion.leader, island.champion.result
+            if leader and first and self._is_first(island, first) and leader.cost - first.cost > 0.05 * abs(first.cost):
                 rank_zero_warn(
-                    f"The best of {island.name!r} is still its start: training took {island.scorer.fitness.describe()} "
-                    f"from {island.sign * first.cost:.4g} to {island.sign * leader.cost:.4g}. If that is progress, "
+                    f"The best of {island.record.species!r} is still its start: training took "
+                    f"{island.scorer.fitness.describe()} from {island.sign * first.cost:.4g} to "
+                    f"{island.sign * leader.cost:.4g}. If that is progress, "
                     "pass the other mode=; otherwise lower the learning rate."
                 )
 
@@ -328,7 +382,7 @@ class Fit:
         position = self.supply.position
         accumulating = not position.last and position.batch % self.trainer.accumulate_grad_batches != 0
         metrics = {name: each for name, each in lightning.latest_metrics(self.trainer).items() if torch.is_tensor(each)}
-        return resume.export(self.islands, self.mirrors, accumulating) | {
+        return resume.export(self.islands, accumulating) | {
             "seed": self.supply.seed,
             "uncompiled": [each.name for each in self.steppers if each.stopped_compiling],
             "position": asdict(position),
@@ -349,11 +403,56 @@ class Fit:
             island.forget()
             island.rescore()
         self.score(scheduled=True)
-        self._first_results = [island.champion.result for island in self.islands]
+        self._first_results = {each.name: (best := each.champion.result) and best.hollow() for each in self.islands}
+
+    def _is_first(self, island: Island, candidate: Candidate) -> bool:
+        first = self._first_results.get(island.name)
+        return first is not None and (first.label, first.cost) == (candidate.label, candidate.cost)
+
+    def _records_of(self, stepper: Stepper) -> list[Record]:
+        return [each for each in self._records if each.face == stepper.name and each.count]
+
+    def _by_species(self) -> list[list[Island]]:
+        return [list(islands) for _, islands in groupby(self.islands, lambda island: island.record.species)]
+
+    def _publish(self) -> None:
+        """Every rank gets every island's best, whole."""
+        exchange.tell_scores(self.islands, self.world)
+        exchange.tell_weights(self.islands, self.world)
+
+    def _check_names(self, batch_idx: int) -> None:
+        self._names_checked, batches = True, dict(zip(self.steppers, self._batches, strict=True))
+        for islands in self._by_species():
+            groups = list({each.stepper: batches[each.stepper] for each in islands}.items())
+            for name, values in self.settings.search.items():
+                unused.check_name(name, values, groups, batch_idx, refuses=not self.supply.resumed)
+
+    def _compare_shapes(self) -> None:
+        for islands in self._by_species():
+            if islands[0].rule is None or islands[0].face is islands[-1].face:
+                continue
+            readers = self.mirrors[0].readers
+            data_reads = readers.each_batch or self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+            # The first face makes the data.
+            leaving = [each for each in contest.losers(islands) if not (data_reads and each == self.steppers[0].name)]
+            if not leaving:
+                continue
+            self._take_changes("always")
+            self._publish()
+            if new := regroup(islands, leaving, self._records, self.settings, self.supply):
+                self.islands[self.islands.index(islands[0]) : self.islands.index(islands[-1]) + 1] = new
+                kept = [pair for pair in zip(self.steppers, self.mirrors, strict=True) if pair[0].name not in leaving]
+                self.steppers[:], self.mirrors[:] = zip(*kept, strict=True)
+                self._fresh = False
+                for name in leaving:
+                    self._retire(name)
+                self._follow("always")
+                self._tell("on_regrouped")
 
     def _take_back_noise(self, begun: Start) -> None:
         self._start, restored = None, begun.take_back_noise()
-        for island, tensors in zip(self.islands, restored, strict=True):
+        for island in self.islands:
+            tensors = restored[self.steppers.index(island.stepper)]
             if result := island.champion.result:
                 island.champion.verdict = replace(result, tensors=result.tensors | tensors) if tensors else None
         if any(restored):
@@ -361,9 +460,10 @@ class Fit:
             self._fresh = False
 
     def _show_leader(self) -> Face:
-        leading = [each for each in zip(self.islands, self.mirrors, strict=True) if each[0].champion.leader]
-        island, mirror = min(leading, key=lambda each: fittest(each[0].champion.leader).cost)
-        mirror.show(fittest(island.champion.leader), island.leading)
+        island = min(
+            (each for each in self.islands if each.champion.leader), key=lambda each: fittest(each.champion.leader).cost
+        )
+        self._mirror(island.face).show(fittest(island.champion.leader), island.leading_row)
         return island.face
 
     def _find_readers(self) -> None:
@@ -416,7 +516,7 @@ class Fit:
         # A best that no particle reached by training may break what the model turns out to maintain.
         for island in (each for each in admitting if not each.admits_proposals):
             best, unmoved = island.champion.best, f"particle {island.shard.first_index}"
-            begun = not self.supply.resumed and any(best is each for each in self._first_results)
+            begun = not self.supply.resumed and best is not None and self._is_first(island, best)
             if best and best.label != unmoved and (begun or not best.label.startswith("particle")):
                 island.champion.best = None
                 self.score(scheduled=True)
@@ -433,7 +533,7 @@ class Fit:
             lightning.count_manual_step(self.trainer)
 
     def _report(self) -> None:
-        best = self.settings.sign * fittest(*(each.result for each in self._champions.values())).cost
+        best = self.settings.sign * fittest(*(each.champion.result for each in self.islands)).cost
         log_scoring(self.trainer, [Report(island) for island in self.islands], best)
 
     def _tell(self, event: str) -> None:

@@ -1,7 +1,8 @@
 """The particles that one rule moves toward one best."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.fit.champion import Champion, fittest
+from lightning_particles.fit.layout import Record
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.particles.config import ParamConfig
@@ -26,10 +28,30 @@ from lightning_particles.rules.view import SEARCH, Block, SwarmView
 from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.trees import on_cpu
+from lightning_particles.steps.group import Group
 from lightning_particles.steps.probe import tolerance
 from lightning_particles.steps.stepper import Stepper
 
 _UNIT_BOX = ParamConfig(bounds=(0.0, 1.0))
+
+
+def rows_within(shard: Shard, group: Group) -> slice:
+    """Where this rank's part of an island is in its group."""
+    start = shard.indices.start - group.indices.start if shard.rows else 0
+    return slice(start, start + len(shard.rows))
+
+
+def own_scores(stepper: Stepper, scorer: Scorer, rows: slice = slice(None)) -> Tensor:
+    """Score particles of this rank, with no effect on anything. A dead one gets NaN."""
+    group, storage = stepper.group, stepper.group.storage
+    if not stepper.together:
+        storage.collect()
+    modules = group.modules[rows]
+    tensors = {name: stack[rows] for name, stack in storage.stacked.items()}
+    tensors |= {name: tensor.expand(len(modules), *tensor.shape) for name, tensor in storage.shared.items()}
+    searched = [group.tuning.attributes_of(row) for row in range(len(group))[rows]]
+    scores = scorer.score(modules, tensors, searched, stepper.together)
+    return scores.where(group.healthy()[rows] & scores.isfinite(), torch.nan)
 
 
 class Island:
@@ -37,6 +59,10 @@ class Island:
 
     Attributes:
         rows: Where this rank's part of it is in the group.
+        keeper: The rank that holds all of it, if its species has other islands. That rank works alone, in a `world` of
+            its own and on a `champion` of its own, and `fit/exchange.py` tells the others.
+        positions: Every particle's searched positions at the latest scoring.
+        trained: The parameters that its leading particle trains.
         fitness: Every particle's fitness at the latest scoring; NaN for a dead one.
         view: What the rule sees after that scoring, or None if no particle was alive.
         leading: The row of the fittest particle at that scoring.
@@ -46,56 +72,76 @@ class Island:
         memory: What the rule keeps for the island.
     """
 
-    def __init__(self, stepper: Stepper, shard: Shard, scorer: Scorer, champion: Champion, settings: Settings) -> None:
-        self.stepper, self.shard, self.scorer, self.champion = stepper, shard, scorer, champion
-        self.name, self.group, self.space, self.world = stepper.name, stepper.group, stepper.space, stepper.world
-        self.face, self.rule, self.sign = self.group.face, settings.rule[stepper.name], settings.sign
-        start = shard.indices.start - self.group.indices.start
-        self.rows = slice(start, start + len(shard.rows))
+    def __init__(self, stepper: Stepper, shard: Shard, scorer: Scorer, record: Record, settings: Settings) -> None:
+        self.stepper, self.shard, self.scorer, self.record = stepper, shard, scorer, record
+        self.name, self.group, self.space, world = record.name, stepper.group, stepper.space, stepper.world
+        self.face, self.rule, self.sign = self.group.face, settings.rule[record.species], settings.sign
+        self.rows = rows_within(shard, self.group)
+        apart = world.size > 1 and record.name != record.species and shard.owner(0) == shard.owner(shard.total - 1)
+        self.keeper = shard.owner(0) if apart else None
+        self.is_here = self.keeper in (None, world.rank)
+        self.world = replace(world, size=1) if apart else world
+        self.champion = copy(record.champion) if apart else record.champion
         self.fitness = torch.full((shard.total,), torch.nan, dtype=torch.float64)
+        self.positions: dict[str, Tensor] = {}
         self.view: SwarmView | None = None
         self.leading = self.moves = self.restarts = 0
         self.dead = 0  # at that scoring, and not restarted yet
-        self._trained, self._drifts = self.face.optimization.trained_names(self.face.module), False
+        self.trained, self._drifts = self.face.optimization.trained_names(self.face.module), False
         self._gradient, self.unbegun = settings.gradient, False
         self.rule_state: dict[str, Tensor] = {}
         self.memory: dict[str, Tensor] = {}
         self._key = derive(self.group.seed, "rule", shard.first_index)
+        self._trails = torch.zeros(0)
+        self._peers: list[tuple[Tensor, dict[str, Tensor]]] = []
 
-    def score(self) -> Tensor:
-        """Score this rank's particles, with no effect on anything. A dead one gets NaN."""
-        group, rows, storage = self.group, self.rows, self.group.storage
-        if not self.stepper.together:
-            storage.collect()
-        modules = group.modules[rows]
-        shared = {name: tensor.expand(len(modules), *tensor.shape) for name, tensor in storage.shared.items()}
-        searched = [group.tuning.attributes_of(row) for row in range(len(group))[rows]]
-        scores = self.scorer.score(modules, self._stacked() | shared, searched, self.stepper.together)
-        return scores.where(group.healthy()[rows] & scores.isfinite(), torch.nan)
+    def gather(self, own: Tensor, errors: Mapping[int, Exception], scheduled: bool) -> None:
+        """Take the scores of this rank's rows of the group, and what those raised. All ranks learn everyone's."""
+        world, space, own = self.stepper.world, self.space, own[self.rows]
+        self.fitness = world.gather_rows(own, self.shard)
+        self.dead, self.leading = int(self.fitness.isnan().sum()), int(self.cost(self.fitness).argmin())
+        if self.dead:
+            errors = {index: error for index, error in errors.items() if index in self.shard.indices}
+            self.stepper.faults.agree(errors, bool(own.isfinite().any()), self.group.trainer.current_epoch)
+        values = {name: [value] * self.shard.total for name, value in space.fixed.items()}
+        if self.group.trail:
+            positions = world.gather_rows(self._stacked()[SEARCH], self.shard)
+            self.positions = dict(zip(space.search, positions.unbind(1), strict=True))
+            values |= space.columns(positions)
+            if self.is_here:
+                self._trails = self.world.gather_rows(self.group.trail.positions[self.rows], self.shard).float()
+        values = {name: values[name] for name in space.names}
+        self.record.scores = {"first": self.shard.first_index, "fitness": self.fitness, "values": values}
+        self.record.ranking = self.fitness if scheduled else self.record.ranking
 
     @torch.no_grad()
-    def agree(self, own: Tensor, scheduled: bool) -> None:
-        """Agree on everyone's fitness, on the rule's proposals, on the leader and on the best."""
-        self.fitness = self.world.gather_rows(own, self.shard)
+    def propose(self, peers: Sequence["Island"]) -> list[Candidate]:
+        """Once all islands of the species have gathered: what the rule wants scored beside the particles."""
+        self._peers = [(each.cost(each.fitness), each.positions) for each in peers]
         cost, champion = self.cost(self.fitness), self.champion
-        self.dead, champion.verdict = int(self.fitness.isnan().sum()), None
-        if self.dead:
-            errors = {self.shard.indices[row]: error for row, error in self.scorer.errors.items()}
-            self.stepper.faults.agree(errors, bool(own.isfinite().any()), self.group.trainer.current_epoch)
+        champion.verdict = self.view = None
         if not cost.isfinite().any():
-            self.view = champion.leader = None
-            return
-        self.leading = int(cost.argmin())
-        first = self._particle(self.leading, float(cost.min()))
-        best = fittest(self._on_device(champion.best), first)
-        positions = self.world.gather_rows(self._stacked()[SEARCH], self.shard).unbind(1) if self.space.search else ()
-        self.view = view = SwarmView(
-            self.moves, cost, self.blocks(), first, first, best, dict(zip(self.space.search, positions, strict=True)),
+            champion.leader = None
+        elif self.is_here:
+            first = self._particle(self.leading, float(cost.min()))
+            self.view = self.view_of(first, first, fittest(self._on_device(champion.best), first))
+        return self.rule.propose(self.view) if self.rule and self.view else []
+
+    def view_of(self, best_particle: Candidate, leader: Candidate, best: Candidate) -> SwarmView:
+        return SwarmView(
+            self.moves, self.cost(self.fitness), self.blocks(), best_particle, leader, best, self.positions,
             self.memory, self.shard, self._key, self.rule_state, self._mean, self._replace,
+            peers=self._peers, settings=self.space.settings,
         )  # fmt: skip
-        view.proposals = self._scored(self.rule.propose(view) if self.rule else [])
-        champion.leader = view.leader = fittest(first, *(view.proposals if self.admits_proposals else ()))
-        view.best = fittest(best, view.leader)
+
+    @torch.no_grad()
+    def agree(self, proposals: list[Candidate], scheduled: bool) -> None:
+        """Take the scored proposals, and settle the leader and the best."""
+        if (view := self.view) is None:
+            return
+        view.proposals, champion = proposals, self.champion
+        champion.leader = view.leader = fittest(view.best_particle, *(proposals if self.admits_proposals else ()))
+        view.best = fittest(view.best, view.leader)
         if scheduled:
             champion.best = view.best
         if scheduled and self.rule and self.unbegun:
@@ -108,15 +154,20 @@ class Island:
         dead = self.fitness.isnan()
         self.restarts, self.dead = self.restarts + self.dead, 0
         if self.view is None:
-            rank_zero_warn(f"All particles of {self.name!r} died; they restart from that species' best so far.")
+            rank_zero_warn(f"All particles of {self.name!r} died; they restart from its best so far.")
             self._revive_all()
-        else:
+        elif self.is_here:
             self._replace(dead)
             if self.rule:
                 if not type(self.rule).__module__.startswith(FRAMEWORKS):  # ours explore, or say so themselves
                     warn_if_stuck(self.view, f"{type(self.rule).__name__}, unless it explores,")
                 self.rule.move(self.view)
         self.moves += 1
+
+    @property
+    def leading_row(self) -> int:
+        """That of the fittest particle, in the group."""
+        return self.shard.first_index + self.leading - self.stepper.shard.first_index
 
     @property
     def admits_proposals(self) -> bool:
@@ -128,10 +179,16 @@ class Island:
     def recheck(self, scheduled: bool) -> None:
         """An older best may owe its lead to a fitness that has changed since, as an annealed loss does."""
         champion, best, leader = self.champion, self._on_device(self.champion.best), self.champion.leader
-        if best is None or leader is None or best.cost >= leader.cost or self.scorer.reads_optimizer:
+        if (
+            not self.is_here
+            or best is None
+            or leader is None
+            or best.cost >= leader.cost
+            or self.scorer.reads_optimizer
+        ):
             return
         settings, buffers = self._common_settings(best, leader)
-        (again,) = self._scored([replace(best, tensors=best.tensors | buffers, attributes=best.attributes | settings)])
+        (again,) = self.scored([replace(best, tensors=best.tensors | buffers, attributes=best.attributes | settings)])
         relative = 10 * tolerance(str(self.group.trainer.precision), self.world.device)
         if math.isclose(again.cost, best.cost, rel_tol=relative, abs_tol=1e-6):
             return
@@ -152,7 +209,7 @@ class Island:
         return (self.sign * fitness).nan_to_num(*[torch.inf] * 3)
 
     def blocks(self) -> list[Block]:
-        table, stacked, trained = self.face.table, self._stacked(), self._trained
+        table, stacked, trained = self.face.table, self._stacked(), self.trained
         blocks = [
             Block(name, config, as_real(stacked[name]), name in trained)
             for name, config in zip(table.names, table.configs, strict=True)
@@ -162,7 +219,7 @@ class Island:
 
     def rescore(self) -> None:
         """An earlier best was measured on other batches or by another fitness, so its score no longer compares."""
-        if (earlier := self.champion.result) is None:
+        if (earlier := self.champion.result) is None or not self.is_here:
             return
         # Since then the configs may have changed which tensors a candidate holds. Missing ones are the face's.
         named = named_tensors(self.face.module)
@@ -172,7 +229,7 @@ class Island:
         for name, own in tensors.items():
             if name in earlier.tensors and earlier.tensors[name].shape == own.shape:
                 tensors[name] = earlier.tensors[name].to(own)
-        vars(self.champion).update(vars(Champion(self._scored([replace(earlier, tensors=tensors)])[0])))
+        vars(self.champion).update(vars(Champion(self.scored([replace(earlier, tensors=tensors)])[0])))
 
     def forget(self) -> None:
         """Drop what the rule keeps. It begins again at the next scheduled scoring."""
@@ -194,7 +251,7 @@ class Island:
     def _stacked(self) -> dict[str, Tensor]:
         return {name: stack[self.rows] for name, stack in self.group.storage.stacked.items()}
 
-    def _scored(self, candidates: list[Candidate]) -> list[Candidate]:
+    def scored(self, candidates: list[Candidate]) -> list[Candidate]:
         """The ranks share out the work."""
         if not candidates:
             return []
@@ -202,7 +259,7 @@ class Island:
         for candidate in candidates:
             self.face.table.clamp(tensors := dict(candidate.tensors), in_place=False)
             ready.append(self._with_search(replace(candidate, tensors=tensors)))
-        share = spread(len(ready), self.world.rank, self.world.size)
+        share = spread(len(ready), self.world.rank % self.world.size, self.world.size)
         own = ready[share.span]
         stacked = {name: torch.stack([each.tensors[name] for each in own]) for name in (own[0].tensors if own else ())}
         changes = [self.face.attributes_for(each.attributes) for each in own]
@@ -219,9 +276,15 @@ class Island:
             return attributes.without_modes(changes), optimization.trained_names(module)
 
         index = self.shard.first_index + row
-        row = index - self.stepper.shard.first_index
-        changes, self._trained = self.stepper.ask(row, question)
-        return self._with_search(Candidate(self.stepper.fetch(row), f"particle {index}", cost, changes))
+        place = index - self.stepper.shard.first_index
+        changes, self.trained = self.stepper.ask(place, question, self.world)
+        tensors, trail = self.stepper.fetch(place, self.world), self._trail([row])
+        return self._with_search(Candidate(tensors, f"particle {index}", cost, changes, {}, index, trail))
+
+    def _trail(self, rows: Any) -> dict[str, Any]:
+        if (trail := self.group.trail) is None:
+            return {}
+        return {"steps": list(trail.steps), "names": list(self.space.search), "positions": self._trails[rows].mean(0)}
 
     def _common_settings(self, best: Candidate, leader: Candidate) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The single numbers, in attributes and buffers, that all particles have changed alike since the best."""
@@ -240,7 +303,7 @@ class Island:
         for module in self.group.modules[self.rows][: 1 if self.stepper.together else None] if settings else ():
             own = attributes.values(module)
             differing |= {path for path, value in settings.items() if not attributes.same(own.get(path, ABSENT), value)}
-        differing = differing.union(self.group.tuning.attributes, *self.world.gather_objects(differing))
+        differing = differing.union(self.space.holders, *self.world.gather_objects(differing))
         return tuple({key: each[key] for key in each if key not in differing} for each in (settings, buffers))  # type: ignore[return-value]
 
     def _mean(self, mask: Tensor) -> Candidate:
@@ -250,7 +313,8 @@ class Island:
             return first
         names = [*self.group.storage.finite_names, *([SEARCH] if self.space.search else [])]
         means = self.world.mean([stacked[name] for name in names], mask[self.shard.span], self.shard.total)
-        return Candidate(first.tensors | dict(zip(names, means, strict=True)), "mean", math.inf, first.attributes)
+        tensors = first.tensors | dict(zip(names, means, strict=True))
+        return Candidate(tensors, "mean", math.inf, first.attributes, {}, first.particle, self._trail(mask))
 
     def _replace(self, mask: Tensor) -> None:
         assert self.view is not None
@@ -268,7 +332,7 @@ class Island:
 
     def _revive_all(self) -> None:
         """All died while another island lives, so they start again from their best, with no optimizer state."""
-        if (best := self._on_device(self.champion.best)) is None:
+        if (best := self._on_device(self.champion.best)) is None or not self.is_here:
             return
         with self.stepper.as_particles():
             for name, tensor in (self._stacked() | self.group.storage.shared).items():
@@ -280,10 +344,10 @@ class Island:
         self.forget()
 
     def _with_search(self, candidate: Candidate) -> Candidate:
-        if SEARCH not in candidate.tensors or not self.space.search:
+        position = candidate.tensors.get(SEARCH)
+        if not self.space.names or (position is None and self.space.search):
             return candidate
-        position = candidate.tensors[SEARCH]
-        changes = candidate.attributes | self.space.tuning(position[None]).attributes_of(0)
+        changes = candidate.attributes | self.space.attributes(position)
         return replace(candidate, attributes=changes, hyperparameters=self.space.values(position))
 
     def _on_device(self, candidate: Candidate | None) -> Candidate | None:

@@ -25,19 +25,16 @@ from lightning_particles.replica.state import State, same_deep
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import alone, console
 from lightning_particles.runtime.trees import on_cpu
+from lightning_particles.steps.group import Group
 from lightning_particles.steps.stepper import Stepper
 
 
 class Mirror:
-    """Every method is collective.
-
-    Attributes:
-        followed: The particle, by its row in the species, whose state the face holds between scorings.
-    """
+    """Every method is collective."""
 
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._group, self._face, self._world = stepper, stepper.group, stepper.group.face, stepper.world
-        self.followed, self.readers = 0, Readers()
+        self._stepper, self._face, self._world = stepper, stepper.group.face, stepper.world
+        self.readers = Readers()
         self._said: set[str] = set()
         self._face.mark(
             {
@@ -47,9 +44,13 @@ class Mirror:
             }
         )
 
+    @property
+    def _group(self) -> Group:
+        return self._stepper.group
+
     def follow(self, weights: bool = True) -> None:
         """Show the followed particle as it is now or, if that is dead, the first that lives."""
-        stepper, row = self._stepper, self.followed
+        stepper, row = self._stepper, self._stepper.leader
         if not stepper.together:
             self._group.storage.collect()
         alive = self._world.gather_rows(self._group.healthy(), stepper.shard)
@@ -76,15 +77,28 @@ class Mirror:
         # The leader's value would be wrong for the others.
         self._stepper.keep_shown_settings()
         self._face.mark(changes.tensors)
-        before = self._stepper.fetch(self.followed) if self.readers.in_validation and name in changes.tensors else None
+        row = self._stepper.leader
+        before = self._stepper.fetch(row) if self.readers.in_validation and name in changes.tensors else None
         self._validate_each(batches)
-        if before and attributes.same(before[name], self._stepper.fetch(self.followed)[name]):
+        if before and attributes.same(before[name], self._stepper.fetch(row)[name]):
             self._refuse(" or ".join(self.readers.in_validation), name)
         if self._is_new("validation"):
             console.info(
                 f"Each particle of {self._face.name!r} repeats every validation, since that changes its own {name!r}."
             )
         return True
+
+    def validation_changes(self) -> State:
+        """What a validation did to the face, for the other shapes of its species."""
+        return replace(self._changes(with_schedule=True), metrics={})
+
+    def take_from_sibling(self, changes: State, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
+        """Like `take_validation`, when another shape's face was validated. Only attributes suit every shape."""
+        if replace(changes, attributes={}):
+            self._validate_each(batches)
+            return True
+        changes.write(self._face.module)
+        return self.take_validation(batches)
 
     def _show(self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any]) -> None:
         def read(module: Any, optimization: Optimization) -> State:
@@ -125,7 +139,7 @@ class Mirror:
         start, earlier = face.start(), face.baseline
         moved = {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
         found = [name for name in changes.tensors if (stacked[name] != earlier.tensors[name].to(stacked[name])).any()]
-        together = self._stepper.together and not moved & self._group.tuning.attributes.keys()
+        together = self._stepper.together and not moved & self._stepper.space.holders
         for module, optimization in list(zip(self._group.modules, self._group.optimizations, strict=True))[
             : 1 if together else None
         ]:

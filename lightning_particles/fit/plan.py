@@ -1,11 +1,15 @@
 """Builds the parts of a fit on this rank."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 
+from lightning_particles.fit import layout
 from lightning_particles.fit.footprint import needed_bytes
+from lightning_particles.fit.island import rows_within
+from lightning_particles.fit.layout import Record
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fit.supply import Supply
 from lightning_particles.fitness.batches import FitnessBatch
@@ -13,16 +17,19 @@ from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.fitness.sources import resolve
 from lightning_particles.population import memory
 from lightning_particles.population.keys import derive
-from lightning_particles.population.roles import assign_roles
+from lightning_particles.population.roles import Role, assign_roles
+from lightning_particles.population.shard import Shard
 from lightning_particles.population.start import check_init
 from lightning_particles.population.storage import checksums, named_tensors
 from lightning_particles.population.world import World
 from lightning_particles.replica.face import Face
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.state import State
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import console, ranks_on_device
+from lightning_particles.search.history import Trail
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.logs import TrainingLog
@@ -30,38 +37,80 @@ from lightning_particles.steps.stepper import Stepper
 
 
 @paused_collector()
-def steppers(faces: Sequence[Face], settings: Settings, supply: Supply, log: TrainingLog) -> list[Stepper]:
+def steppers(
+    faces: Mapping[str, Face],
+    spaces: Mapping[str, SearchSpace],
+    records: Sequence[Record],
+    settings: Settings,
+    supply: Supply,
+    log: TrainingLog,
+) -> list[Stepper]:
     """One for each group. Nothing is allocated before all are known to fit in memory."""
-    world, plans, needed = supply.world, [], 0
-    for face in faces:
+    world, roles, (groups, islands) = supply.world, {}, layout.shards(records, supply.shards)
+    for name, face in faces.items():
         module = face.module
         _equalise(face, world)
-        roles = assign_roles(face.table, module)
+        roles[name] = assign_roles(face.table, module)
         check_init(settings.init, face.table, module)
+        face.start()
+        State(attributes=spaces[name].at_base()).write(module)
         module.trainer.optimization = Optimization.of(module) if settings.gradient else Optimization()
-        plans.append((face, roles, supply.shards[face.name], SearchSpace(settings.search, module, face.optimization)))
-        needed += needed_bytes(face, roles, settings, len(supply.shards[face.name].rows))
-    total = sum(settings.particles.values())
-    sharing = ranks_on_device(supply.trainer)
-    if problem := next(filter(None, world.gather_objects(memory.shortage(needed, total, world.device, sharing))), None):
+    needed, problem = memory_for(faces, roles, records, settings, supply)
+    if problem:
         raise MemoryError(problem)
     if world.rank == 0:
-        counts = ", ".join(f"{settings.particles[each.name]} of {type(each.module).__name__}" for each in faces)
+        kinds = {each.species: type(faces[each.face].module).__name__ for each in records if each.count}
+        counts = ", ".join(f"{settings.particles[species]} of {kind}" for species, kind in kinds.items())
         console.info(f"Population: {counts}; about {memory.format_bytes(needed)} a rank, without activations.")
     result = []
-    for face, roles, shard, space in plans:
+    for name, face in faces.items():
         face.enter_fit()
-        group = Group(face, roles, shard.indices, supply.seed, shard.first_index)
-        if space.search:
-            starts = space.starts(shard.total, derive(supply.seed, "rule", shard.first_index))
-            group.storage.stacked[SEARCH] = starts[shard.span].to(world.device)
+        space, shard = spaces[name], groups[name]
+        group = new_group(face, roles[name], shard, space, supply.seed)
+        for part in (islands[each.name] for each in records if each.count and each.face == name and space.search):
+            starts = space.starts(part.total, derive(supply.seed, "rule", part.first_index))
+            group.storage.stacked[SEARCH][rows_within(part, group)] = starts[part.span].to(world.device)
         result.append(Stepper(group, shard, space, world, log, settings.execution, settings.chunk_size))
-        face.table.roles = roles
+        face.table.roles = roles[name]
     return result
 
 
-def scorer(stepper: Stepper, settings: Settings, batches: list[FitnessBatch], origin: str) -> Scorer:
-    """Rows are scored together only where they step together, since looped particles may differ in anything."""
+def new_group(face: Face, roles: Mapping[str, Role], shard: Shard, space: SearchSpace, seed: int) -> Group:
+    group = Group(face, roles, shard.indices, seed, shard.first_index)
+    if size := len(space.search):
+        group.storage.stacked[SEARCH] = torch.zeros(len(group), size, dtype=torch.float32, device=group.device)
+        group.trail = Trail(len(group), size)
+    return group
+
+
+def memory_for(
+    faces: Mapping[str, Face],
+    roles: Mapping[str, Mapping[str, Role]],
+    records: Sequence[Record],
+    settings: Settings,
+    supply: Supply,
+) -> tuple[int, str | None]:
+    """The bytes that this rank needs for these islands, and why some rank cannot have its own. This is collective."""
+    world, species = supply.world, {each.face: each.species for each in records}
+    needed = sum(
+        needed_bytes(faces[name], roles[name], _as_species(settings, name, species[name]), len(shard.rows))
+        for name, shard in layout.shards(records, supply.shards)[0].items()
+    )
+    shortage = memory.shortage(needed, sum(settings.particles.values()), world.device, ranks_on_device(supply.trainer))
+    return needed, next(filter(None, world.gather_objects(shortage)), None)
+
+
+def _as_species(settings: Settings, face: str, species: str) -> Settings:
+    return replace(settings, rule={face: settings.rule[species]} | settings.rule)
+
+
+def scorer(
+    stepper: Stepper, settings: Settings, batches: list[FitnessBatch], origin: str, species: str | None
+) -> Scorer:
+    """Rows are scored together only where they step together, since looped particles may differ in anything.
+
+    `species` is given for the group that speaks for it.
+    """
     group, space, speaks = stepper.group, stepper.space, stepper.world.rank == 0
 
     def on_refusal(reason: str) -> None:
@@ -72,7 +121,10 @@ def scorer(stepper: Stepper, settings: Settings, batches: list[FitnessBatch], or
 
     module, find = group.face.module, partial(resolve, settings.fitness, batches, origin == "validation")
     tensors = {name: tensor.detach() for name, tensor in named_tensors(module) if name not in group.frozen}
-    samples = {name: [dict.fromkeys(paths, at) for at in space.samples(name)] for name, paths in space.paths.items()}
+    samples = {
+        name: [dict.fromkeys(paths, at) for at in space.search[name].samples()[:2]]
+        for name, paths in space.paths.items()
+    }
     low, high = ({path: at for each in samples.values() for path, at in each[end].items()} for end in range(2))
     result = Scorer(group.trainer, derive(group.seed, "fitness"), find, module, tensors, list(low), on_refusal)
     fitness = result.fitness
@@ -93,10 +145,10 @@ def scorer(stepper: Stepper, settings: Settings, batches: list[FitnessBatch], or
         result.probe(low, high)
     if settings.execution == "compiled":
         result.compile(stepper.name)
-    if speaks:
+    if speaks and species:
         count, goal = len(fitness.batches), "lower" if settings.mode == "min" else "higher"
         on = f" on {count} {origin} batch{'es' * (count != 1)}" if origin else ""
-        console.info(f"The fitness of {stepper.name!r} is {fitness.describe()}{on}; {goal} is better.")
+        console.info(f"The fitness of {species!r} is {fitness.describe()}{on}; {goal} is better.")
     return result
 
 

@@ -38,9 +38,13 @@ _HARMLESS = {
         "best_species",
         "best_hyperparameters",
         "best_module",
+        "best_schedule",
+        "results",
+        "ensemble",
     ),
     *("particle", "local_particles", "vectorized", "species", "set_param_config", "apply_param_config"),
 }
+_OF_THE_BEST = {"results", "ensemble", "state_dict", *(name for name in _HARMLESS if name.startswith("best_"))}
 _DEPTH, _WIDTH = 6, 32
 
 
@@ -54,6 +58,7 @@ class Readers:
         acts: Somebody reads the weights, or edits anything, in each batch.
         loader_acts: That is the loader, whose edits hold for all particles.
         in_validation: The names of the callbacks that can use it during a validation.
+        asks_for_best: A callback may ask the swarm for its results at any time.
     """
 
     each_epoch: bool = False
@@ -61,6 +66,7 @@ class Readers:
     acts: bool = False
     loader_acts: bool = False
     in_validation: tuple[str, ...] = ()
+    asks_for_best: bool = False
 
 
 def find_readers(trainer: Any, face: Face, loader: Any, world: World) -> Readers:
@@ -86,7 +92,8 @@ def find_readers(trainer: Any, face: Face, loader: Any, world: World) -> Readers
         loader_acts,
     ]
     names = tuple(name for name, each in hooks.items() if any("validation" in hook for hook in each))
-    own = (*flags, names)
+    functions = [value for _, _, value in _reach(trainer.callbacks) if isinstance(value, FunctionType)]
+    own = (*flags, names, acts or any(_OF_THE_BEST & names_in(each.__code__) for each in functions))
     return Readers(*map(max, zip(*world.gather_objects(own), strict=True)))
 
 

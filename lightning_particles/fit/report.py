@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_particles.fit.island import Island
+from lightning_particles.fit.island import Island, own_scores
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.namespaces import EitherCallback
+from lightning_particles.search.distributions import as_number
 
 
 class Report:
     """A read-only window on one island. Its tensors may be views, and must not be edited."""
 
     # See `Island`.
-    _SHOWN = frozenset({"name", "shard", "world", "face", "rule", "space", "sign", "fitness", "view", "moves"})
+    _SHOWN = frozenset({"name", "record", "shard", "face", "rule", "space", "sign", "fitness", "view", "moves"})
 
     def __init__(self, island: Island) -> None:
-        self._island, self.cost, self.blocks = island, island.cost, island.blocks
+        self._island, self.cost, self.blocks, self.world = island, island.cost, island.blocks, island.stepper.world
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._SHOWN:
@@ -32,7 +33,8 @@ class Report:
 
     def fitness_now(self) -> Tensor:
         """Score every particle again, with no effect on the fit. This is collective."""
-        return self.world.gather_rows(self._island.score(), self.shard)
+        island = self._island
+        return self.world.gather_rows(own_scores(island.stepper, island.scorer, island.rows), self.shard)
 
 
 class SwarmObserver(EitherCallback):
@@ -40,6 +42,9 @@ class SwarmObserver(EitherCallback):
 
     def on_swarm_start(self, trainer: Trainer, species: Sequence[Report]) -> None:
         """The particles are in place, new or resumed. Resumed ones have not been scored."""
+
+    def on_regrouped(self, trainer: Trainer, species: Sequence[Report]) -> None:
+        """Shapes have given up their particles, so these islands replace the earlier ones. None has been scored."""
 
     def on_before_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
         """A swarm step has scored the particles."""
@@ -61,9 +66,8 @@ def log_scoring(trainer: Trainer, species: Sequence[Report], best_fitness: float
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
     trainer.progress_bar_metrics["swarm/best_fitness"] = best_fitness
     for each in species if trainer.loggers else ():
-        searched = each.view.searched if each.view else {}
-        for name, positions in searched.items():
-            for index, position in enumerate(positions.tolist(), each.shard.first_index):
-                metrics[f"search_{name}/particle_{index:03}"] = each.space.search[name].at(position)
+        for name, values in each.record.scores["values"].items():
+            for index, value in enumerate(values, each.shard.first_index):
+                metrics[f"search_{name}/particle_{index:03}"] = as_number(each.space.ranges[name], value)
     for logger in trainer.loggers:
         logger.log_metrics(metrics, step=trainer.global_step)

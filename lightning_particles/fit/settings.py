@@ -6,18 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from lightning_particles import rules
 from lightning_particles.fitness.sources import FitnessFunction
 from lightning_particles.population.start import INITS, Init
 from lightning_particles.rules import SwarmRule
-from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.runtime.namespaces import MODULES
-from lightning_particles.search.distributions import Distribution, LogUniform, Uniform
+from lightning_particles.search.distributions import Choice, Distribution, IntUniform, LogUniform, Uniform
 
 DEFAULT_SPECIES = "model"
 DEFAULT_INTERVAL = 50
 # The classes that a checkpoint may name. Loading one never imports anything.
-_KNOWN = {kind.__name__: kind for kind in (*(getattr(rules, name) for name in rules.__all__), Uniform, LogUniform)}
+_KNOWN = {
+    kind.__name__: kind
+    for kind in (*(getattr(rules, name) for name in rules.__all__), Uniform, LogUniform, IntUniform, Choice)
+}
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,14 @@ class Settings:
     execution: str
     seed: int | None
     chunk_size: int | None = None
+    islands: int = 1
 
     def __post_init__(self) -> None:
         for count in self.particles.values():
             check_count("particles", count)
+        check_count("islands", self.islands)
+        if self.islands > (fewest := min(self.particles.values())):
+            raise ValueError(f"islands={self.islands} is more than particles={fewest}; an island needs one at least.")
         for rule in self.rule.values():
             if not isinstance(rule, SwarmRule | Unsaved | None) or type(rule) is SwarmRule:
                 raise TypeError(f"rule must be an instance of a SwarmRule, such as PSO(), or None; got {rule!r}.")
@@ -71,7 +79,7 @@ class Settings:
         for name, values in self.search.items():
             if not isinstance(name, str) or not isinstance(values, Distribution | Unsaved):
                 raise TypeError(
-                    f"search[{name!r}] must be Uniform(low, high) or LogUniform(low, high), got {values!r}."
+                    f"search[{name!r}] must be a Uniform, LogUniform, IntUniform, Choice or list, got {values!r}."
                 )
         if self.seed is not None and (isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral)):
             raise TypeError(f"seed must be a whole number or None, got {self.seed!r}.")
@@ -109,17 +117,27 @@ class Settings:
         return flat
 
 
-def species_of(model: Any) -> dict[str, LightningModule]:
+def search_of(search: Any) -> Any:
+    """A list stands for a `Choice`."""
+    if not isinstance(search, Mapping):
+        return search
+    return {name: Choice(each) if isinstance(each, list) else each for name, each in search.items()}
+
+
+def species_of(model: Any) -> dict[str, Any]:
+    """Each is a module, or a class or function that gives one."""
     models = dict(model) if isinstance(model, Mapping) else {DEFAULT_SPECIES: model}
     if not models:
         raise ValueError("model is an empty dict; pass a LightningModule, or {species name: LightningModule}.")
     for name, each in models.items():
         if not isinstance(name, str) or not name or "." in name:
             raise ValueError(f"The species name {name!r} in model must be a string without dots.")
-        if not isinstance(each, MODULES):
-            raise TypeError(f"model must be a LightningModule, got {type(each).__name__}; {_remedy(each)}.")
-    if len({each.automatic_optimization for each in models.values()}) > 1:
-        raise ValueError("The species in model mix automatic and manual optimization; fit the two kinds separately.")
+        builds = (
+            issubclass(each, MODULES) if isinstance(each, type) else callable(each) and not isinstance(each, nn.Module)
+        )
+        if not isinstance(each, MODULES) and not builds:
+            kind = each if isinstance(each, type) else type(each)
+            raise TypeError(f"model must be a LightningModule, got {kind.__name__}; {_remedy(each)}.")
     return models
 
 
@@ -157,8 +175,6 @@ def decode(value: Any) -> Any:
 
 
 def _remedy(model: Any) -> str:
-    if isinstance(model, type):
-        return f"pass an instance, as in {model.__name__}()"
     if hasattr(model, "_orig_mod"):
         return "compile its submodules in place of the whole"
     return "wrap it in one that defines training_step and configure_optimizers"

@@ -1,15 +1,22 @@
 """The start of new particles."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from lightning_particles.fit.island import rows_within
 from lightning_particles.fit.settings import Settings
+from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import rest_untrained, unconfigured
+from lightning_particles.population.shard import Shard
 from lightning_particles.population.start import scatter
+from lightning_particles.replica.attributes import same
 from lightning_particles.runtime.process import alone
 from lightning_particles.steps.stepper import Stepper
+
+# Other starts for the weights of a face, by key.
+Draws = Mapping[str, Callable[[int], dict[str, Tensor]]]
 
 
 def prepare(stepper: Stepper, gradient: bool) -> None:
@@ -22,6 +29,22 @@ def prepare(stepper: Stepper, gradient: bool) -> None:
     stepper.group.note_frozen()
     if gradient:
         rest_untrained(face.table, face.optimization.trained_names(face.module))
+
+
+@torch.no_grad()
+def set_apart(stepper: Stepper, islands: Sequence[Shard], draw: Callable[[int], dict[str, Tensor]]) -> None:
+    """Give each island but the first new weights, unless a hook has set some by now."""
+    group, before = stepper.group, stepper.group.face.baseline.tensors
+    with stepper.as_particles():
+        group.storage.collect()
+        stacked = group.storage.stacked
+        own = [name for name in group.face.table.names if name in stacked]
+        if stepper.world.maximum(len(group) > 0 and not all(same(stacked[name][0], before[name]) for name in own)):
+            return
+        for shard in (each for each in islands[1:] if each.rows):
+            for name, tensor in draw(derive(group.seed, "island", shard.first_index)).items():
+                if name in stacked:
+                    stacked[name][rows_within(shard, group)] = tensor.to(stacked[name])
 
 
 class Start:

@@ -1,6 +1,6 @@
 """Where a fit's batches come from. It precedes the particles, whose `configure_optimizers` may count the steps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -56,6 +56,12 @@ class Supply:
     def resume(self, saved: Mapping[str, Any]) -> None:
         self.seed, self.position, self.resumed = saved["seed"], Position(**saved["position"]), True
 
+    def use(self, module: LightningModule) -> None:
+        """Another face has taken the first one's place."""
+        if self._source.instance is self._module:
+            self._source.instance = module
+        self._module = module
+
     def new_feed(self) -> Feed:
         trainer, settings = self.trainer, self._settings
         with as_only_rank(trainer):
@@ -71,10 +77,10 @@ class Supply:
                 self._training_sample = self.feed.sample()
         return self.feed
 
-    def take(self, batch: Any, batch_idx: int) -> list[Batches]:
-        """Each group's batches for this step."""
+    def take(self, batch: Any, batch_idx: int, sizes: Sequence[int]) -> list[Batches]:
+        """The batches of this step, for groups with that many local particles."""
         assert self.feed is not None
-        batches, sizes = self.feed.take(batch, batch_idx), [len(shard.rows) for shard in self.shards.values()]
+        batches = self.feed.take(batch, batch_idx)
         spans = [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
         return [batches] if len(spans) == 1 else [batches.select(span) for span in spans]
 

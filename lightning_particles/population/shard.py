@@ -7,7 +7,7 @@ from itertools import accumulate
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's part of one species. A row counts within the species; an index counts over the whole swarm."""
+    """One rank's part of a species, group or island. A row counts within that; an index counts over the whole swarm."""
 
     first_index: int
     rows_by_rank: tuple[range, ...]
@@ -31,6 +31,11 @@ class Shard:
 
     def owner(self, row: int) -> int:
         return next(rank for rank, rows in enumerate(self.rows_by_rank) if row in rows)
+
+    def part(self, start: int, count: int) -> "Shard":
+        """That many rows from `start` on, as a shard of their own."""
+        ends = [[min(max(end - start, 0), count) for end in (rows.start, rows.stop)] for rows in self.rows_by_rank]
+        return Shard(self.first_index + start, tuple(range(*each) for each in ends), self.rank)
 
 
 def split(counts: Mapping[str, int], rank: int, world_size: int) -> dict[str, Shard]:

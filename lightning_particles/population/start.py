@@ -82,7 +82,7 @@ class _Mover:
         masks = {name: self._mask(name, parameters[name]) for name in self._bounds}
         kept = {name: as_real(parameters[name])[mask] for name, mask in masks.items() if mask is not None}
         if init == "reset":
-            _reset(module, [*masks])
+            reset_layers(module, [*masks])
             parameters = dict(module.named_parameters())
         for name, mask in masks.items():
             value, bounds = as_real(parameters[name]), self._bounds[name]
@@ -158,7 +158,7 @@ def _reset_trial(module: nn.Module, names: list[str]) -> tuple[set[str], set[str
         for name in names:
             copy.get_parameter(name).add_(shift)
         with keyed(key, _device(copy)):
-            _reset(copy, names)
+            reset_layers(copy, names)
         return {name: copy.get_parameter(name).nan_to_num() for name in names}
 
     first = outcome(0, 0)
@@ -166,7 +166,7 @@ def _reset_trial(module: nn.Module, names: list[str]) -> tuple[set[str], set[str
     return drawn, {name for name, value in outcome(0, 1).items() if torch.equal(value, first[name])}
 
 
-def _reset(module: nn.Module, names: list[str]) -> None:
+def reset_layers(module: nn.Module, names: list[str]) -> None:
     resettable = {id(module.get_parameter(name)) for name in names}
     # Children first, as in construction, so that a parent's scheme wins.
     for layer in reversed(list(module.modules())):

@@ -20,6 +20,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_particles.particles.internals import is_compile_wrapper
 from lightning_particles.particles.species import ROOT_IDS, TABLE
 from lightning_particles.population.storage import named_tensors
+from lightning_particles.replica import items
 from lightning_particles.replica.packing import ABSENT, SERVICES, Packed, pack, unpack
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.lightning import LightningModule
@@ -167,8 +168,8 @@ def without_modes(attributes: Mapping[str, Any]) -> dict[str, Any]:
 def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.device, own: Collection[int] = ()) -> None:
     """Set copies of attributes. A tensor goes where it was or, if that is not known, where the one that it replaces is.
 
-    Containers are filled in place, for the sake of whatever else holds them. So are the arrays and tensors whose ids
-    are in `own`; any other may be a view of the user's data.
+    Containers are filled in place, for the sake of whatever else holds them, unless a path leads to one item. So are
+    the arrays and tensors whose ids are in `own`; any other may be a view of the user's data.
     """
     if not attributes:
         return
@@ -176,9 +177,14 @@ def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.devic
     uses = Counter(id(value) for holder in tables.values() for value in holder.values())
     # Holders first, since the other paths may lie within them.
     for path in sorted(attributes, key=lambda path: (getattr(attributes[path], "kind", None) is None, len(path))):
-        value, (prefix, dot, key) = attributes[path], path.rpartition(".")
+        value, (base, keys) = attributes[path], items.split(path)
+        prefix, dot, key = base.rpartition(".")
         if (holder := tables.get(prefix + dot)) is None or path.endswith(PLACES):
             continue
+        if keys and key in holder:
+            holder[key] = holder[key] if value is ABSENT else items.with_item(holder[key], keys, value)
+            continue
+        key += path[len(base) :]
         children = holder.get(_CHILDREN, {})
         old = children.get(key, holder.get(key, ABSENT))
         if not isinstance(value, Packed):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from lightning_particles.particles import Species, share_table
 from lightning_particles.particles.species import as_written, describe
@@ -16,7 +17,11 @@ from lightning_particles.replica.packing import ABSENT
 from lightning_particles.replica.seat import plain_copy, unseat
 from lightning_particles.replica.state import State
 from lightning_particles.replica.table import SwarmSpecies, check_structure
+from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import LightningModule, overrides
+
+# A copy counts as written more often than any constructor writes, so that another swarm takes its weights for trained.
+_MANY_WRITES = 16
 
 
 class Face:
@@ -25,6 +30,7 @@ class Face:
     Attributes:
         baseline: During a fit, its state when it last agreed with the particles.
         vectorized: Whether the group's particles ran together in the latest fit.
+        from_arguments: The searched attributes that its constructor sets.
     """
 
     def __init__(self, name: str, model: LightningModule) -> None:
@@ -33,6 +39,7 @@ class Face:
         self.table = SwarmSpecies.from_module(model)
         self.table.modules = weakref.ref(self.module), weakref.ref(model)
         self.vectorized: bool | None = None
+        self.from_arguments: list[str] = []
         self._start: Mapping[str, Any] | None = None
         self.baseline = State()
         self._result: Candidate | None = None
@@ -75,6 +82,11 @@ class Face:
             State(candidate.tensors, self.attributes_for(candidate.attributes)).write(self.module)
             self._result, self._held = candidate, set(candidate.attributes)
 
+    def show_start(self) -> None:
+        """Outside a fit: take back the attributes of the result on display."""
+        State(attributes=self.attributes_for({})).write(self.module)
+        self._result, self._held = None, set()
+
     def show(self, state: State) -> None:
         """During a fit: take on a particle's state, and measure changes from there."""
         whole = replace(state, attributes=self.attributes_for(state.attributes))
@@ -113,13 +125,21 @@ class Face:
         """An independent plain module, in eval mode."""
         module = plain_copy(self.module)
         State(tensors, self.attributes_for(changes), own).write(module)
+        lightning.note_hyperparameters(module)
+        for _ in range(_MANY_WRITES):
+            increment_version(list(module.parameters()))
         return module.eval()
 
     def summary(self) -> dict[str, Any]:
-        return self.table.summary() | {"dtype": self.module.dtype, "vectorized": self.vectorized}
+        return self.table.summary() | {
+            "dtype": self.module.dtype,
+            "vectorized": self.vectorized,
+            "from_arguments": self.from_arguments,
+        }
 
     def load_summary(self, summary: Mapping[str, Any], keep_given: bool) -> None:
         self.follow_structure()
         check_structure(self.module, summary["parameters"], self.name)
         self.table.load_summary(summary, keep_given)
+        self.from_arguments = summary.get("from_arguments", [])
         self.vectorized, self._result = summary["vectorized"], None

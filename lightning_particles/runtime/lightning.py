@@ -179,6 +179,14 @@ def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None
     module._log_hyperparams = True
 
 
+def note_hyperparameters(module: LightningModule) -> None:
+    """Loggers get `hparams_initial`, which must not keep the values that a search replaced."""
+    initial = vars(module).get("_hparams_initial", {})
+    for key in initial if isinstance(initial, dict) else ():
+        if type(value := module.hparams.get(key)) in (float, tuple, list, dict):
+            initial[key] = value
+
+
 def checkpoint_of(module: LightningModule, trainer: Any) -> dict[str, Any]:
     """What Lightning gives a module's `on_save_checkpoint`, except for its optimizers. `trainer` may be None."""
     checkpoint: dict[str, Any] = {"epoch": 0, "global_step": 0, VERSION_KEY: __version__}

@@ -1,67 +1,96 @@
-"""Where in the model each searched name applies."""
+"""A search as it applies to one group of particles."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_particles.population.keys import derive
-from lightning_particles.replica import attributes
-from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.search.distributions import Distribution, is_number
-from lightning_particles.search.tuning import Tuning
+from lightning_particles.replica.items import split
+from lightning_particles.search.distributions import Distribution
+from lightning_particles.search.effects import Effect
+from lightning_particles.search.shapes import hypercube
+from lightning_particles.search.tuning import Setting, Tuning
 
 
 class SearchSpace:
-    """The `search` argument, tied to one model. A name is a setting of its optimizer, else a numeric attribute."""
+    """The names that evolve have a position from 0 to 1 in each particle.
 
-    def __init__(self, search: Mapping[str, Distribution], module: nn.Module, optimization: Optimization) -> None:
-        self.search = dict(search)
-        self.paths: dict[str, list[str]] = {}
-        groups = optimization.groups
-        settings = {key for group in groups for key, value in group.items() if is_number(value)}
-        numeric = [path for path, value in attributes.values(module).items() if is_number(value)]
-        for name in search.keys() - settings:
-            self.paths[name] = [path for path in (name, f"hparams.{name}") if path in numeric]
-            if not self.paths[name]:
-                known = sorted(settings) + [path.removeprefix("hparams.") for path in numeric]
-                near = difflib.get_close_matches(name, known) or known[:8]
-                raise ValueError(
-                    f"search has {name!r}, which is no setting of the optimizer and no numeric attribute of "
-                    f"{type(module).__name__}; use one such as {', '.join(map(repr, near)) or 'none: it has none'}."
-                )
-        self._base_rate = 1.0
-        if "lr" in search.keys() & settings:
-            # The searched value stands for the rate that the user wrote, before a scheduler scaled it.
-            self._base_rate = float(groups[0].get("max_lr", groups[0].get("initial_lr", groups[0]["lr"])))
-            if not self._base_rate > 0:
-                raise ValueError("search['lr'] scales the optimizer's own rate, which is 0; give it any positive one.")
+    Args:
+        fixed: The group's values of the names that shape the model.
+        assigned: The attributes that were set for those, which no constructor brings back.
+
+    Attributes:
+        search: The names that evolve.
+        paths: For those of them that training reads from the module, where it does.
+    """
+
+    def __init__(
+        self,
+        search: Mapping[str, Distribution],
+        effects: Mapping[str, Effect],
+        fixed: Mapping[str, Any],
+        assigned: Mapping[str, Any],
+    ) -> None:
+        self.names, self.effects, self.fixed, self._assigned = list(search), effects, dict(fixed), assigned
+        self.ranges = search
+        self.search = {name: each for name, each in search.items() if name not in fixed}
+        self.paths = {name: effects[name].paths for name in self.search if not effects[name].settings}
+        self.paths = {name: paths for name, paths in self.paths.items() if paths}
+        self._bases = {name: effects[name].base for name in self.search if effects[name].settings}
+        # The attributes, and the containers, in which particles differ.
+        self.holders = {split(path)[0] for name in self.search for path in effects[name].paths}
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The first name that sets each setting of the optimizer."""
+        return {each.key: name for name in reversed(self._bases) for each in self.effects[name].settings}
+
+    def at_base(self) -> dict[str, Any]:
+        """The attributes with which the optimizers must be built."""
+        return {path: base for name, base in self._bases.items() for path in self.effects[name].paths}
 
     def starts(self, total: int, key: int) -> Tensor:
-        """`[particles, names]` positions that cover each range evenly, as in a Latin hypercube."""
-        columns = []
-        for name in self.search:
-            generator = torch.Generator().manual_seed(derive(key, name))
-            strata = torch.randperm(total, generator=generator)
-            columns.append((strata + torch.rand(total, generator=generator, dtype=torch.float32)) / total)
-        return torch.stack(columns, dim=1)
+        return hypercube(list(self.search), total, key)
+
+    def clamp(self, positions: Tensor) -> Tensor:
+        floors = [self.effects[name].floor for name in self.search]
+        positions.clamp_(0, 1)
+        return positions.clamp_(min=positions.new_tensor(floors)) if any(floors) else positions
 
     def tuning(self, positions: Tensor) -> Tuning:
-        values = {name: [each.at(at) for at in column] for (name, each), column in self._columns(positions)}
-        tuned = {path: values[name] for name, paths in self.paths.items() for path in paths}
-        settings = {name: column for name, column in values.items() if name not in self.paths}
-        rates = settings.pop("lr", None)
-        return Tuning(rates and [rate / self._base_rate for rate in rates], settings, tuned)
+        return self.tuning_for(self.columns(positions))
 
-    def values(self, position: Tensor) -> dict[str, float]:
-        """One particle's values."""
-        return {name: each.at(column[0]) for (name, each), column in self._columns(position[None])}
+    def tuning_for(self, columns: Mapping[str, list[Any]]) -> Tuning:
+        tuning = Tuning()
+        for name, values in columns.items():
+            effect = self.effects[name]
+            (tuning.attributes if name in self.paths else tuning.reported).update(dict.fromkeys(effect.paths, values))
+            for setting in effect.settings:
+                tuning.settings[setting] = self._combined(tuning, setting, values, effect.base)
+        return tuning
 
-    def samples(self, name: str) -> tuple[float, float]:
-        """Two values that are well apart."""
-        return self.search[name].at(0.25), self.search[name].at(0.75)
+    def values(self, position: Tensor | None) -> dict[str, Any]:
+        """One particle's values of all names."""
+        own = (
+            {}
+            if position is None or not self.search
+            else {name: each[0] for name, each in self.columns(position[None]).items()}
+        )
+        return {name: (self.fixed | own)[name] for name in self.names}
 
-    def _columns(self, positions: Tensor) -> Any:
-        return zip(self.search.items(), positions.nan_to_num(0.5).clamp(0, 1).mT.tolist(), strict=True)
+    def attributes(self, position: Tensor | None) -> dict[str, Any]:
+        """What a copy of that particle for the user has, beside what training changed."""
+        values = self.values(position)
+        return dict(self._assigned) | {path: values[name] for name in self.search for path in self.effects[name].paths}
+
+    @staticmethod
+    def _combined(tuning: Tuning, setting: Setting, values: list[float], base: Any) -> list[float]:
+        if setting.key != "lr":
+            return values
+        earlier = tuning.settings.get(setting, [1.0] * len(values))
+        return [factor * value / base for factor, value in zip(earlier, values, strict=True)]
+
+    def columns(self, positions: Tensor) -> dict[str, list[Any]]:
+        columns = self.clamp(torch.nan_to_num(positions, 0.5)).mT.tolist()
+        return {name: list(map(each.at, at)) for (name, each), at in zip(self.search.items(), columns, strict=True)}

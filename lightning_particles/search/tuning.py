@@ -1,11 +1,44 @@
 """Searched values, in the form in which the steps apply them."""
 
-from collections.abc import Callable, Iterator
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.optim import LBFGS, Optimizer
+
+from lightning_particles.replica.items import split, with_item
+
+Group = dict[str, Any]
+# The settings of a group that scale with its rate.
+RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+_NAMES_A_RATE = re.compile(r"(?<![a-z])(lr|learning.?rate)(?![a-z])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A setting of the optimizer, such as `eps` or `betas[0]`.
+
+    Attributes:
+        groups: The parameter groups that it reaches, each as the places of its optimizer and of itself. None is all
+            that use it, except those that are `spared`.
+    """
+
+    key: str
+    groups: frozenset[tuple[int, int]] | None = None
+    spared: frozenset[tuple[int, int]] = frozenset()
+
+    def reached(self, optimizers: Sequence[Optimizer]) -> Iterator[Group]:
+        key = split(self.key)[0]
+        for position, optimizer in enumerate(optimizers):
+            # A group that opts out with 0, as biases do for decay, stays out.
+            opting = key != "lr" and any(group.get(key) for group in optimizer.param_groups)
+            for place, group in enumerate(optimizer.param_groups):
+                uses = key in group and (not opting or group[key]) and (position, place) not in self.spared
+                if uses if self.groups is None else (position, place) in self.groups:
+                    yield group
 
 
 @dataclass(frozen=True)
@@ -13,49 +46,74 @@ class Tuning:
     """Each list has one value for each particle.
 
     Attributes:
-        rate_factors: What multiplies the scheduled learning rate, which leaves any scheduler in charge of its shape.
-        settings: Other settings of the optimizer, such as the weight decay.
-        attributes: Attributes of the module, by dotted path.
+        settings: Those of the optimizer. For `lr` they multiply the scheduled rate, so a scheduler keeps its shape.
+        attributes: Attributes of the module, by path.
+        reported: Attributes that only a copy for the user gets. Code that sets the rate from one, as a warm-up does,
+            would otherwise apply the searched value twice.
     """
 
-    rate_factors: list[float] | None = None
-    settings: dict[str, list[float]] = field(default_factory=dict)
-    attributes: dict[str, list[float]] = field(default_factory=dict)
+    settings: dict[Setting, list[float]] = field(default_factory=dict)
+    attributes: dict[str, list[Any]] = field(default_factory=dict)
+    reported: dict[str, list[Any]] = field(default_factory=dict)
 
-    def of(self, rows: slice) -> "Tuning":
-        settings, tuned = (
-            {key: values[rows] for key, values in each.items()} for each in (self.settings, self.attributes)
-        )
-        return Tuning(self.rate_factors and self.rate_factors[rows], settings, tuned)
+    def of(self, rows: slice | Sequence[int]) -> "Tuning":
+        def taken(table: dict[Any, list[Any]]) -> dict[Any, list[Any]]:
+            return {
+                key: values[rows] if isinstance(rows, slice) else [values[row] for row in rows]
+                for key, values in table.items()
+            }
 
-    def attributes_of(self, row: int) -> dict[str, float]:
+        return Tuning(taken(self.settings), taken(self.attributes), taken(self.reported))
+
+    def attributes_of(self, row: int) -> dict[str, Any]:
         return {path: values[row] for path, values in self.attributes.items()}
 
+    def reported_of(self, row: int) -> dict[str, Any]:
+        return {path: values[row] for path, values in self.reported.items()}
+
+    def columns(self, optimizers: Sequence[Optimizer], group: Group) -> dict[str, list[float]]:
+        """What is searched in one group of these optimizers."""
+        found: dict[str, list[float]] = {}
+        for setting, values in self.settings.items():
+            if any(each is group for each in setting.reached(optimizers)):
+                factors = found.get("lr") if setting.key == "lr" else None
+                found[setting.key] = list(map(math.prod, zip(factors, values, strict=True))) if factors else values
+        return found
+
+    def used(self, optimizers: Sequence[Optimizer], group: Group, row: int) -> Group:
+        """The searched settings with which one particle steps this group."""
+        changes: Group = {}
+        for path, values in self.columns(optimizers, group).items():
+            key, items = split(path)
+            value = group[key] * values[row] if key == "lr" else values[row]
+            changes[key] = with_item(changes.get(key, group[key]), items, value)
+        return changes
+
+    def logged_rates(self, optimizers: Sequence[Optimizer], name: str, value: Any) -> list[float] | None:
+        """If the model logs the rate that it finds in its optimizer or its attributes: each particle's real one."""
+        if self.settings and type(value) is float and _NAMES_A_RATE.search(name):
+            for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+                if any(value == group.get(key) for key in RATES):
+                    return [value * factor for factor in self.columns(optimizers, group).get("lr", ())] or None
+        return None
+
     @contextmanager
-    def applied(self, optimizer: Optimizer, row: int) -> Iterator[Callable[[], None]]:
-        """Yield a function that puts one particle's values into its optimizer until the block ends."""
-        earlier: list[tuple[dict[str, Any], str, Any]] = []
+    def applied(
+        self, optimizers: Sequence[Optimizer], row: int, stepping: Optimizer | None = None
+    ) -> Iterator[Callable[[], None]]:
+        """Yield a function that puts one particle's values into its optimizers until the block ends."""
+        earlier: list[tuple[Group, Group]] = []
 
         def apply() -> None:
-            if earlier:
-                return
-            groups = optimizer.param_groups
-            changes = [(each, key, values[row]) for key, values in self.settings.items() for each in users(groups, key)]
-            if self.rate_factors:
-                changes += [(each, "lr", each["lr"] * self.rate_factors[row]) for each in groups if "lr" in each]
-            for group, key, value in changes:
-                earlier.append((group, key, group[key]))
-                group[key] = value
+            groups = [group for each in optimizers for group in each.param_groups] if self.settings else []
+            for group, changes in [(group, self.used(optimizers, group, row)) for group in groups if not earlier]:
+                earlier.append((group, {key: group[key] for key in changes}))
+                group.update(changes)
 
-        if isinstance(optimizer, LBFGS):  # it reads its settings before it calls the closure
+        if isinstance(stepping, LBFGS):  # it reads its settings before it calls the closure
             apply()
         try:
             yield apply
         finally:
-            for group, key, value in earlier:
-                group[key] = value
-
-
-def users(groups: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
-    """The groups that a searched setting reaches. One that opts out with 0, as biases do for decay, stays out."""
-    return [group for group in groups if group.get(key)] or [group for group in groups if key in group]
+            for group, values in earlier:
+                group.update(values)

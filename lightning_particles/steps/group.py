@@ -24,6 +24,7 @@ from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.lightning import overrides, takes_batch_idx
 from lightning_particles.runtime.process import alone
 from lightning_particles.runtime.trees import on_cpu
+from lightning_particles.search.history import Trail
 from lightning_particles.search.tuning import Tuning
 from lightning_particles.steps.edits import WeightEdits
 from lightning_particles.vmap.reasons import NotVectorizable
@@ -36,7 +37,7 @@ class News:
     Attributes:
         errors: What particles raised, by global index.
         edits: What the heard particle did to the surroundings.
-        shared: What the species' first particle made of parameters that all share.
+        shared: What the group's first particle made of parameters that all share.
         maintained: The parameters that it edits outside the optimizer.
     """
 
@@ -54,7 +55,7 @@ class Group:
 
     Args:
         indices: The particles' global indices, which key their random numbers.
-        first_index: That of the first particle of the species, on whichever rank it is.
+        first_index: That of the first particle of the group, on whichever rank it is.
         rehearses: The module to copy in place of the face, for a throw-away group that must leave no trace.
 
     Attributes:
@@ -90,6 +91,7 @@ class Group:
         for module in () if rehearsal else self.modules[: None if list(holders(face.module)) else 1]:
             share_table(module, face.table)
         self.tuning, self.news = Tuning(), News()
+        self.trail: Trail | None = None
         self.sick = torch.zeros(len(indices), device=self.device)
         self.shared_gradients: dict[str, Tensor] = {}
         self.kept: dict[Any, Any] = {}
@@ -125,7 +127,8 @@ class Group:
         with self._unheard(row, "on_save_checkpoint"):
             state = State.read(module, self.face.start(), optimization).for_training(module, optimization, accumulating)
         state = replace(state, tensors={name: stack[row] for name, stack in self.storage.stacked.items()})
-        return on_cpu(vars(state) | {"sick": not bool(self.sick[row].isfinite())})
+        search = {"trail": self.trail.positions[row], "reported": self.tuning.reported_of(row)} if self.trail else {}
+        return on_cpu(vars(state) | {"sick": not bool(self.sick[row].isfinite())} | search)
 
     def write(self, row: int, saved: Mapping[str, Any], with_optimizers: bool = True, restart: bool = False) -> None:
         """Copy in what `read` gave. A restart also undoes all else. Call this inside `Stepper.as_particles`."""
@@ -142,7 +145,16 @@ class Group:
             state.write(module, self.optimizations[row] if with_optimizers else None)
         if SEARCH in own:
             self.storage.stacked[SEARCH][row] = own[SEARCH]
+        if self.trail and "trail" in saved:
+            self.trail.positions[row] = saved["trail"]
         self.sick[row] = torch.nan if saved["sick"] else 0.0
+
+    def repeat(self, hook: str) -> None:
+        """Run a hook that the particles missed, for what it sets up. Call this inside `Stepper.as_particles`."""
+        for row, (module, seat) in enumerate(zip(self.modules, self.seats, strict=True)):
+            with self._unheard(row, hook):
+                getattr(module, hook)()
+            seat.take_entries()
 
     @contextmanager
     def _unheard(self, row: int, hook: str) -> Iterator[None]:

@@ -53,6 +53,10 @@ class TrainingLog:
         self._values.setdefault(name, []).append(value.detach().reshape(rows).to(self._world.device))
         self._options[name] = options
 
+    def forget(self, modules: Sequence[nn.Module]) -> None:
+        """These particles are gone. Those that follow them log their metric objects anew."""
+        self._epoch_metrics = {key: each for key, each in self._epoch_metrics.items() if each[0] is not modules}
+
     def close_epoch(self) -> None:
         """Compute and reset the metric objects that were logged. Each particle has its own."""
         with alone(self._trainer):

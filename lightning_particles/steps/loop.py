@@ -84,7 +84,7 @@ def _with_gradients(closure: Callable[[], Tensor | None]) -> Tensor | None:
 
 @contextmanager
 def _around_update(group: Group, row: int, optimizer: Optimizer) -> Iterator[Callable[[], None]]:
-    with group.tuning.applied(optimizer, row) as apply_tuning:
+    with group.tuning.applied(group.optimizations[row].optimizers, row, optimizer) as apply_tuning:
 
         def gradients_final() -> None:
             apply_tuning()

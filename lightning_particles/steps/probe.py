@@ -1,6 +1,6 @@
 """Try one step on throw-away particles, to see whether a path gives the loop's result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -76,7 +76,7 @@ def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> i
     return max(0, meter.peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
 
 
-def step_reads(group: Group, batch: Any, batch_idx: int, paths: list[str], values: tuple[float, float]) -> bool:
+def step_reads(group: Group, batch: Any, batch_idx: int, paths: Sequence[str], values: Sequence[Any]) -> bool:
     """Whether giving these attributes one value or the other changes a training step."""
     seen, update = [], not group.modules[0].automatic_optimization
     for value in values:
@@ -87,15 +87,9 @@ def step_reads(group: Group, batch: Any, batch_idx: int, paths: list[str], value
 
 
 def _pair(group: Group, tuning: Tuning) -> Group:
-    def ends(values: list[float]) -> list[float]:
-        return [values[0], values[-1]]
-
     roles = group.storage.roles
     pair = Group(group.face, roles, range(2), group.seed, rehearses=group.modules[0])
-    settings, tuned = (
-        {key: ends(values) for key, values in each.items()} for each in (tuning.settings, tuning.attributes)
-    )
-    pair.tune(Tuning(tuning.rate_factors and ends(tuning.rate_factors), settings, tuned))
+    pair.tune(tuning.of([0, -1]))
     for name, stack in pair.storage.stacked.items():
         if name in roles and is_inexact(stack):
             stack[1:] = jittered(stack[1:])

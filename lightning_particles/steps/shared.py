@@ -5,6 +5,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_particles.population.world import World, as_rows
 from lightning_particles.replica.optimizers import Optimization, rebuilt
+from lightning_particles.search.tuning import Tuning
 from lightning_particles.steps.group import Group
 
 
@@ -20,8 +21,11 @@ def shared_optimizer(group: Group) -> Optimizer | None:
     return rebuilt(optimizers[0], {id(module.get_parameter(name)): shared[name] for name in shared})
 
 
-def step_shared(optimizer: Optimizer, group: Group, world: World, total: int) -> None:
-    """One step on the mean gradient of the healthy particles of all ranks, of which there are `total`."""
+def step_shared(optimizer: Optimizer, group: Group, world: World, total: int, tuning: Tuning) -> None:
+    """One step on the mean gradient of the healthy particles of all ranks, of which there are `total`.
+
+    It takes the searched values of the one particle that `tuning` holds.
+    """
     shared, gradients = group.storage.shared, group.shared_gradients
     stacks = [
         gradients[name] if name in gradients else tensor.new_zeros(len(group), *tensor.shape)
@@ -32,5 +36,7 @@ def step_shared(optimizer: Optimizer, group: Group, world: World, total: int) ->
     for tensor, mean, count in zip(shared.values(), world.mean(stacks, healthy, total), used, strict=True):
         tensor.grad = mean if count else None
     Optimization([optimizer]).update(group.face.optimization.settings())
-    optimizer.step()
+    with tuning.applied([optimizer], 0) as apply_tuning:
+        apply_tuning()
+        optimizer.step()
     gradients.clear()

@@ -9,7 +9,7 @@ from torch import Tensor, nn, optim
 
 from lightning_particles.replica.optimizers import rebuilt, settings_of
 from lightning_particles.runtime import pytorch
-from lightning_particles.search.tuning import Tuning, users
+from lightning_particles.search.tuning import Tuning
 from lightning_particles.vmap.reasons import NotVectorizable
 
 
@@ -49,8 +49,8 @@ def _stacking(optimizer: optim.Optimizer) -> Stacking:
 def needs_rows(optimizer: optim.Optimizer, tuning: Tuning) -> bool:
     """Whether the particles' settings differ in a way that one stacked update cannot follow."""
     stacking = _stacking(optimizer)
-    scaled = bool(tuning.settings or tuning.rate_factors)
-    return bool(tuning.settings.keys() - {"weight_decay"}) or (scaled and not stacking.proportional)
+    others = any(setting.key not in ("lr", "weight_decay") for setting in tuning.settings)
+    return others or (bool(tuning.settings) and not stacking.proportional)
 
 
 def _names_by_group(optimizer: optim.Optimizer, parameters: Mapping[str, Tensor]) -> list[list[str]]:
@@ -85,7 +85,7 @@ class RowOptimizers:
                 group.update(values)
             for name, rows in gradients.items():
                 parameters[name].grad = rows[row]
-            with self._tuning.applied(member, row) as apply_tuning:
+            with self._tuning.applied([member], row) as apply_tuning:
                 apply_tuning()
                 member.step()
             for name in gradients:
@@ -116,7 +116,7 @@ class StackedOptimizer:
         self._members, self._leaves = optimizers, leaves
         self._parameters = [dict(module.named_parameters()) for module in modules]
         self.names_by_group = _names_by_group(optimizers[0], self._parameters[0])
-        self._scaled = bool(tuning.rate_factors or tuning.settings)
+        self._scaled = bool(tuning.settings)
         self._stepped = {
             name: torch.zeros_like(leaves[name]) if self._scaled else leaves[name]
             for names in self.names_by_group
@@ -130,15 +130,17 @@ class StackedOptimizer:
         self.tune(tuning)
 
     def tune(self, tuning: Tuning) -> None:
-        def columns(values: list[float]) -> dict[str, Tensor]:
-            return {
-                name: tensor.new_tensor(values).view(-1, *[1] * (tensor.dim() - 1))
-                for name, tensor in self._stepped.items()
-            }
-
-        if self._scaled:
-            self._factors = columns(tuning.rate_factors or [1.0] * len(self._members))
-            self._decays = columns(tuning.settings["weight_decay"]) if tuning.settings else None
+        self._factors: dict[str, Tensor] = {}
+        self._decays: dict[str, Tensor] = {}
+        for group, names in (
+            zip(self._members[0].param_groups, self.names_by_group, strict=True) if self._scaled else ()
+        ):
+            columns = {"lr": [1.0] * len(self._members)} | tuning.columns(self._members[:1], group)
+            for name in filter(self._stepped.__contains__, names):
+                tensor = self._stepped[name]
+                for key, values in columns.items():
+                    table = self._factors if key == "lr" else self._decays
+                    table[name] = tensor.new_tensor(values).view(-1, *[1] * (tensor.dim() - 1))
 
     @torch.no_grad()
     def step(self) -> None:
@@ -148,10 +150,9 @@ class StackedOptimizer:
         if not self._scaled:
             self._optimizer.step()
             return
-        decayed = [id(group) for group in users(groups, "weight_decay")] if self._decays else []
         for group, names in zip(groups, self.names_by_group, strict=True):
             for name in filter(self._stepped.__contains__, names):
-                self._prepare(name, group, self._decays[name] if self._decays and id(group) in decayed else None)
+                self._prepare(name, group, self._decays.get(name))
         self._optimizer.step()
         for name, update in self._stepped.items():
             if update.grad is not None:
@@ -174,12 +175,7 @@ class StackedOptimizer:
                 state[key] = torch.zeros_like(tensor)
         if not self._scaled:
             return dict(state)
-        decayed = self._decays and any(each is group for each in users(groups, "weight_decay"))
-        return (
-            state
-            | {"factor": self._factors[name]}
-            | ({"decay": self._decays[name]} if self._decays and decayed else {})
-        )
+        return state | {"factor": self._factors[name]} | ({"decay": self._decays[name]} if name in self._decays else {})
 
     def give_state(self) -> None:
         """Fill the particles' own optimizers with views of the stacked state."""

@@ -1,7 +1,8 @@
 """Drives one group: its gradient steps and training hooks, on whichever path is right."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from lightning_particles.population.shard import Shard
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization, edits
+from lightning_particles.replica.seat import Entry
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
-from lightning_particles.runtime.lightning import overrides, rank_zero_warn
+from lightning_particles.runtime.lightning import overrides
 from lightning_particles.runtime.process import alone, console, ranks_on_device
 from lightning_particles.runtime.tracing import missing_compiler
 from lightning_particles.search.space import SearchSpace
+from lightning_particles.search.tuning import Tuning
 from lightning_particles.steps.chunks import Chunked
 from lightning_particles.steps.compiled import Compiled
 from lightning_particles.steps.group import Group, News
@@ -26,7 +29,7 @@ from lightning_particles.steps.logs import LOSS, TrainingLog
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.news import Faults, share_edits
 from lightning_particles.steps.path import Outcome, Path
-from lightning_particles.steps.probe import probe, step_reads
+from lightning_particles.steps.probe import probe
 from lightning_particles.steps.replayed import Replayed
 from lightning_particles.steps.shared import shared_optimizer, step_shared
 from lightning_particles.steps.vectorized import Vectorized
@@ -51,6 +54,8 @@ class Stepper:
         surroundings_edited: Counts the edits that particles made to the data module and the like.
         chunk_size: How many particles run at once. Unless it was given, the probe sets it.
         hooks_apart: The hooks of every batch that cannot run once for all particles.
+        leader: The row of the particle that the face follows between scorings.
+        followed: Its searched values.
         shown: The face's optimizers, which Lightning and callbacks see. Edits to their settings reach the particles.
     """
 
@@ -78,6 +83,7 @@ class Stepper:
         self.maintained: set[str] = set()
         self.surroundings_edited, self.chunk_size = 0, chunk_size
         self.hooks_apart: set[str] = set()
+        self.leader, self.followed = 0, Tuning()
         if execution == "loop":
             self.loop("execution='loop'", quietly=True)
         while self.shown.optimizers and (reason := _refusal(self._paths[0].check, group.face.module)):
@@ -100,7 +106,7 @@ class Stepper:
         if group.storage.shared and self.world.maximum(bool(group.news.shared)):
             self.agree_on_news()
         if update and self.shared_optimizer:
-            step_shared(self.shared_optimizer, group, self.world, self.shard.total)
+            step_shared(self.shared_optimizer, group, self.world, self.shard.total, self.followed)
         group.keep_in_bounds()
         if first:
             group.check_storage()
@@ -117,7 +123,8 @@ class Stepper:
                     group.seed_particle(row, hook, *moment)
                     with group.turn(row, hook, watch_weights="batch" in hook or "epoch" in hook):
                         results.append(getattr(module, hook)(*arguments(row)))
-                    self._log.add(seat.take_entries(), group.modules, stepwise="batch" in hook)
+                    entries = self._with_real_rates(seat.take_entries(), slice(row, row + 1))
+                    self._log.add(entries, group.modules, stepwise="batch" in hook)
         return results
 
     def call_on_batch(
@@ -165,17 +172,17 @@ class Stepper:
                 names |= {name for name, each in named if each.requires_grad and (manual or each.grad is not None)}
         return names
 
-    def fetch(self, row: int) -> dict[str, Tensor]:
-        """Copies of the tensors of one particle of the species, on every rank."""
+    def fetch(self, row: int, among: World | None = None) -> dict[str, Tensor]:
+        """Copies of the tensors of one particle of the group, on every rank or on those of another world."""
         owner, storage = self.shard.owner(row), self.group.storage
         tensors = {name: stack.new_zeros(stack.shape[1:]) for name, stack in storage.stacked.items()}
         for name, tensor in tensors.items() if owner == self.world.rank else ():
             tensor.copy_(storage.stacked[name][row - self.shard.rows.start])
-        self.world.share(list(tensors.values()), owner)
+        (among or self.world).share(list(tensors.values()), owner)
         return tensors | {name: tensor.clone() for name, tensor in storage.shared.items()}
 
-    def ask(self, row: int, question: Callable[[Any, Optimization], Any]) -> Any:
-        """`question(module, optimization)` for one particle of the species, on every rank. It leaves the path alone."""
+    def ask(self, row: int, question: Callable[[Any, Optimization], Any], among: World | None = None) -> Any:
+        """`question(module, optimization)` for one particle of the group, likewise. It leaves the path alone."""
         owner, answer = self.shard.owner(row), None
         self._take_edits()
         if owner == self.world.rank:
@@ -184,7 +191,7 @@ class Stepper:
             if self._path and self.together:
                 optimization.load_schedule_state(self.group.optimizations[0].schedule_state())
             answer = question(self.group.modules[row], optimization)
-        return self.world.share_object(answer, owner)
+        return (among or self.world).share_object(answer, owner)
 
     def step_scheduler(self, position: int, metric: Any) -> None:
         face = self.group.face.module
@@ -195,12 +202,30 @@ class Stepper:
             self._show_settings()
 
     def settle(self) -> None:
-        """Enforce the bounds and apply the searched values, after positions changed."""
+        """Enforce the bounds and apply the searched values, after positions changed. This is collective."""
         self.group.keep_in_bounds()
         if self.space.search:
-            self.group.tune(self.space.tuning(self.group.storage.stacked[SEARCH].clamp_(0, 1)))
+            positions = self.space.clamp(self.group.storage.stacked[SEARCH])
+            self.group.tune(self.space.tuning(positions))
+            self.followed = self.space.tuning(self.world.gather_rows(positions, self.shard)[self.leader, None])
             if self._path:
                 self._path.retune()
+
+    def note_values(self) -> None:
+        """Add the searched values, which hold from this step on, to the particles' trails."""
+        if self.group.trail:
+            self.group.trail.record(self.group.trainer.global_step, self.group.storage.stacked[SEARCH])
+
+    def adopt(self, group: Group | None, shard: Shard) -> None:
+        """Go on with other particles on the same path or, with None, with none."""
+        self._release()
+        self._log.forget(self.group.modules)
+        self.shard, self._outputs = shard, Batches()
+        if group is not None:
+            self.group, self.shared_optimizer = group, shared_optimizer(group)
+            self.faults = Faults(self.name, self.world, shard.total)
+            if not self.together:
+                group.storage.align_rows()
 
     @contextmanager
     def as_particles(self) -> Iterator[None]:
@@ -212,7 +237,7 @@ class Stepper:
         group.storage.collect()
         self._show_settings()
         if self.together and len(group) > 1:
-            path = attributes.first_difference(group.modules, group.tuning.attributes)
+            path = attributes.first_difference(group.modules, self.space.holders)
             if path is not None:
                 self.loop(f"the particles differ in self.{path}")
 
@@ -262,9 +287,18 @@ class Stepper:
         return self._path
 
     def _logged(self, outcome: Outcome) -> Outcome:
-        for entries in outcome.entries:
-            self._log.add(entries, self.group.modules, stepwise=True, rows=len(self.group) // len(outcome.entries))
+        for place, entries in enumerate(outcome.entries):
+            size = len(self.group) // len(outcome.entries)
+            entries = self._with_real_rates(entries, slice(place * size, (place + 1) * size))
+            self._log.add(entries, self.group.modules, stepwise=True, rows=size)
         return outcome
+
+    def _with_real_rates(self, entries: list[Entry], rows: slice) -> list[Entry]:
+        tuning, optimizers = self.group.tuning, self.group.optimizations[rows.start].optimizers
+        for place, entry in enumerate(entries if tuning.settings else ()):
+            if rates := tuning.logged_rates(optimizers, entry.name, entry.value):
+                entries[place] = replace(entry, value=torch.tensor(rates[rows]))
+        return entries
 
     def _probe(self, batches: Batches, batch_idx: int) -> None:
         def attempt() -> None:
@@ -287,15 +321,6 @@ class Stepper:
             if not (reason := next(filter(None, self.world.gather_objects(failure)), None)):
                 break
             self._fall_back(reason, quietly=self.world.rank > 0)
-        for name, paths in self.space.paths.items() if len(group) else ():
-            reads = True
-            with alone(group.trainer), suppress(Exception):  # likewise
-                reads = step_reads(group, batches.of(0), batch_idx, paths, self.space.samples(name))
-            if not reads:
-                rank_zero_warn(
-                    f"The searched {name!r} made no difference to the first training step. Unless it matters only "
-                    "later, search the attribute that the step reads, such as 'criterion.label_smoothing'."
-                )
 
     def _fall_back(self, reason: str, quietly: bool = False) -> None:
         if self._execution in ("compiled", "vectorized") and not self._paths[1].together:

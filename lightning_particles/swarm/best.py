@@ -3,16 +3,16 @@
 import io
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_particles.fit.champion import Champion
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.population.storage import stand_ins
+from lightning_particles.population.storage import named_tensors, stand_ins
 from lightning_particles.replica import attributes
 from lightning_particles.replica.face import Face
 from lightning_particles.replica.hooks import HYPERPARAMETERS, as_edited, own_checkpoint
@@ -25,6 +25,7 @@ from lightning_particles.runtime.lightning import TRAINER, LightningModule, Trai
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.runtime.process import alone
 from lightning_particles.runtime.trees import on_cpu
+from lightning_particles.search.blueprint import Constructor, built_by
 from lightning_particles.swarm import checkpoint as files
 
 ModuleT = TypeVar("ModuleT", bound=LightningModule)
@@ -50,12 +51,15 @@ def stored_best(face: Face, best: Candidate | None, trainer: Trainer) -> tuple[d
             arguments[key] = attributes.plain(value)
         except TypeError:
             objects[key] = _as_bytes(value)
+    names = {id(tensor): name for name, tensor in named_tensors(module)}
     packed = {path: each for path, each in (best.attributes if best else {}).items() if isinstance(each, Packed)}
     own |= {
         "hparams_name": given.get(module.CHECKPOINT_HYPER_PARAMS_NAME),
         "hparams_type": _as_bytes(given[key]) if (key := module.CHECKPOINT_HYPER_PARAMS_TYPE) in given else None,
         "argument_objects": objects,
         "attribute_objects": {path: (_as_tensor(each.data), each.kind) for path, each in packed.items() if each.data},
+        "names": {key: names[id(each)] for key, each in module.state_dict(keep_vars=True).items() if id(each) in names},
+        "from_arguments": face.from_arguments,
         "mirrored": [
             key
             for key in arguments
@@ -66,27 +70,41 @@ def stored_best(face: Face, best: Candidate | None, trainer: Trainer) -> tuple[d
 
 
 class StoredBest:
-    """One species' best in a checkpoint. The default is the overall best.
+    """One island's best in a checkpoint.
 
     Attributes:
         weights: Its state dict.
     """
 
-    def __init__(self, checkpoint: Mapping[str, Any], species: str | None, trusted: bool) -> None:
-        summary = checkpoint["state_dict"][files.SUMMARY]
-        self.name = name = summary["best_species"] if species is None else species
-        if name is not None and name not in summary["species"]:
-            raise ValueError(f"species={name!r} is not in the checkpoint; use one of {list(summary['species'])}.")
-        champion = Champion()
-        if name is not None:
-            champion.load_summary(summary["species"][name])
-        if champion.result is None:
-            raise ValueError("The checkpoint was saved before any particle was scored; use one from a fit.")
-        self._checkpoint, self._trusted, self._candidate = checkpoint, trusted, champion.result
-        self._parameters, self._own = summary["species"][name]["parameters"], checkpoint[files.KEY]["faces"][name]
-        state, prefix = checkpoint["state_dict"], f"{name}."
+    def __init__(
+        self, checkpoint: Mapping[str, Any], record: Mapping[str, Any], best: Candidate, trusted: bool
+    ) -> None:
+        self.name, self.island, self._face = record["species"], record["number"], record["face"]
+        self._checkpoint, self._trusted, self._candidate = checkpoint, trusted, best
+        saved = checkpoint["state_dict"][files.SUMMARY]["species"][self._face]
+        stored = checkpoint[files.KEY]
+        self._parameters = saved["parameters"]
+        others = stored.get("other_islands", {})
+        own = stored["faces"][self._face], stored["model_hyper_parameters"][self._face]
+        self._own, self._hyperparameters = others.get(record["name"], own)
+        self._arguments = saved["variant"]["recipe"]["arguments"] if "variant" in saved else {}
+        state, prefix = checkpoint["state_dict"], f"{self._face}."
         self.weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        # The state dict has the best of all the islands of that shape.
+        for key, name in self._own["names"].items() if record["name"] in others else ():
+            self.weights[key] = best.tensors.get(name, self.weights[key])
         self.weights |= self._own["extra_state"]
+
+    def shaped(self, model: Any) -> Any:
+        """A model of the best's shape, from an instance, a class or a function."""
+        if isinstance(model, MODULES):
+            if self._arguments:
+                training = model.training
+                Constructor.of(model)(self._arguments, into=model).train(training)
+            return model
+        saved, whole = self._hyperparameters or {}, self._own.get("hparams_name")
+        given = {whole: saved} if whole in Constructor(model, {}).arguments else saved
+        return built_by(Constructor(model, given if isinstance(model, type) else {}), self._candidate.hyperparameters)
 
     def fill(self, model: LightningModule) -> None:
         build_layers(model, self._parameters)
@@ -100,6 +118,7 @@ class StoredBest:
             path: Packed(data.numpy().tobytes(), kind) for path, (data, kind) in objects.items() if self._trusted
         }
         State(unsaved, self._candidate.attributes | changes).write(model)
+        lightning.note_hyperparameters(model)
         if objects and not self._trusted and not overrides(model, "on_load_checkpoint"):
             warnings.warn(
                 f"Training changed {', '.join(f'self.{path}' for path in list(objects)[:3])}, which is not plain data "
@@ -109,7 +128,7 @@ class StoredBest:
 
     def export(self) -> tuple[dict[str, Any], list[str]]:
         """A checkpoint of the model's own class, and a note for each thing that it does not hold."""
-        arguments = self._checkpoint[files.KEY]["model_hyper_parameters"][self.name]
+        arguments = self._hyperparameters
         objects, notes = self._own.get("argument_objects", {}), []
         loaded = {key: _from_bytes(data) for key, data in objects.items() if self._trusted and data is not None}
         if arguments is None:  # format 1 kept all of them or none
@@ -122,11 +141,8 @@ class StoredBest:
         values = {key: changes[key] for key in self._own.get("mirrored", ()) if key in changes}
         values |= {key: value for key, value in self._candidate.hyperparameters.items() if key in arguments}
         lost = [path for path in (*changes, *self._own.get("attribute_objects", ())) if not path.startswith("hparams.")]
-        lost = [
-            path
-            for path in lost
-            if not path.endswith(attributes.PLACES) and path not in values and path not in self._own["entries"]
-        ]
+        restored = {*values, *self._own["entries"], *self._own.get("from_arguments", ())}
+        lost = [path for path in lost if not path.endswith(attributes.PLACES) and path not in restored]
         if lost:
             notes.append(
                 f"Training changed attributes that only the model's own checkpoint hooks could restore "
@@ -155,22 +171,43 @@ class StoredBest:
         return as_edited(plain, self._own)
 
 
+def stored_bests(checkpoint: Mapping[str, Any], species: str | None, trusted: bool) -> list[StoredBest]:
+    """That of each island, of one species or of all, the fittest first."""
+    records = [each for each in files.islands(checkpoint["state_dict"][files.SUMMARY], {}) if each["count"]]
+    names = list(dict.fromkeys(each["species"] for each in records))
+    if species is not None and species not in names:
+        raise ValueError(f"species={species!r} is not in the checkpoint; use one of {names}.")
+    scored = []
+    for record in (each for each in records if species in (None, each["species"])):
+        (champion := Champion()).load_summary(record["champion"], copy=False)
+        scored += [(record, champion.result)] if champion.result else []
+    if not scored:
+        raise ValueError("The checkpoint was saved before any particle was scored; use one from a fit.")
+    return [StoredBest(checkpoint, *each, trusted) for each in sorted(scored, key=lambda each: each[1].cost)]
+
+
 def load_best(
-    path: str | os.PathLike[str], model: ModuleT, species: str | None = None, *, weights_only: bool = True
+    path: str | os.PathLike[str],
+    model: ModuleT | Callable[..., ModuleT],
+    species: str | None = None,
+    *,
+    weights_only: bool = True,
 ) -> ModuleT:
     """Fill a plain model with the best weights of a checkpoint, and return it.
 
     Args:
         path: A checkpoint that a `SwarmModule` wrote.
         model: An instance of the class that was trained. It also gets the attributes that training or the search
-            changed. Its train or eval mode stays as it is.
+            changed, and is initialised again if the best has another shape. Its train or eval mode stays as it is.
+            The class or function that the swarm was given will do too.
         species: Whose best to load. The default is the species of the overall best.
         weights_only: False also reads objects, which can run any code; use it only for a file that you trust.
     """
-    if not isinstance(model, MODULES):
-        raise TypeError(f"model must be an instance of the LightningModule that was trained, got {model!r}.")
-    StoredBest(files.read(path, weights_only), species, trusted=weights_only is False).fill(model)
-    return model
+    if not isinstance(model, MODULES) and (isinstance(model, nn.Module) or not callable(model)):
+        raise TypeError(f"model must be the LightningModule that was trained, or its class or function; got {model!r}.")
+    best = stored_bests(files.read(path, weights_only), species, trusted=weights_only is False)[0]
+    best.fill(module := best.shaped(model))
+    return module
 
 
 def _as_tensor(data: bytes) -> Tensor:

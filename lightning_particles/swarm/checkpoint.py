@@ -81,6 +81,14 @@ def read(path: str | os.PathLike[str], weights_only: bool | None = True) -> dict
     return checkpoint
 
 
+def islands(summary: Mapping[str, Any], particles: Mapping[str, int]) -> list[dict[str, Any]]:
+    """The islands' records. A file that lists none has one island for each species."""
+    return summary.get("islands") or [
+        {"name": name, "species": name, "number": 0, "face": name, "count": particles.get(name, 1), "champion": each}
+        for name, each in summary["species"].items()
+    ]
+
+
 def stored_population(population: Saved) -> Saved:
     """As it goes into the file."""
     particles, columns, first = dict(population["particles"]), {}, 0

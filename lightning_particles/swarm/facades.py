@@ -1,13 +1,14 @@
 """The stand-ins for optimizers and schedulers that the swarm's `configure_optimizers` gives Lightning."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from torch.optim import Optimizer
 
 from lightning_particles.steps.stepper import Stepper
+from lightning_particles.swarm.rates import FollowedGroup
 
 
 def facades(steppers: Sequence[Stepper], automatic: bool) -> tuple[list[Any], list[dict[str, Any]]]:
@@ -18,11 +19,12 @@ def facades(steppers: Sequence[Stepper], automatic: bool) -> tuple[list[Any], li
             # LearningRateMonitor needs the names to differ.
             group["name"] = f"{stepper.name}/{group.get('name', f'pg{position + 1}')}"
         stepper.keep_shown_settings()
+    shown = {id(group): _shown(each, group) for each in steppers for group in each.shown.groups}
     if automatic:
-        joint = _facade_for(optimizers)
+        joint = _facade_for(optimizers, shown)
         facade_of = {id(optimizer): joint for optimizer in optimizers}
     else:
-        facade_of = {id(optimizer): _facade_for([optimizer]) for optimizer in optimizers}
+        facade_of = {id(optimizer): _facade_for([optimizer], shown) for optimizer in optimizers}
     schedulers = []
     for stepper in steppers:
         for position, config in enumerate(stepper.shown.schedulers):
@@ -30,6 +32,10 @@ def facades(steppers: Sequence[Stepper], automatic: bool) -> tuple[list[Any], li
             facade = SchedulerFacade(facade_of[id(config.scheduler.optimizer)], stepper.name, position)
             schedulers.append({key: getattr(config, key) for key in keys} | {"scheduler": facade})
     return [joint] if automatic else list(facade_of.values()), schedulers
+
+
+def _shown(stepper: Stepper, group: dict[str, Any]) -> Any:
+    return FollowedGroup(stepper, group) if stepper.space.settings or stepper.space.fixed else group
 
 
 class _Stateless:
@@ -46,7 +52,12 @@ class OptimizerFacade(_Stateless, Optimizer):
     """Shows Lightning and its callbacks real parameter groups. The particles step inside the closure."""
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
-        self.param_groups, self.defaults, self.state = groups, defaults, defaultdict(dict)
+        self._groups, self.defaults, self.state = groups, defaults, defaultdict(dict)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """Without those of a shape that has given up its particles."""
+        return [each for each in self._groups if not isinstance(each, FollowedGroup) or each.stepper.shard.total]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return closure() if closure else None
@@ -64,10 +75,10 @@ class OptimizerFacade(_Stateless, Optimizer):
         return OptimizerFacade, ([], {})
 
 
-def _facade_for(optimizers: Sequence[Optimizer]) -> OptimizerFacade:
+def _facade_for(optimizers: Sequence[Optimizer], shown: Mapping[int, Any]) -> OptimizerFacade:
     """One facade over these optimizers, under their class name, which `LearningRateMonitor` logs."""
     name = "+".join(dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)) or "NoOptimizer"
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    groups = [shown[id(group)] for optimizer in optimizers for group in optimizer.param_groups]
     return type(name, (OptimizerFacade,), {})(groups, dict(optimizers[0].defaults) if len(optimizers) == 1 else {})
 
 

@@ -2,8 +2,9 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from lightning_particles.data.ranks import evaluating_on_all_data
 from lightning_particles.fit.fit import Fit
-from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, species_of
+from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, search_of, species_of
+from lightning_particles.fit.start import Draws
 from lightning_particles.fit.supply import Supply, world_of
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.population.keys import derive, kept_random_state
@@ -30,15 +32,22 @@ from lightning_particles.runtime.namespaces import (
     let_wrapped_models_keep_their_hparams,
 )
 from lightning_particles.runtime.trees import as_python
+from lightning_particles.search.blueprint import Finish
 from lightning_particles.search.distributions import Distribution
+from lightning_particles.search.history import schedule
 from lightning_particles.swarm import checkpoint as files
-from lightning_particles.swarm import refusals, saving
+from lightning_particles.swarm import refusals, saving, shaping
+from lightning_particles.swarm.ensemble import Ensemble
 from lightning_particles.swarm.facades import facades
 from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
 from lightning_particles.swarm.results import Results
+from lightning_particles.swarm.table import ranked
 
 _DEFAULT_RULE = PSO()
+Builder = Callable[..., Any]
+# A species may be called so, since it could before the swarm had these members.
+_LATER_NAMES = ("results", "best_schedule", "ensemble")
 _NEVER_PASSED_ON = lightning.FRAMEWORK_ATTRIBUTES | {lightning.HPARAMS}
 let_wrapped_models_keep_their_hparams()
 
@@ -48,8 +57,10 @@ class SwarmModule(EitherModule):
     """Trains a population of copies of an unmodified LightningModule, with gradient steps and swarm steps in turn.
 
     Args:
-        model: The module to train, or several by species name. It is copied, and left untouched.
+        model: The module to train, or several by species name. It is copied, and left untouched. A class or
+            function that takes the searched names and returns the module will do too.
         particles: The size of each species, or a size for each name.
+        islands: Splits each species into that many parts, between which weights never mix.
         rule: How a swarm step moves the particles, or a rule for each name. None leaves them independent.
         every_n_steps: The optimizer steps between swarm steps. The default is 50, and 1 with ``gradient=False``.
         fitness: A name that validation logs, or ``fn(module, batch)``. The default is the validation loss.
@@ -58,7 +69,8 @@ class SwarmModule(EitherModule):
         gradient: False takes swarm steps alone, which need no optimizer and no data.
         init: How particles start: "perturb", "copy", "reset", "uniform", or ``fn(module, index)`` editing in place.
         batches: Whether each particle has its own shuffle of the training set.
-        search: Hyperparameters that each particle carries: settings of the optimizer, or numeric attributes.
+        search: Hyperparameters that each particle carries: the model's arguments or attributes, or settings of its
+            optimizer. A list stands for a `Choice`.
         param_config: Switches and tags by parameter name or glob, as for ``set_param_config``.
         execution: "auto" vectorizes where a probe shows that this gives the loop's result. "compiled" also
             records the step and compiles it.
@@ -68,9 +80,10 @@ class SwarmModule(EitherModule):
 
     def __init__(
         self,
-        model: LightningModule | OldModule | Mapping[str, LightningModule | OldModule],
+        model: LightningModule | OldModule | Mapping[str, LightningModule | OldModule] | Builder,
         particles: int | Mapping[str, int] = 8,
         *,
+        islands: int = 1,
         rule: SwarmRule | Mapping[str, SwarmRule | None] | None = _DEFAULT_RULE,
         every_n_steps: int | None = None,
         fitness: str | Callable[[Any, Any], Any] | None = None,
@@ -79,7 +92,7 @@ class SwarmModule(EitherModule):
         gradient: bool = True,
         init: Literal["perturb", "copy", "reset", "uniform"] | Callable[[Any, int], object] = "perturb",
         batches: Literal["own", "shared"] = "own",
-        search: Mapping[str, Distribution] | None = None,
+        search: Mapping[str, Distribution | list[Any]] | None = None,
         param_config: Mapping[str, Mapping[str, Any]] | None = None,
         execution: Literal["auto", "compiled", "vectorized", "loop"] = "auto",
         chunk_size: int | None = None,
@@ -97,27 +110,37 @@ class SwarmModule(EitherModule):
             gradient=gradient,
             init=init,
             batches=batches,
-            search={} if search is None else as_python(search),
+            search={} if search is None else search_of(as_python(search)),
             execution=execution,
             chunk_size=chunk_size,
             seed=seed,
+            islands=islands,
         )
         for name in models:
             if isinstance(models[name], SwarmModule):
                 raise TypeError("model is already a SwarmModule; pass the plain model, or its best_module().")
-            if hasattr(self, name):
+            if hasattr(self, name) and name not in _LATER_NAMES:
                 raise ValueError(f"The species name {name!r} is an attribute of every SwarmModule; choose another.")
-        self._results = results = Results(models, self._settings)
+        self._results = results = Results(models, self._settings, self._modules)
+        if len({each.automatic_optimization for each in results.modules}) > 1:
+            raise ValueError(
+                "The species in model mix automatic and manual optimization; fit the two kinds separately."
+            )
         self._relay = Relay(self, results)
         self._seed = _global_seed() if seed is None else int(seed)
         self._on_leaving = ExitStack()  # undoes what a run did to the Trainer and the process
         self._supply: Supply | None = None
+        self._stage = "fit"
+        self._draws: Draws = {}
         self._set_up = False  # whether a Trainer is between `setup` and `teardown`
         shown = self._settings.hyperparameters()
         for name, face in results.faces.items():
-            self.add_module(name, face.module)
             own = {key: value for key, value in face.module.hparams.items() if isinstance(value, int | float | str)}
-            shown |= {f"{name}/{key}": value for key, value in own.items() if not key.startswith("_")}
+            shown |= {
+                f"{name}/{key}": value
+                for key, value in own.items()
+                if key[:1] != "_" and key not in self._settings.search
+            }
         self.automatic_optimization = results.modules[0].automatic_optimization or not gradient
         self.prepare_data_per_node = results.modules[0].prepare_data_per_node
         self._late_configs = results.configure(as_python(param_config) or {}, final=False)
@@ -127,7 +150,7 @@ class SwarmModule(EitherModule):
     @property
     def species(self) -> Mapping[str, SwarmSpecies]:
         """Each species' table of parameter configs, by name. A single model is the species `"model"`."""
-        return MappingProxyType({name: face.table for name, face in self._results.faces.items()})
+        return MappingProxyType({name: self._results.leading_face(name).table for name in self._results.origins})
 
     @property
     def best_fitness(self) -> float:
@@ -135,12 +158,24 @@ class SwarmModule(EitherModule):
 
     @property
     def best_species(self) -> str:
-        return self._results.best()[0].name
+        return self._results.species_of(self._results.best()[0].name)
 
     @property
-    def best_hyperparameters(self) -> dict[str, float]:
+    def best_hyperparameters(self) -> dict[str, Any]:
         """The searched values that the best candidate had when it was scored."""
         return dict(self._results.best()[1].hyperparameters)
+
+    @property
+    def best_schedule(self) -> list[tuple[int, dict[str, Any]]]:
+        """The searched values along the best's ancestry, each with the optimizer step from which on it held."""
+        best = self._results.best()[1]
+        return schedule(best.trail, best.hyperparameters, self._settings.search)
+
+    @property
+    def results(self) -> list[dict[str, Any]]:
+        """What was tried, the fittest first: each particle's latest fitness and values, and each island's best."""
+        self._results.best()
+        return ranked(self._results.records, self._settings.sign)
 
     @property
     def local_particles(self) -> list[int]:
@@ -161,6 +196,14 @@ class SwarmModule(EitherModule):
         """
         face, candidate = self._results.best(species)
         return face.copy(candidate.tensors, candidate.attributes)
+
+    def ensemble(self, combine: Callable[[list[Any]], Any] | None = None) -> Ensemble:
+        """An independent module, in eval mode, that averages the outputs of every island's best.
+
+        It needs no collective. `combine(outputs)` takes the place of the mean.
+        """
+        self._results.best()
+        return Ensemble((face.copy(best.tensors, best.attributes) for face, best in self._results.bests()), combine)
 
     def particle(self, index: int) -> Any:
         """A copy of one particle as a plain module in eval mode, by global index, on the rank that holds it."""
@@ -206,7 +249,7 @@ class SwarmModule(EitherModule):
         self._park()
         if type(trainer.strategy.checkpoint_io) in both(TorchCheckpointIO):
             trainer.strategy.checkpoint_io = files.SafeCheckpointIO()
-        self._set_up = True
+        self._set_up, self._stage = True, stage
         self._on_leaving.enter_context(evaluating_on_all_data(trainer))
         lightning.uncompile(self)
         relay.seat_faces()
@@ -233,12 +276,17 @@ class SwarmModule(EitherModule):
         for face in results.faces.values():
             face.follow_structure()
         self._late_configs = results.configure(self._late_configs, final=True)
+        spaces = shaping.plan(results, supply)
+        self._draws = shaping.new_weights(results, supply)
+        self._relay.seat_faces()
+        supply.use(results.modules[0])
         results.show_best()
-        results.fit = Fit(list(results.faces.values()), results.champions, self._settings, supply)
+        results.fit = Fit(results.faces, spaces, results.records, self._settings, supply, results.retire)
         return facades(results.fit.steppers, self.automatic_optimization)
 
     def on_fit_start(self) -> None:
-        self._fit.place(self._results.parked)
+        draws, self._draws = self._draws, {}
+        self._fit.place(self._results.parked, draws)
 
     def on_train_start(self) -> None:
         self._fit.start()
@@ -294,8 +342,7 @@ class SwarmModule(EitherModule):
         return state
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        state = copy.copy(state_dict)
-        state.pop(files.SIGNPOST, None)
+        saving.remove_extras(state := copy.copy(state_dict))
         return super().load_state_dict(state, *args, **kwargs)
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -303,7 +350,8 @@ class SwarmModule(EitherModule):
         return saving.summary(self._results)
 
     def set_extra_state(self, state: Any) -> None:
-        saving.load_summary(self._results, state, by_hand=not self._set_up)
+        with self._loading() as finish:
+            saving.load_summary(self._results, state, not self._set_up, finish)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saving.save(self._results, self, checkpoint)
@@ -313,7 +361,18 @@ class SwarmModule(EitherModule):
             for face in self._results.faces.values():
                 face.follow_structure()
             self._late_configs = self._results.configure(self._late_configs, final=True)
-        saving.load(self._results, checkpoint, self._supply, by_hand=not self._set_up)
+        with self._loading() as finish:
+            saving.load(self._results, checkpoint, self._supply, not self._set_up, finish)
+
+    @contextmanager
+    def _loading(self) -> Iterator[Finish]:
+        """A checkpoint may bring other faces. This yields what sets one up."""
+        faces = list(self._results.faces.values())
+        yield partial(shaping.set_up, self.trainer if self._set_up else None, self._stage)
+        if faces != list(self._results.faces.values()):
+            self.to(self.device)
+            if self._set_up:
+                self._relay.seat_faces()
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -321,7 +380,7 @@ class SwarmModule(EitherModule):
         checkpoint_path: str | os.PathLike[str],
         map_location: Any = None,
         *,
-        model: LightningModule | Mapping[str, LightningModule] | None = None,
+        model: LightningModule | Builder | Mapping[str, LightningModule | Builder] | None = None,
         weights_only: bool | None = True,
         strict: bool = True,
         **overrides: Any,
@@ -329,7 +388,7 @@ class SwarmModule(EitherModule):
         """Rebuild a swarm, with its settings, its best and all its particles, on the CPU or on `map_location`.
 
         Args:
-            model: A new instance of what was trained. A checkpoint is plain data, and holds no classes.
+            model: A new instance of what was trained, or its class or function. A checkpoint holds no classes.
             overrides: Arguments of the constructor. To train on, pass your own functions and rules again.
         """
         if model is None:
@@ -354,6 +413,10 @@ class SwarmModule(EitherModule):
         try:
             return super().__getattr__(name)
         except AttributeError:
+            if "_late_configs" in vars(self) and name in self._results.origins:
+                evaluated = self._relay.evaluated
+                own = evaluated and self._results.species_of(evaluated.name) == name
+                return (evaluated if own and evaluated else self._results.leading_face(name)).module
             if not (owners := self._owners(name)):
                 raise
         return getattr(owners[0], name)
@@ -373,14 +436,21 @@ class SwarmModule(EitherModule):
     def _is_foreign(self, name: str) -> bool:
         own = name in vars(self) or hasattr(type(self), name) or name in _NEVER_PASSED_ON
         return (
-            "_late_configs" in vars(self) and not own and not name.startswith("__") and name not in self._results.faces
+            "_late_configs" in vars(self)
+            and not own
+            and not name.startswith("__")
+            and name not in self._results.origins
         )
 
     def _owners(self, name: str) -> list[LightningModule]:
         """The faces that have a member which the swarm lacks, the one being evaluated first."""
         if not self._is_foreign(name):
             return []
-        evaluated = self._relay.evaluated and self._relay.evaluated.module
+        results = self._results
+        shown = self._relay.evaluated or (
+            results.leading_face(next(iter(results.origins))) if results.variants else None
+        )
+        evaluated = shown and shown.module
         return [
             each
             for each in sorted(self._results.modules, key=lambda each: each is not evaluated)
@@ -396,7 +466,7 @@ class SwarmModule(EitherModule):
         self._results.park()
         if self._supply:
             self._supply.close()
-        self._supply, self._set_up = None, False
+        self._supply, self._set_up, self._draws = None, False, {}
         self._on_leaving.close()
 
 

@@ -48,13 +48,13 @@ class Relay:
 
     def seat_faces(self) -> None:
         trainer, self.evaluated = self._swarm.trainer, None
-        for module in self._results.modules:
-            Seat(trainer, module, trainer.is_global_zero).publish = self._log
+        for face in self._results.every_face:
+            Seat(trainer, face.module, trainer.is_global_zero and face.name in self._results.faces).publish = self._log
 
     def on_all(self, hook: str, *args: Any) -> None:
         with alone(self._swarm.trainer):
-            for module in self._results.modules:
-                getattr(module, hook)(*args)
+            for face in self._results.every_face:
+                getattr(face.module, hook)(*args)
 
     def on_evaluated(self, hook: str, *args: Any) -> Any:
         self.evaluated = self.evaluated or self._enter()
@@ -107,7 +107,10 @@ class Relay:
 
     def _log(self, entry: Entry) -> None:
         if entry.metric is None:
-            self._swarm.log(entry.name, entry.value, **entry.options)
+            fit, face = self._results.fit, self.evaluated
+            stepper = fit.stepper(face.name) if fit and face else None
+            rates = stepper and stepper.followed.logged_rates(stepper.shown.optimizers, entry.name, entry.value)
+            self._swarm.log(entry.name, rates[0] if rates else entry.value, **entry.options)
             return
         # Lightning computes it later, outside `alone`.
         for part in entry.metric.modules():

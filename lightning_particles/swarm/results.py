@@ -1,10 +1,10 @@
 """What a swarm holds between fits, and what it can tell from that without a collective."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from lightning_particles.fit.champion import Champion
 from lightning_particles.fit.fit import Fit
+from lightning_particles.fit.layout import Record, arrange
 from lightning_particles.fit.resume import Saved
 from lightning_particles.fit.settings import Settings
 from lightning_particles.particles.config import ParamConfig
@@ -12,23 +12,34 @@ from lightning_particles.particles.species import undone_on_error
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.replica.face import Face
 from lightning_particles.replica.table import setting
-from lightning_particles.runtime.lightning import LightningModule
+from lightning_particles.swarm.origin import Origin, Variant
 
 
 class Results:
-    """The faces and champions, and the particles wherever they are.
+    """The faces and the islands' records, and the particles wherever they are.
+
+    Args:
+        registry: The swarm's submodules, which are the faces' modules.
 
     Attributes:
+        faces: By name, which is that of the species unless it has `variants`.
+        modules: Theirs.
         fit: The one that is running.
         parked: The population outside a fit, or on its way into one.
         resume_point: See `Fit`.
         fits: How many have begun to train. Each has random numbers of its own.
     """
 
-    def __init__(self, models: Mapping[str, LightningModule], settings: Settings) -> None:
-        self.settings = settings
-        self.faces = {name: Face(name, model) for name, model in models.items()}
-        self.champions = {name: Champion() for name in models}
+    def __init__(self, models: Mapping[str, Any], settings: Settings, registry: dict[str, Any]) -> None:
+        self.settings, self._registry = settings, registry
+        self.origins = {name: Origin(name, model, settings.search) for name, model in models.items()}
+        self.faces: dict[str, Face] = {}
+        self.variants: dict[str, Variant] = {}
+        self.modules: list[Any] = []
+        self.records: list[Record] = []
+        for name, origin in self.origins.items():
+            self.set_faces(name, [origin.face], [])
+            self.set_records(name, arrange(name, [name], settings.particles[name], settings.islands))
         self.fit: Fit | None = None
         self.parked: Saved | None = None
         self.resume_point: Saved | None = None
@@ -36,9 +47,42 @@ class Results:
         self.why_unscored = "call Trainer.fit, or load a checkpoint, first"
         self._copy: tuple[Candidate, Any] | None = None
 
+    def species_of(self, face: str) -> str:
+        return self.variants[face].species if face in self.variants else face
+
+    def faces_of(self, species: str) -> list[str]:
+        return [name for name in self.faces if self.species_of(name) == species]
+
+    def records_of(self, species: str) -> list[Record]:
+        return [each for each in self.records if each.species == species]
+
     @property
-    def modules(self) -> list[Any]:
-        return [face.module for face in self.faces.values()]
+    def every_face(self) -> list[Face]:
+        """With those that only serve to build others."""
+        return list(dict.fromkeys([*self.faces.values(), *(each.face for each in self.origins.values())]))
+
+    def set_faces(self, species: str, faces: Sequence[Face], variants: Sequence[Variant]) -> None:
+        for name in self.faces_of(species):
+            self.retire(name)
+        if variants:
+            self.origins[species].face.module.cpu()
+        self.variants |= {face.name: variant for face, variant in zip(faces, variants, strict=False)}
+        joined = sorted(
+            [*self.faces.values(), *faces], key=lambda each: list(self.origins).index(self.species_of(each.name))
+        )
+        self.faces = {face.name: face for face in joined}
+        self.modules[:] = [face.module for face in joined]
+        self._registry.clear()
+        self._registry.update({face.name: face.module for face in joined})
+
+    def retire(self, face: str) -> None:
+        del self.faces[face], self._registry[face]
+        self.variants.pop(face, None)
+        self.modules[:] = [each.module for each in self.faces.values()]
+
+    def set_records(self, species: str, records: Sequence[Record]) -> None:
+        others = [each for each in self.records if each.species != species]
+        self.records[:] = sorted([*others, *records], key=lambda each: list(self.origins).index(each.species))
 
     @property
     def started(self) -> Fit | None:
@@ -47,21 +91,32 @@ class Results:
 
     @property
     def scored(self) -> bool:
-        return any(champion.result for champion in self.champions.values())
+        return bool(self.bests())
+
+    def bests(self, where: Callable[[Record], bool] = bool) -> list[tuple[Face, Candidate]]:
+        """Each island's, the fittest first."""
+        results = [(each.face, each.champion.result) for each in self.records if each.count and where(each)]
+        return sorted(((self.faces[face], best) for face, best in results if best), key=lambda pair: pair[1].cost)
+
+    def best_of(self, face: str) -> Candidate | None:
+        return next((best for _, best in self.bests(lambda record: record.face == face)), None)
 
     def best(self, species: str | None = None) -> tuple[Face, Candidate]:
-        if species is not None and species not in self.faces:
-            raise ValueError(f"species={species!r} is not in this swarm; use one of {list(self.faces)}.")
-        results = [(name, each.result) for name, each in self.champions.items() if species in (None, name)]
-        scored = [(self.faces[name], result) for name, result in results if result is not None]
-        if not scored:
+        if species is not None and species not in self.origins:
+            raise ValueError(f"species={species!r} is not in this swarm; use one of {list(self.origins)}.")
+        if not (scored := self.bests(lambda record: species in (None, record.species))):
             raise RuntimeError(f"No particle has been scored yet; {self.why_unscored}.")
-        return min(scored, key=lambda pair: pair[1].cost)
+        return scored[0]
+
+    def leading_face(self, species: str) -> Face:
+        """That of the species' best shape so far."""
+        scored = self.bests(lambda record: record.species == species)
+        return scored[0][0] if scored else self.faces[self.faces_of(species)[0]]
 
     def show_best(self) -> Face:
         """Outside a fit. Before any, that is the first species as it was passed."""
         for name, face in self.faces.items():
-            face.show_result(self.champions[name].result)
+            face.show_result(self.best_of(name))
         return self.best()[0] if self.scored else next(iter(self.faces.values()))
 
     def predictor(self) -> Any:
@@ -95,7 +150,8 @@ class Results:
             assert self.parked is not None
             name = [name for name, each in self.parked["species"].items() for _ in range(each["count"])][index]
             saved, shared = self.parked["particles"][index], self.parked["species"][name]["shared"]
-        return self.faces[name].copy(saved["tensors"] | shared, saved["attributes"], saved["module"])
+        changes = saved["attributes"] | saved.get("reported", {})
+        return self.faces[name].copy(saved["tensors"] | shared, changes, saved["module"])
 
     def note_paths(self) -> None:
         for stepper in self.started.steppers if self.started else ():
@@ -115,7 +171,7 @@ class Results:
         if self.fit:
             self.fit.close()
         self.fit = self._copy = None
-        for face in self.faces.values():
+        for face in self.every_face:
             face.leave_fit()
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_particles.replica import attributes
+from lightning_particles.replica import attributes, items
 from lightning_particles.replica.slots import Slot, placed, tensor_slots
 from lightning_particles.runtime import pytorch
 from lightning_particles.vmap import escapes
@@ -36,6 +36,7 @@ class Host:
         self._slots = tensor_slots(module)
         self._tensors: dict[str, Tensor] = {name: slots[0][0][slots[0][1]] for name, slots in self._slots.items()}
         self._tuned: list[tuple[Slot, Tensor]] = []
+        self._tuned_items: list[list[str]] = []
         self._edits: Edits | None = None
         self._level: Level | None = None
         self.metrics = MetricRouter(module, twins)
@@ -46,9 +47,11 @@ class Host:
     def tune(self, values: Mapping[str, list[float]]) -> None:
         """Give each row its own value of the attributes at these paths."""
         holders, self._tuned = attributes.holders(self._module) if values else {}, []
+        self._tuned_items = [items.split(path)[1] for path in values]
         for path, column in values.items():
-            prefix, dot, key = path.rpartition(".")
-            self._tuned.append(((holders[prefix + dot], key), torch.tensor(column, device=self._device)))
+            prefix, dot, key = items.split(path)[0].rpartition(".")
+            numbers = torch.tensor(column, dtype=torch.get_default_dtype(), device=self._device)
+            self._tuned.append(((holders[prefix + dot], key), numbers))
 
     def inputs(self) -> dict[Any, Tensor]:
         """The tensors of its own that a call reads, by names under which a recording finds them again."""
@@ -114,7 +117,10 @@ class Host:
         slots = [(name, slot) for name in tensors for slot in self._slots.get(name, ())]
         # Placing a tensor where it is already puts it back there, should the function rebind it.
         same = [(slot, self._tensors[name]) for name, slot in slots]
-        searched = [(slot, level.wrap(column.clone())) for slot, column in self._tuned]
+        columns, filled = [level.wrap(column.clone()) for _, column in self._tuned], dict[Any, Any]()
+        for ((table, key), _), keys, column in zip(self._tuned, self._tuned_items, columns, strict=True):
+            filled[id(table), key] = items.with_item(filled.get((id(table), key), table[key]), keys, column)
+        searched = [((table, key), filled[id(table), key]) for (table, key), _ in self._tuned]
         with self._batched(level, tensors), placed([*same, *searched, *self.metrics.begin(level)]):
             argument, mode = None if rows is None else level.wrap_all(rows), Rerouting(level)
             try:
@@ -123,8 +129,8 @@ class Host:
             finally:
                 if mode.failure:
                     raise mode.failure
-            for (table, key), value in searched:
-                if table.get(key) is not value or level.edits.reached(value):
+            for ((table, key), value), column in zip(searched, columns, strict=True):
+                if table.get(key) is not value or level.edits.reached(column):
                     raise Refused(f"changes the searched {key!r}")
             rebound = {
                 name: table.get(key) for name, (table, key) in slots if table.get(key) is not self._tensors[name]

@@ -1,0 +1,43 @@
+"""Paths that lead into a container, such as `hparams.betas[0]` or `options[loss][weight]`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lightning_particles.runtime.trees import members, with_members
+
+# A larger or deeper container is data, not settings.
+_MOST_ITEMS, _DEPTH = 256, 5
+
+
+def split(path: str) -> tuple[str, list[str]]:
+    """The path of the container, and the keys within it."""
+    base, *keys = path.replace("]", "").split("[") if path.endswith("]") else [path]
+    return base, keys
+
+
+def dotted(path: str) -> str:
+    """As users write it."""
+    base, keys = split(path)
+    return ".".join([base, *keys])
+
+
+def walk(
+    path: str, value: Any, opens: Callable[[Any], bool] = lambda value: False, depth: int = _DEPTH
+) -> Iterator[tuple[str, Any, bool]]:
+    """The value and all within it, each with its path and whether it is a leaf. `opens` admits other objects."""
+    parts = vars(value) if opens(value) else members(value)
+    leaf = not (parts and depth and len(parts) <= _MOST_ITEMS)
+    yield path, value, leaf
+    for key, part in {} if leaf or not parts else parts.items():
+        yield from walk(f"{path}[{key}]", part, opens, depth - 1)
+
+
+def with_item(container: Any, keys: Sequence[str], value: Any) -> Any:
+    """A copy that has the value under these keys. A container that lacks them stays as it is."""
+    if not keys:
+        return value
+    parts = members(container) or dict(getattr(container, "__dict__", {}))
+    for key in (key for key in parts if str(key) == keys[0]):
+        changed = {key: with_item(parts[key], keys[1:], value)}
+        return with_members(container, parts | changed if isinstance(container, tuple) else changed)
+    return container

@@ -1,0 +1,67 @@
+"""Why a name cannot be searched, and what to do instead."""
+
+import difflib
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from lightning_particles.replica.items import dotted
+from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.search.blueprint import OTHER_FORM, Blueprint, attribute_values
+from lightning_particles.search.distributions import is_number
+
+_SWEEP = "search it with a sweep, which runs one fit for each value (docs/sweeps.md)"
+_OF_THE_LOADER = ("batch_size", "num_workers", "shuffle", "drop_last")
+_SYNONYMS = dict.fromkeys(("learning_rate", "learningrate", "rate"), "lr") | {
+    "wd": "weight_decay",
+    "decay": "weight_decay",
+}
+
+
+def shared_by_all(name: str, owner: str) -> ValueError:
+    return ValueError(
+        f"search has {name!r}, which belongs to {owner}, and all particles of a fit share that; {_SWEEP}."
+    )
+
+
+def unknown(name: str, blueprint: Blueprint, settings: Collection[str], data: Any) -> ValueError:
+    """`settings` are those of the optimizer, and `data` is the data module."""
+    if name in _OF_THE_LOADER or name in getattr(data, "__dict__", ()) or name in getattr(data, "hparams", ()):
+        return shared_by_all(name, "the data")
+    if name in inspect.signature(Trainer).parameters:
+        return shared_by_all(name, "the Trainer")
+    kind = type(blueprint.module).__name__
+    if blueprint.obstacle and name.partition(".")[0] in inspect.signature(type(blueprint.module)).parameters:
+        return not_rebuilt(name, blueprint)
+    arguments = blueprint.constructor.values() if blueprint.constructor else {}
+    numeric = [path for path, value in attribute_values(blueprint.module).items() if is_number(value)]
+    known = list(dict.fromkeys(dotted(path).removeprefix("hparams.") for path in (*arguments, *settings, *numeric)))
+    near = [each for each in known if each == _SYNONYMS.get(name) or each.endswith(f".{name}")][:3]
+    near = near or difflib.get_close_matches(name, known) or known[:8]
+    return ValueError(
+        f"search has {name!r}, which is no argument or attribute of {kind} and no setting of its optimizer; "
+        f"use one such as {', '.join(map(repr, near)) or 'none: it has none'}."
+    )
+
+
+def not_rebuilt(name: str, blueprint: Blueprint) -> ValueError:
+    return ValueError(
+        f"search has {name!r}, for which {type(blueprint.module).__name__} must be built again, but "
+        f"{blueprint.obstacle}. Call save_hyperparameters() in its __init__, or {OTHER_FORM}."
+    )
+
+
+def build_failed(values: Mapping[str, Any], kind: str, error: Exception) -> ValueError:
+    fractions = [repr(name) for name, value in values.items() if type(value) is float]
+    remedy = "search only values, and combinations of them, that the model takes"
+    if fractions and isinstance(error, TypeError):
+        remedy = f"if {' or '.join(fractions)} must be a whole number, search it with IntUniform or Choice"
+    shown = ", ".join(f"{name}={value!r}" for name, value in values.items())
+    return ValueError(f"search asks for {kind} with {shown}, which raised {type(error).__name__}: {error}; {remedy}.")
+
+
+def no_effect(name: str, module: Any) -> ValueError:
+    return ValueError(
+        f"search has {name!r}, which {type(module).__name__} keeps, but which changes nothing in its layers, its "
+        "optimizer or its step; remove it, or search what training reads, such as 'lr' or 'criterion.label_smoothing'."
+    )

@@ -1,0 +1,59 @@
+"""Which values of the names that shape a model a population tries."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_particles.population.keys import derive
+from lightning_particles.search.distributions import Choice, Distribution, IntUniform, distinct
+
+_ATTEMPTS = 32
+
+
+def hypercube(names: list[str], total: int, key: int) -> Tensor:
+    """`[total, names]` positions that cover each range evenly."""
+    columns = []
+    for name in names:
+        generator = torch.Generator().manual_seed(derive(key, name))
+        strata = torch.randperm(total, generator=generator)
+        columns.append((strata + torch.rand(total, generator=generator, dtype=torch.float32)) / total)
+    return torch.stack(columns, dim=1)
+
+
+def combinations(search: Mapping[str, Distribution]) -> float:
+    return math.prod(each.size for each in search.values())
+
+
+def design(search: Mapping[str, Distribution], particles: int, key: int) -> list[dict[str, Any]]:
+    """All combinations if they are few. Otherwise some that cover each name evenly.
+
+    Each shape is a stack of its own, so their number grows only with the root of the population's size.
+    """
+    root = math.isqrt(particles)
+    room = max(min(particles, 4), min(particles // 2, 2 * root))
+    if combinations(search) <= room:
+        return [dict(zip(search, each, strict=True)) for each in itertools.product(*map(_all, search.values()))]
+    longest = max((int(each.size) for each in search.values() if isinstance(each, Choice)), default=0)
+    count = max(min(longest, room), min(particles // 2, max(4, root)), min(particles, 2))
+    attempts = [_draw(search, count, derive(key, attempt)) for attempt in range(_ATTEMPTS)]
+    return max(attempts, key=lambda shapes: (_coverage(shapes), len(shapes)))
+
+
+def _all(values: Distribution) -> list[Any]:
+    if isinstance(values, IntUniform):
+        return list(range(values.low, values.high + 1))
+    assert isinstance(values, Choice)
+    return distinct(values.values)
+
+
+def _draw(search: Mapping[str, Distribution], count: int, key: int) -> list[dict[str, Any]]:
+    rows = hypercube(list(search), count, key).tolist()
+    return distinct([{name: search[name].at(at) for name, at in zip(search, row, strict=True)} for row in rows])
+
+
+def _coverage(shapes: list[dict[str, Any]]) -> int:
+    return sum(len(distinct([shape[name] for shape in shapes])) for name in shapes[0])
