@@ -18,7 +18,7 @@ from tests.support.basics import Bowl, Net, built, loader, trainer, val_loader
         ({"particles": 2.5}, "particles must be a whole number"),
         ({"particles": {"other": 2}}, "but the species are"),
         ({"model": torch.nn.Linear(1, 1)}, "model must be a LightningModule, got Linear; wrap it"),
-        ({"model": Net}, "pass an instance"),
+        ({"model": torch.nn.Linear}, "got Linear; wrap it"),
         ({"model": {}}, "model is an empty dict"),
         ({"model": {"train": Net()}}, "choose another"),
         ({"model": {"a": Net(), "b": zoo.TwoOptimizers()}}, "mix automatic and manual"),

@@ -79,7 +79,7 @@ class Settings:
         for name, values in self.search.items():
             if not isinstance(name, str) or not isinstance(values, Distribution | Unsaved):
                 raise TypeError(
-                    f"search[{name!r}] must be a Uniform, LogUniform, IntUniform, Choice or list, got {values!r}."
+                    f"search[{name!r}] must be Uniform, LogUniform, IntUniform, Choice or a list, got {values!r}."
                 )
         if self.seed is not None and (isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral)):
             raise TypeError(f"seed must be a whole number or None, got {self.seed!r}.")

@@ -55,7 +55,6 @@ class Stepper:
         chunk_size: How many particles run at once. Unless it was given, the probe sets it.
         hooks_apart: The hooks of every batch that cannot run once for all particles.
         leader: The row of the particle that the face follows between scorings.
-        followed: Its searched values.
         shown: The face's optimizers, which Lightning and callbacks see. Edits to their settings reach the particles.
     """
 
@@ -83,7 +82,7 @@ class Stepper:
         self.maintained: set[str] = set()
         self.surroundings_edited, self.chunk_size = 0, chunk_size
         self.hooks_apart: set[str] = set()
-        self.leader, self.followed = 0, Tuning()
+        self.leader, self._tuning_of_all = 0, Tuning()
         if execution == "loop":
             self.loop("execution='loop'", quietly=True)
         while self.shown.optimizers and (reason := _refusal(self._paths[0].check, group.face.module)):
@@ -92,6 +91,11 @@ class Stepper:
     @property
     def together(self) -> bool:
         return self._paths[0].together
+
+    @property
+    def followed(self) -> Tuning:
+        """The searched values of the `leader`."""
+        return self._tuning_of_all.of([self.leader])
 
     def step(self, batches: Batches, batch_idx: int, update: bool) -> None:
         """Take one gradient step with every particle. All ranks call this."""
@@ -207,7 +211,7 @@ class Stepper:
         if self.space.search:
             positions = self.space.clamp(self.group.storage.stacked[SEARCH])
             self.group.tune(self.space.tuning(positions))
-            self.followed = self.space.tuning(self.world.gather_rows(positions, self.shard)[self.leader, None])
+            self._tuning_of_all = self.space.tuning(self.world.gather_rows(positions, self.shard))
             if self._path:
                 self._path.retune()
 

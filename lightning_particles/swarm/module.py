@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,10 @@ from lightning_particles.swarm.table import ranked
 
 _DEFAULT_RULE = PSO()
 Builder = Callable[..., Any]
+if TYPE_CHECKING:
+    Models: TypeAlias = LightningModule | OldModule | Builder | Mapping[str, LightningModule | OldModule | Builder]
+else:  # a config's parser would try every mistake as a function too
+    Models: TypeAlias = LightningModule | OldModule | Mapping[str, LightningModule | OldModule]
 # A species may be called so, since it could before the swarm had these members.
 _LATER_NAMES = ("results", "best_schedule", "ensemble")
 _NEVER_PASSED_ON = lightning.FRAMEWORK_ATTRIBUTES | {lightning.HPARAMS}
@@ -80,7 +84,7 @@ class SwarmModule(EitherModule):
 
     def __init__(
         self,
-        model: LightningModule | OldModule | Mapping[str, LightningModule | OldModule] | Builder,
+        model: Models,
         particles: int | Mapping[str, int] = 8,
         *,
         islands: int = 1,
@@ -380,7 +384,7 @@ class SwarmModule(EitherModule):
         checkpoint_path: str | os.PathLike[str],
         map_location: Any = None,
         *,
-        model: LightningModule | Builder | Mapping[str, LightningModule | Builder] | None = None,
+        model: Models | None = None,
         weights_only: bool | None = True,
         strict: bool = True,
         **overrides: Any,
