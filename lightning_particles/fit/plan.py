@@ -8,7 +8,6 @@ import torch
 
 from lightning_particles.fit import layout
 from lightning_particles.fit.footprint import needed_bytes
-from lightning_particles.fit.island import rows_within
 from lightning_particles.fit.layout import Record
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fit.supply import Supply
@@ -46,7 +45,7 @@ def steppers(
     log: TrainingLog,
 ) -> list[Stepper]:
     """One for each group. Nothing is allocated before all are known to fit in memory."""
-    world, roles, (groups, islands) = supply.world, {}, layout.shards(records, supply.shards)
+    world, roles, groups = supply.world, {}, layout.shards(records, supply.shards)[0]
     for name, face in faces.items():
         module = face.module
         _equalise(face, world)
@@ -67,9 +66,10 @@ def steppers(
         face.enter_fit()
         space, shard = spaces[name], groups[name]
         group = new_group(face, roles[name], shard, space, supply.seed)
-        for part in (islands[each.name] for each in records if each.count and each.face == name and space.search):
-            starts = space.starts(part.total, derive(supply.seed, "rule", part.first_index))
-            group.storage.stacked[SEARCH][rows_within(part, group)] = starts[part.span].to(world.device)
+        if space.search:
+            whole = supply.shards[next(each.species for each in records if each.face == name)]
+            starts = space.starts(whole.total, derive(supply.seed, "rule", whole.first_index))
+            group.storage.stacked[SEARCH].copy_(starts[[index - whole.first_index for index in shard.indices]])
         result.append(Stepper(group, shard, space, world, log, settings.execution, settings.chunk_size))
         face.table.roles = roles[name]
     return result
