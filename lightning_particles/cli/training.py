@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import LightningArgumentParser, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
@@ -17,6 +17,9 @@ from lightning_particles.cli import limits
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
+from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO
+from lightning_particles.runtime.parsing import PlainCLI
+from lightning_particles.swarm.checkpoint import SafeCheckpointIO
 from lightning_particles.swarm.module import SwarmModule
 
 _EVALUATIONS = ("validate", "test", "predict")
@@ -26,7 +29,7 @@ def run(command: str, args: list[str]) -> None:
     SwarmCLI(command, args).launch()
 
 
-class SwarmCLI(LightningCLI):
+class SwarmCLI(PlainCLI):
     """Parses the arguments and builds the objects; `launch` runs them.
 
     All commands share one flat parser, so the config that a fit saves also serves `test`.
@@ -46,8 +49,6 @@ class SwarmCLI(LightningCLI):
             parser_kwargs={"prog": f"{PROGRAM} {command}"},
             save_config_callback=_SaveConfig,
             auto_configure_optimizers=False,
-            # It would replace the wrapped model's hyperparameters with the swarm's arguments.
-            load_from_checkpoint_support=False,
         )
 
     @override
@@ -90,9 +91,10 @@ class SwarmCLI(LightningCLI):
         path = self.config.ckpt_path
         if self.stage != "fit" and path is None:
             rank_zero_warn(f"Without --ckpt_path, {self.stage} runs the untrained model.")
-        getattr(self.trainer, self.stage)(
-            self.model, datamodule=self.datamodule, ckpt_path=path, weights_only=self.config.weights_only
-        )
+        options = {"weights_only": self.config.weights_only} if TAKES_WEIGHTS_ONLY else {}
+        if not options and type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            self.trainer.strategy.checkpoint_io = SafeCheckpointIO(self.config.weights_only)
+        getattr(self.trainer, self.stage)(self.model, datamodule=self.datamodule, ckpt_path=path, **options)
         if self.stage == "fit" and self.trainer.is_global_zero:
             print(_summary(self.model, self.trainer))
 

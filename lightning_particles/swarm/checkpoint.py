@@ -1,6 +1,5 @@
 """The checkpoint file: its format, and its safe writing and reading. docs/distributed.md lists its keys."""
 
-import inspect
 import os
 import pickle
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ import torch
 from typing_extensions import override
 
 from lightning_particles.fit.resume import Saved
-from lightning_particles.runtime.lightning import TorchCheckpointIO
+from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO, load_file
 from lightning_particles.swarm.columns import join, split
 
 FORMAT = 2
@@ -38,6 +37,10 @@ def check_format(checkpoint: Mapping[str, Any]) -> None:
 class SafeCheckpointIO(TorchCheckpointIO):
     """Replaces a local file in one step, so that a kill leaves the old one whole, and explains a damaged one."""
 
+    def __init__(self, weights_only: bool | None = None if TAKES_WEIGHTS_ONLY else False) -> None:
+        """`weights_only` is for a Trainer that passes none, and follows that of its Lightning."""
+        self._weights_only = weights_only
+
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path) or storage_options is not None:
@@ -57,9 +60,10 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
     @override
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+        weights_only = self._weights_only if weights_only is None else weights_only
         if "://" in str(path) or not Path(path).is_file():
-            known = "weights_only" in inspect.signature(super().load_checkpoint).parameters  # from Lightning 2.6
-            return super().load_checkpoint(path, map_location, *[weights_only] * known)
+            load: Any = super().load_checkpoint if TAKES_WEIGHTS_ONLY else load_file
+            return load(path, map_location, weights_only)
         try:
             # Mapped, so that a rank reads only its own particles. Windows could not replace a mapped file.
             return torch.load(path, map_location=map_location, weights_only=weights_only, mmap=os.name != "nt")

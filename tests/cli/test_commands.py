@@ -1,8 +1,11 @@
+import pickle
 import re
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
+import fsspec
 import lightning as L
 import pytest
 import torch
@@ -71,6 +74,18 @@ def test_validate_test_and_predict_use_the_best_of_the_checkpoint(capsys, monkey
     monkeypatch.setattr(L.Callback, "on_predict_batch_end", lambda self, trainer, swarm, out, *_: seen.append(out))
     main(["predict", *args])
     torch.testing.assert_close(seen[0], best(X))
+
+
+def test_objects_in_a_checkpoint_are_read_only_on_request():
+    checkpoint = torch.load(fit()) | {"share": Fraction(1, 3)}
+    for path in ("objects.ckpt", "memory://objects.ckpt"):
+        with fsspec.open(path, "wb") as file:
+            torch.save(checkpoint, file)
+        args = ["test", "--config", "line.yaml", "--ckpt_path", path]
+        for read, arguments in ((main, [args]), (load_best, [path, Line()])):
+            with pytest.raises(pickle.UnpicklingError):
+                read(*arguments)
+        main([*args, "--weights_only=false"])
 
 
 def test_evaluation_without_a_checkpoint_warns():
