@@ -15,6 +15,7 @@ from lightning_particles.population.roles import Role
 from lightning_particles.population.start import scatter
 from lightning_particles.population.storage import Storage
 from lightning_particles.runtime.collector import paused_collector
+from lightning_particles.runtime.lightning import configured_optimizers
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.steps.vectorized import Vectorized
 from tests.support.basics import Net, loader, val_loader
@@ -70,6 +71,36 @@ def test_the_collector_is_put_back_as_it_was_even_after_an_error(enabled):
         assert gc.isenabled() is enabled
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_many_new_objects_become_old_unless_the_user_has_frozen_some(frozen):
+    gc.freeze() if frozen else gc.unfreeze()
+    try:
+        with paused_collector():
+            made = [[] for _ in range(200_000)]
+        assert bool(gc.get_freeze_count()) is frozen
+        assert frozen or any(each is made for each in gc.get_objects(2))
+    finally:
+        gc.freeze()  # as conftest.py did
+
+
+def test_each_particle_configures_its_optimizers_once_and_lightning_checks_them():
+    class Counts(Net):
+        calls = 0
+
+        def configure_optimizers(self):
+            self.calls += 1
+            return super().configure_optimizers() if self.calls < 3 else "no optimizer"
+
+    first, second = Counts(), Counts()
+    first.trainer = second.trainer = trainer()
+    for module in (first, second, first, second):
+        (optimizer,), schedulers = configured_optimizers(module)
+        assert optimizer.param_groups[0]["params"][-1] is module.head.bias and not schedulers
+    assert first.calls == second.calls == 2 and "configure_optimizers" not in vars(first)
+    with pytest.raises(Exception, match="Unknown configuration for model optimizers"):
+        configured_optimizers(first)
 
 
 @pytest.mark.parametrize("copy", [False, True])

@@ -21,6 +21,8 @@ from lightning_particles.particles.ownership import ATOMS, WEAK, Ownership, refe
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+# A layer's state, and the entries of it that are no atoms.
+_Layout = tuple[dict[str, Any], dict[str, Any]]
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 
 
@@ -47,12 +49,13 @@ def copies(module: ModuleT, replacements: Iterable[Mapping[int, Any]]) -> Iterat
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"The lazy tensor {name!r} has no shape yet; run one batch through the model first.")
     survey = None
+    layouts: dict[int, _Layout | None] = {}
     try:
         for replace in replacements:
             # Tensors made in inference mode could never be trained.
             with torch.inference_mode(False), torch.no_grad():
                 survey = survey or Ownership(module, replace)
-                result = _Copier(module, survey, replace).run()
+                result = _Copier(module, survey, layouts, replace).run()
             yield result
     except _Uncopyable as failure:
         path = type(module).__name__ + "".join(reversed(failure.steps))
@@ -69,9 +72,11 @@ class _Uncopyable(Exception):
 
 
 class _Copier:
-    def __init__(self, module: nn.Module, survey: Ownership, replace: Mapping[int, Any]) -> None:
+    def __init__(
+        self, module: nn.Module, survey: Ownership, layouts: dict[int, _Layout | None], replace: Mapping[int, Any]
+    ) -> None:
         self.module = module
-        self.survey = survey
+        self.survey, self.layouts = survey, layouts
         # In copy.deepcopy's format, so that a class's own __deepcopy__ can take part.
         self.memo: dict[int, Any] = {key: kind() for key, kind in survey.empty_tables.items()}
         self.memo.update({**survey.shared, **replace})
@@ -170,6 +175,12 @@ class _Copier:
                     getattr(result, method)(self.copy(hook, ".<gradient hook>"))
 
     def _module(self, module: nn.Module, kind: type) -> nn.Module:
+        if id(module) not in self.layouts and id(module) in self.survey.owned:
+            self.layouts[id(module)] = _layout(module, kind)
+        if layout := self.layouts.get(id(module)):
+            result = self._keep(module, object.__new__(kind))
+            result.__setstate__(self._fill(layout[0].copy(), layout[1]))
+            return result
         if internals.is_compile_wrapper(kind):
             result = self._keep(module, object.__new__(kind))
             _renew_wrapper_id(module, result, self._fill(vars(result), vars(module)))
@@ -260,6 +271,20 @@ class _Copier:
                 for name, tensor in members(recurse=False, remove_duplicate=False):
                     if getattr(made, name, None) is not self.copy(tensor):
                         setattr(made, name, self.copy(tensor))
+
+
+def _layout(module: nn.Module, kind: Any) -> _Layout | None:
+    """What all copies of an ordinary layer are made from. None for one that needs more than its state."""
+    special = internals.is_compile_wrapper(kind) or internals.is_parametrized_class(kind)
+    if special or vars(module).get(internals.COMPILED_CALL) is not None or hasattr(kind, "__deepcopy__"):
+        return None
+    if kind in copyreg.dispatch_table or kind.__new__ is not object.__new__:
+        return None
+    recipe: Any = module.__reduce_ex__(4)
+    make, args, state, *items = *recipe, None, None
+    if make is not copyreg.__newobj__ or args != (kind,) or type(state) is not dict or any(items):  # type: ignore[attr-defined]
+        return None
+    return state, {key: value for key, value in state.items() if type(value) not in ATOMS}
 
 
 def _set_state(item: Any, state: Any) -> None:

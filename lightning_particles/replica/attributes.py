@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import cached_property
 from itertools import filterfalse
+from operator import is_
 from types import FunctionType
 from typing import Any
 
@@ -80,7 +81,12 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
 
 def holders(module: nn.Module) -> dict[str, dict[str, Any]]:
     """The dicts that hold the module's attributes, by dotted prefix: its layers', `hparams`, and helper objects'."""
-    found: dict[str, dict[str, Any]] = {}
+    return {prefix: holder for prefix, (holder, _) in _contents(module).items()}
+
+
+def _contents(module: nn.Module) -> dict[str, tuple[dict[str, Any], list[tuple[str, Any]]]]:
+    """Each of the `holders`, with its `own_items`."""
+    found: dict[str, Any] = {}
     seen: set[int] = set()
     for name, layer in layers(module):
         _add_holders(found, seen, f"{name}." if name else "", vars(layer), DEPTH)
@@ -89,8 +95,8 @@ def holders(module: nn.Module) -> dict[str, dict[str, Any]]:
 
 def _add_holders(found: dict[str, Any], seen: set[int], prefix: str, holder: dict[str, Any], depth: int) -> None:
     """As a closure, this would leave a reference cycle behind for each particle."""
-    found[prefix] = holder
-    for key, value in own_items(holder) if depth else ():
+    found[prefix] = holder, (own := own_items(holder))
+    for key, value in own if depth else ():
         if type(value) not in SCALARS and id(value) not in seen:
             seen.add(id(value))
             if key == lightning.HPARAMS and isinstance(value, dict):
@@ -101,13 +107,13 @@ def _add_holders(found: dict[str, Any], seen: set[int], prefix: str, holder: dic
 
 def values(module: nn.Module) -> dict[str, Any]:
     """Every attribute by dotted path. These are the live objects."""
-    tables = holders(module)
-    inner = {id(holder) for holder in tables.values()}
+    tables = _contents(module)
+    inner = {id(holder) for holder, _ in tables.values()}
     return {
         prefix + key: value
-        for prefix, holder in tables.items()
-        for key, value in own_items(holder)
-        if id(value) not in inner and id(getattr(value, "__dict__", None)) not in inner
+        for prefix, (_, own) in tables.items()
+        for key, value in own
+        if type(value) in SCALARS or (id(value) not in inner and id(getattr(value, "__dict__", None)) not in inner)
     }
 
 
@@ -121,6 +127,8 @@ def changes(module: nn.Module, baseline: Mapping[str, Any]) -> dict[str, Any]:
     live, accelerated = entries(module), getattr(module, "device", _CPU).type != "cpu"
     for path, value in live.items():
         old = baseline.get(path, ABSENT)
+        if old is value and type(value) in SCALARS:
+            continue
         places = (
             [not tensor.is_cpu for tensor in tensors_in(value)] if accelerated and type(value) in _HOLDS_TENSORS else []
         )
@@ -151,9 +159,10 @@ def unchanged(module: LightningModule) -> Iterator[None]:
 def entries(module: nn.Module) -> dict[str, Any]:
     """The `values`, and the layers and helper objects that hold them."""
     found = {path: part for path, part in module.named_modules(remove_duplicate=False) if path}
-    for prefix, holder in holders(module).items():
-        found |= {prefix + key: value for key, value in own_items(holder) if key != lightning.HPARAMS}
-    return found
+    tables = _contents(module).items()
+    return found | {
+        prefix + key: value for prefix, (_, own) in tables for key, value in own if key != lightning.HPARAMS
+    }
 
 
 def only_plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -278,6 +287,8 @@ def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None
     first = values(modules[0])
     for module in modules[1:]:
         other = values(module)
+        if first.keys() == other.keys() and all(map(is_, first.values(), map(other.get, first))):
+            continue
         for path in first.keys() | other.keys():
             if path not in ignored and not (path in first and path in other and same(first[path], other[path])):
                 return path

@@ -58,10 +58,11 @@ class State:
 
     def for_training(self, module: LightningModule, optimization: Optimization, accumulating: bool) -> State:
         """With all else that training goes on from. Tensors are views."""
-        gradients = {name: each.grad for name, each in module.named_parameters() if each.grad is not None}
+        parameters = module.named_parameters() if accumulating else ()
+        gradients = {name: each.grad for name, each in parameters if each.grad is not None}
         optimizers = [optimizer.state_dict() for optimizer in optimization.optimizers]
         own = own_checkpoint(module, optimization)
-        return replace(self, module=own, gradients=gradients if accumulating else {}, optimizers=optimizers)
+        return replace(self, module=own, gradients=gradients, optimizers=optimizers)
 
     def difference(self, module: LightningModule, optimization: Optimization) -> State:
         """What is otherwise in the module now, given that this was read from it with an empty `start`."""

@@ -16,6 +16,8 @@ def paused_collector() -> Iterator[None]:
         yield
     finally:
         if enabled:
-            if gc.get_count()[0] > _MANY:
-                gc.collect(1)  # one visit, where the two young generations would each pay their own
+            # This makes all objects old without a visit, where each young generation would pay for one.
+            if gc.get_count()[0] > _MANY and not gc.get_freeze_count():
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

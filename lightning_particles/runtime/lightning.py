@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
+from weakref import WeakSet
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, __version__, callbacks
@@ -37,7 +38,7 @@ try:
     from lightning.fabric.utilities.cloud_io import _load
     from lightning.fabric.utilities.data import _auto_add_worker_init_fn, _set_sampler_epoch
     from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
-    from lightning.pytorch.trainer.call import _interrupt
+    from lightning.pytorch.trainer.call import _call_lightning_module_hook, _interrupt
     from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 except ImportError as error:
     raise ImportError(_CHANGED.format(f"a private function ({error})")) from None
@@ -55,6 +56,7 @@ _PRIVATE_PATHS = (
     *("_checkpoint_connector._get_loops_state_dict", "strategy._lightning_optimizers"),
 )
 _STOCK_HOOKS = {id(member) for kind in MODULES for _, member in inspect.getmembers_static(kind, inspect.isfunction)}
+_CHECKED: WeakSet[type] = WeakSet()
 # What every LightningModule keeps in its __dict__, and what `save_hyperparameters` adds beside the values.
 FRAMEWORK_ATTRIBUTES = frozenset(vars(LightningModule())) | {"_hparams_initial", "_hparams_name"}
 HPARAMS = "_hparams"
@@ -91,7 +93,18 @@ def takes_batch_idx(step: Callable[..., Any] | None) -> bool:
 
 def configured_optimizers(module: LightningModule) -> tuple[list[Optimizer], list[LRSchedulerConfig]]:
     """Call `configure_optimizers`, and check and normalise its result as Lightning does."""
-    return _init_optimizers_and_lr_schedulers(module)
+    result = _call_lightning_module_hook(module.trainer, "configure_optimizers", pl_module=module)
+    # The checks take as long as building an optimizer, and for a lone one they concern only the class.
+    if isinstance(result, Optimizer) and type(module) in _CHECKED:
+        return [result], []
+    own, hook = vars(module), "configure_optimizers"
+    before, own[hook] = own.get(hook), lambda: result
+    try:
+        configured = _init_optimizers_and_lr_schedulers(module)
+    finally:
+        own.update({hook: before}) if before else own.pop(hook)
+    _CHECKED.add(type(module))
+    return configured
 
 
 def wrap_optimizer(optimizer: Optimizer, strategy: Any) -> LightningOptimizer:
