@@ -5,8 +5,8 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_particles.fit.report import SwarmObserver
-from lightning_particles.runtime.lightning import LightningModule, TensorBoardLogger, Trainer
-from lightning_particles.runtime.namespaces import both
+from lightning_particles.runtime.lightning import LightningModule, Trainer
+from lightning_particles.swarm.board import boards
 from lightning_particles.swarm.module import SwarmModule
 
 
@@ -19,11 +19,6 @@ class SwarmCallback(SwarmObserver):
                 f"{type(self).__name__} observes a SwarmModule, but the Trainer fits a {type(pl_module).__name__}; "
                 "wrap it as SwarmModule(model), or remove the callback."
             )
-
-
-def boards(trainer: Trainer) -> list[TensorBoardLogger]:
-    """The loggers that take text, histograms and images. Only rank 0 has any."""
-    return [each for each in trainer.loggers if isinstance(each, both(TensorBoardLogger)) and trainer.is_global_zero]
 
 
 def writers(trainer: Trainer) -> list[Any]:

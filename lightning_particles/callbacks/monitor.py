@@ -1,26 +1,29 @@
 """`SwarmMonitor`: how each species fares, and what its swarm steps do."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
+import torch
 from torch import Tensor
 from typing_extensions import override
 
 from lightning_particles.callbacks.base import SwarmCallback, tag, writers
-from lightning_particles.callbacks.board import add_histogram, declare_metric
 from lightning_particles.callbacks.health import Health
 from lightning_particles.callbacks.paths import Paths
 from lightning_particles.callbacks.sketch import Sketch, sketch
 from lightning_particles.fit.report import Report
 from lightning_particles.fit.settings import check_count
 from lightning_particles.runtime.lightning import LightningModule, Trainer
+from lightning_particles.search.distributions import as_number
+from lightning_particles.swarm.board import add_histogram, declare_metric
 
 
 @dataclass
 class _Watch:
-    """What the monitor keeps for one species during one fit."""
+    """What the monitor keeps for one island during one fit."""
 
     species: Report
     paths: Paths = field(default_factory=Paths)
@@ -114,11 +117,16 @@ class SwarmMonitor(SwarmCallback):
         _log(trainer, values)
 
     def _standings(self) -> dict[str, dict[str, float]]:
-        values = {watch.species.name: _standing(watch.species) for watch in self._watches}
+        """Of each species, and of each of its islands if it has several."""
+        species: dict[str, list[Report]] = {}
+        for watch in self._watches:
+            species.setdefault(watch.species.record.species, []).append(watch.species)
+        values = {each.species.name: _standing([each.species]) for each in self._watches}
+        values |= {name: _standing(islands) for name, islands in species.items()}
         if len(values) > 1:
-            costs = {each.species.name: each.species.view.leader.cost for each in self._watches if each.species.view}
+            first = min((each.species for each in self._watches), key=_leading_cost)
             for name in values:
-                values[name]["leads"] = float(name == min(costs, key=costs.__getitem__, default=None))
+                values[name]["leads"] = float(first.view is not None and name in (first.name, first.record.species))
         return values
 
     def _draw(self, trainer: Trainer) -> None:
@@ -132,25 +140,30 @@ class SwarmMonitor(SwarmCallback):
                     writer.add_image(tag(watch.species.name, name), picture, trainer.global_step, dataformats="HWC")
 
 
-def _standing(species: Report) -> dict[str, float]:
-    view, alive = species.view, _alive(species.fitness)
-    values = {"restarts": float(species.deaths)}
-    if view is None:
+def _leading_cost(island: Report) -> float:
+    return island.view.leader.cost if island.view else math.inf
+
+
+def _standing(islands: Sequence[Report]) -> dict[str, float]:
+    first, scored = min(islands, key=_leading_cost), [each for each in islands if each.view]
+    values = {"restarts": float(sum(each.deaths for each in islands))}
+    if (view := first.view) is None:
         return values
-    sign = species.sign
+    sign, alive = first.sign, _alive(torch.cat([each.fitness for each in islands]))
+    fittest = min(scored, key=lambda each: each.view.best_particle.cost)
     values |= {
-        "best_fitness": sign * view.best.cost,
+        "best_fitness": sign * min(each.view.best.cost for each in scored),
         "leader_fitness": sign * view.leader.cost,
         "mean_fitness": float(alive.mean()),
         "worst_fitness": sign * float((sign * alive).max()),
-        "best_particle": float(species.shard.first_index + int(view.cost.argmin())),
+        "best_particle": float(fittest.view.best_particle.particle),
         "mean_leads": float(view.leader is not view.best_particle),
     }
-    for name, positions in view.searched.items():
-        at = species.space.search[name].at
-        values[f"search/{name}/leader"] = view.leader.hyperparameters[name]
-        for label, position in (("min", positions.min()), ("median", positions.median()), ("max", positions.max())):
-            values[f"search/{name}/{label}"] = at(float(position))
+    for name, ranges in first.space.ranges.items():
+        numbers = [as_number(ranges, value) for each in scored for value in each.record.scores["values"][name]]
+        values[f"search/{name}/leader"] = as_number(ranges, view.leader.hyperparameters[name])
+        for label, pick in (("min", min), ("median", statistics.median_low), ("max", max)):
+            values[f"search/{name}/{label}"] = pick(numbers)
     return values
 
 

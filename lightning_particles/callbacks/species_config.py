@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,8 @@ class SpeciesConfigLogger(SwarmCallback):
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         step = trainer.global_step
-        changed = [record for record in map(_describe, species) if record != self._logged.get(record["species"])]
+        groups = (list(islands) for _, islands in groupby(species, lambda island: island.face))
+        changed = [record for record in map(_describe, groups) if record != self._logged.get(record["species"])]
         if not changed:
             return
         self._logged.update({record["species"]: record for record in changed})
@@ -55,7 +57,9 @@ class SpeciesConfigLogger(SwarmCallback):
                 writer.add_text(tag(record["species"], "config"), _as_markdown(record), step)
 
 
-def _describe(species: Report) -> Record:
+def _describe(islands: Sequence[Report]) -> Record:
+    """One shape of one species."""
+    species = islands[0]
     table, rule = species.face.table, species.rule
     columns = zip(table.names, table.shapes, table.configs, species.face.module.parameters(), strict=True)
     parameters: list[Record] = [
@@ -72,11 +76,11 @@ def _describe(species: Report) -> Record:
     ]
     sizes = [(math.prod(row["shape"]), row) for row in parameters]
     return {
-        "species": species.name,
+        "species": species.face.name,
         "model": type(species.face.module).__name__,
         "rule": None if rule is None else {"name": type(rule).__name__, "settings": _as_json(_fields(rule))},
         "counts": {
-            "particles": species.shard.total,
+            "particles": sum(each.shard.total for each in islands),
             "weights": sum(size for size, _ in sizes),
             "operational": sum(size for size, row in sizes if row["operational"]),
             "requires_grad": sum(size for size, row in sizes if row["requires_grad"]),

@@ -2,10 +2,14 @@
 
 import difflib
 import importlib
+import inspect
 import itertools
+import pkgutil
 import warnings
+from functools import partial
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, SaveConfigCallback
@@ -13,15 +17,17 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 import lightning_particles.demos  # noqa: F401 - a short class name is looked up among the imported subclasses
-from lightning_particles.cli import limits
+from lightning_particles.cli import limits, table
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
 from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO
 from lightning_particles.runtime.parsing import PlainCLI
+from lightning_particles.search.blueprint import Constructor, builder_paths
 from lightning_particles.swarm.checkpoint import SafeCheckpointIO
 from lightning_particles.swarm.module import SwarmModule
 
+_PRINTED_ROWS = 20
 _EVALUATIONS = ("validate", "test", "predict")
 
 
@@ -86,6 +92,8 @@ class SwarmCLI(PlainCLI):
                 raise
             # A constructor refused its arguments, and the parser went on to the other members of a union.
             raise UsageError(with_suggestion(str(error), [])) from error
+        if builder := _builder(self.config.model):
+            self.model = SwarmModule(builder, param_config=self.config.model.param_config, **vars(self.model._settings))
 
     def launch(self) -> None:
         path = self.config.ckpt_path
@@ -95,12 +103,17 @@ class SwarmCLI(PlainCLI):
         if not options and type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = SafeCheckpointIO(self.config.weights_only)
         getattr(self.trainer, self.stage)(self.model, datamodule=self.datamodule, ckpt_path=path, **options)
-        if self.stage == "fit" and self.trainer.is_global_zero:
+        if self.stage != "fit":
+            return
+        folder, given = self.trainer.log_dir, self.config.model  # all ranks must ask
+        if self.trainer.is_global_zero:
+            if self.model.vectorized is not None and (given.search or given.islands > 1):
+                print(_ranking(self.model.results, None if self.trainer.fast_dev_run else folder))  # type: ignore[attr-defined]
             print(_summary(self.model, self.trainer))
 
 
 class _SaveConfig(SaveConfigCallback):
-    """Saves a fit's config beside its logs, under a free name: a resumed fit may share their folder."""
+    """Saves a fit's config beside its logs."""
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -108,11 +121,36 @@ class _SaveConfig(SaveConfigCallback):
             return
         folder = trainer.log_dir  # all ranks must ask
         if trainer.is_global_zero and folder is not None:
-            system = get_filesystem(folder)
-            system.makedirs(folder, exist_ok=True)
-            paths = (f"{folder}/config{f'-v{count}' if count else ''}.yaml" for count in itertools.count())
-            text = self.parser.dump(self.config, skip_unset=False)
-            system.write_text(next(path for path in paths if not system.exists(path)), text, encoding="utf-8")
+            _write_new(folder, "config", "yaml", self.parser.dump(self.config, skip_unset=False))
+
+
+def _write_new(folder: str, stem: str, suffix: str, text: str) -> str:
+    """Under a free name, since a resumed fit may share the folder."""
+    system = get_filesystem(folder)
+    system.makedirs(folder, exist_ok=True)
+    paths = (f"{folder}/{stem}{f'-v{count}' if count else ''}.{suffix}" for count in itertools.count())
+    system.pipe_file(path := next(path for path in paths if not system.exists(path)), text.encode())
+    return path
+
+
+def _builder(given: Any) -> Any:
+    """A function named as the model's class, if it takes a searched name. The parser has only called it once."""
+    if not isinstance(given.model, Namespace) or not given.search:
+        return None
+    function, arguments = pkgutil.resolve_name(given.model.class_path), vars(given.model.get("init_args", Namespace()))
+    plain = not any(isinstance(each, Namespace) for each in arguments.values())
+    takes = inspect.isfunction(function) and any(
+        builder_paths(Constructor(function, {}), name) for name in given.search
+    )
+    return partial(function, **arguments) if plain and takes else None
+
+
+def _ranking(results: list[dict[str, Any]], folder: str | None) -> str:
+    rows = [[rank, *row.values()] for rank, row in enumerate(results[:_PRINTED_ROWS], 1)]
+    lines = [table.aligned([["rank", *results[0]], *rows]), ""]
+    if folder is not None:
+        lines.append(f"All {len(results)} rows: {_write_new(folder, 'results', 'csv', table.as_csv(results))}")
+    return "\n".join(lines)
 
 
 def _function_or_name(fitness: Any) -> Any:

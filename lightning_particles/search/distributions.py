@@ -129,9 +129,13 @@ class Choice(Distribution):
         return distinct([*super().samples(), *self.values[:4]])
 
 
+def all_numbers(distribution: Distribution) -> bool:
+    return not isinstance(distribution, Choice) or all(map(is_number, distribution.values))
+
+
 def as_number(distribution: Distribution, value: Any) -> float:
     """For a logger. Unless all the values of a `Choice` are numbers, each is logged as its place in the list."""
-    if isinstance(distribution, Choice) and not all(map(is_number, distribution.values)):
+    if isinstance(distribution, Choice) and not all_numbers(distribution):
         return float(list(map(repr, distribution.values)).index(repr(value)))
     return float(value)
 

@@ -10,7 +10,7 @@ from lightning_particles.replica.optimizers import Optimization, settings_of
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import readers, refusals, shapes
 from lightning_particles.search.blueprint import Blueprint, attribute_values
-from lightning_particles.search.distributions import Choice, Distribution, IntUniform, is_number
+from lightning_particles.search.distributions import Choice, Distribution, IntUniform, all_numbers, is_number
 from lightning_particles.search.effects import Effect, effect_of
 from lightning_particles.search.traits import LAYER, TENSOR, Key, differing, traits
 from lightning_particles.search.tuning import Setting
@@ -56,7 +56,7 @@ class Study:
         self._model, self._optimization = blueprint.module, optimize(blueprint.light_copy())
         self._settings = _numeric_settings(self._optimization)
         # These are set in the optimizer itself, whatever the model calls them.
-        self._direct = {name for name, each in search.items() if name in self._settings and _all_numbers(each)}
+        self._direct = {name for name, each in search.items() if name in self._settings and all_numbers(each)}
         self._as_passed: Traits | None = None
         self._noise: set[Key] | None = None
 
@@ -282,13 +282,9 @@ def _groups_at_its_rate(effect: Effect, optimization: Optimization) -> list[tupl
     return [(i, j) for i, j in places if _written_rate(optimization.optimizers[i].param_groups[j]) == effect.base]
 
 
-def _all_numbers(distribution: Distribution) -> bool:
-    return not isinstance(distribution, Choice) or all(map(is_number, distribution.values))
-
-
 def _can_evolve(distribution: Distribution) -> bool:
     values = distribution.values if isinstance(distribution, Choice) else distribution.samples()
-    return _all_numbers(distribution) and distribution.size > 1 and any(isinstance(each, float) for each in values)
+    return all_numbers(distribution) and distribution.size > 1 and any(isinstance(each, float) for each in values)
 
 
 def _builds_a_loader(method: str) -> bool:

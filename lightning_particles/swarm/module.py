@@ -42,6 +42,7 @@ from lightning_particles.swarm.facades import facades
 from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
 from lightning_particles.swarm.results import Results
+from lightning_particles.swarm.search_board import SearchBoard
 from lightning_particles.swarm.table import ranked
 
 _DEFAULT_RULE = PSO()
@@ -239,7 +240,8 @@ class SwarmModule(EitherModule):
 
     def configure_callbacks(self) -> list[Callback]:
         own = self._results.modules[0].configure_callbacks()
-        return [*([own] if isinstance(own, CALLBACKS) else own), _BeforeCheckpoints()]
+        board = [SearchBoard(self._settings.search)] if self._settings.search else []
+        return [*([own] if isinstance(own, CALLBACKS) else own), *board, _BeforeCheckpoints()]
 
     def prepare_data(self) -> None:
         self._relay.seat_faces()
@@ -335,7 +337,7 @@ class SwarmModule(EitherModule):
         self._park()
         self._results.show_best()
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints)]
+        callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints | SearchBoard)]
 
     # Saving and loading
 

@@ -29,6 +29,7 @@ class Events:
         self.texts = {
             tag: [(each.step, each.tensor_proto.string_val[0].decode()) for each in self.raw.Tensors(tag)]
             for tag in tags["tensors"]
+            if not tag.startswith("custom_scalars")
         }
 
     def steps(self, name, species="model"):

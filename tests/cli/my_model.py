@@ -100,3 +100,7 @@ def largest_error(module, batch):
 
 
 X = torch.linspace(-1, 1, 16)[:, None]
+
+
+def wide_line(doublings: int = 1, lr: float = 0.1) -> Line:
+    return Line(lr=lr, width=2**doublings)

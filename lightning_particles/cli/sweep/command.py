@@ -16,8 +16,9 @@ from lightning_particles.cli.sweep.channel import CONFIG, LOG, POLL_SECONDS, Cha
 from lightning_particles.cli.sweep.database import short_database_errors
 from lightning_particles.cli.sweep.plan import Plan
 from lightning_particles.cli.sweep.process import failure, trial_process
-from lightning_particles.cli.sweep.results import conclude, shown, trial_folder
+from lightning_particles.cli.sweep.results import conclude, trial_folder
 from lightning_particles.cli.sweep.store import HEARTBEAT_SECONDS, Store
+from lightning_particles.cli.table import shown
 
 
 class _TrialFailed(Exception):

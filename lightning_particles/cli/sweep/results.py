@@ -13,6 +13,7 @@ from lightning_particles.cli.demo import tensorboard_command
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.sweep.channel import CHECKPOINT, CONFIG, LOG
 from lightning_particles.cli.sweep.plan import Plan
+from lightning_particles.cli.table import aligned, shown
 
 _STATES = {
     TrialState.COMPLETE: "complete",
@@ -24,10 +25,6 @@ _STATES = {
 
 def trial_folder(plan: Plan, number: int) -> Path:
     return plan.folder / f"trial_{number:03}"
-
-
-def shown(value: Any) -> str:
-    return "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
 def conclude(plan: Plan, trials: Callable[[], Sequence[FrozenTrial]]) -> None:
@@ -66,13 +63,11 @@ def _ranked(plan: Plan, trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
 
 
 def _table(plan: Plan, ranked: Sequence[FrozenTrial]) -> str:
-    rows = [["rank", "trial", "state", plan.options.metric, *plan.axes]]
+    rows: list[list[Any]] = [["rank", "trial", "state", plan.options.metric, *plan.axes]]
     for rank, trial in enumerate(ranked, 1):
         place = rank if trial.state == TrialState.COMPLETE else None
-        cells = [place, trial.number, _STATES[trial.state], trial.value, *map(trial.params.get, plan.axes)]
-        rows.append([shown(cell) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        rows.append([place, trial.number, _STATES[trial.state], trial.value, *map(trial.params.get, plan.axes)])
+    return aligned(rows)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -73,6 +73,8 @@ class _TrialCLI(SwarmCLI):
 class _Reporter(Callback):
     """Reports after each validation, or each epoch if there is none, and stops all ranks if the worker says so."""
 
+    lists_the_run = True  # so a search within the trial adds no rows to the HParams table
+
     def __init__(self, channel: Channel, metric: str, point: dict[str, Any]) -> None:
         self._channel, self._metric, self._point = channel, metric, point
         self._reports, self._pruned = 0, False

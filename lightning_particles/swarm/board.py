@@ -1,16 +1,23 @@
-"""Two entries that TensorBoard's writer does not get right unaided."""
+"""The entries that TensorBoard's writer does not get right unaided."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from lightning_particles.callbacks.base import boards
-from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.runtime.lightning import TensorBoardLogger, Trainer
+from lightning_particles.runtime.namespaces import both
+from lightning_particles.search.distributions import Distribution, all_numbers
 
+FITNESS = "search/fitness"
 _BINS = 30
 _FIRST_COLUMNS = ("particles", "rule", "every_n_steps")
+
+
+def boards(trainer: Trainer) -> list[TensorBoardLogger]:
+    """The loggers that take text, histograms and images. Only rank 0 has any."""
+    return [each for each in trainer.loggers if isinstance(each, both(TensorBoardLogger)) and trainer.is_global_zero]
 
 
 def declare_metric(trainer: Trainer, metric: str) -> None:
@@ -18,6 +25,7 @@ def declare_metric(trainer: Trainer, metric: str) -> None:
 
     TensorBoard keeps a run's first declaration, and Lightning makes its own, for `hp_metric`, right after that hook.
     The logger's `log_hyperparams` will not do, since it would put a made-up first point on the metric's curve.
+    The table shows only declared columns, so those of a search's rows are declared here too.
     """
     for board in boards(trainer):
         from torch.utils.tensorboard.summary import hparams  # slow to import
@@ -26,9 +34,30 @@ def declare_metric(trainer: Trainer, metric: str) -> None:
         for owner in (trainer.datamodule, trainer.lightning_module):  # type: ignore[attr-defined]
             values.update(_flat(getattr(owner, "hparams_initial", {})))
         experiment, *session = hparams(values, {metric: 0})
-        _put_first(experiment, _FIRST_COLUMNS)
+        search = cast(Any, trainer.lightning_module)._settings.search
+        if search:
+            columns = values | dict.fromkeys(("particle", "island"), 0) | {"species": ""}
+            columns |= {name: _example(each) for name, each in search.items()}
+            experiment = hparams(columns, dict.fromkeys((FITNESS, metric, "hp_metric"), 0))[0]
+        _put_first(experiment, tuple(search) or _FIRST_COLUMNS)
         for summary in (experiment, *session):
             board.experiment.file_writer.add_summary(summary)
+
+
+def add_run(writer: Any, metrics: Mapping[str, float], values: Mapping[str, Any], step: int) -> None:
+    """Fill a new writer with one row of the HParams table, and close it."""
+    from torch.utils.tensorboard.summary import hparams  # slow to import
+
+    with writer:
+        for summary in hparams(dict(_flat(values)), dict(metrics))[1:]:
+            writer.file_writer.add_summary(summary)
+        for name, value in metrics.items():
+            writer.add_scalar(name, value, step)
+
+
+def _example(values: Distribution) -> float | str:
+    """A column has one type."""
+    return 0.0 if all_numbers(values) else ""
 
 
 def add_histogram(writer: Any, tag: str, values: Tensor, step: int) -> None:
@@ -47,7 +76,7 @@ def _put_first(experiment: Any, names: tuple[str, ...]) -> None:
     stored = experiment.value[0].metadata.plugin_data
     data = HParamsPluginData.FromString(stored.content)
     for column in data.experiment.hparam_infos:
-        column.differs = column.name.split("/")[0] in names
+        column.differs = column.name in names or column.name.split("/")[0] in names
     stored.content = data.SerializeToString()
 
 
