@@ -1,21 +1,20 @@
 """The algorithm: one fit on one rank, and the order of all its collectives."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
-from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.fit import contest, exchange, layout, plan, resume, unused
+from lightning_particles.fit import contest, layout, plan, resume, unused
 from lightning_particles.fit.champion import fittest
-from lightning_particles.fit.island import Island, own_scores
+from lightning_particles.fit.island import Island
+from lightning_particles.fit.islands import Islands
 from lightning_particles.fit.layout import Record
-from lightning_particles.fit.mirror import Mirror
-from lightning_particles.fit.readers import find_readers, point_at_face
+from lightning_particles.fit.mirrors import Mirrors, When
 from lightning_particles.fit.regroup import regroup
 from lightning_particles.fit.report import Report, SwarmObserver, log_scoring
 from lightning_particles.fit.resume import Saved
@@ -24,18 +23,14 @@ from lightning_particles.fit.signals import Signals
 from lightning_particles.fit.start import Draws, Start, prepare, set_apart
 from lightning_particles.fit.supply import Position, Supply
 from lightning_particles.fitness.batches import FitnessBatch
-from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.face import Face
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.lightning import overrides, rank_zero_warn
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.logs import TrainingLog
 from lightning_particles.steps.stepper import Stepper
-
-_BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 
 
 class Fit:
@@ -63,21 +58,17 @@ class Fit:
         self.trainer, self.world, self.settings, self.supply = supply.trainer, supply.world, settings, supply
         self._records, self._retire, self._log = records, retire, TrainingLog(self.trainer, self.world)
         self.steppers = plan.steppers(faces, spaces, records, settings, supply, self._log)
-        self.mirrors = [Mirror(stepper) for stepper in self.steppers]
-        self.islands: list[Island] = []
+        self.mirrors = Mirrors(self.steppers, supply)
+        self.islands = Islands(self.trainer, self.world)
         self._undo: list[Callable[[], None]] = []
         self._signals = Signals(self.trainer, self.world)
-        self._readers_of: object = None
         self._start: Start | None = None
         self.resume_point: Saved | None = None
         self.started = self._closing_epoch = self._names_checked = False
         self._earlier: Saved | None = None
         self._batches: list[Batches] = []
-        # Whether the leaders come from the particles as they are now, and whether that scoring was on the schedule.
-        self._fresh = self._on_schedule = False
         self._fitness_digest, self._last_step = "", 0
         self._kept_files: set[tuple[str, str, str]] = set()
-        self._first_results: dict[str, Candidate | None] = {}
 
     def step(self, batch_idx: int) -> Tensor | None:
         """Take a gradient step with every particle, and return their mean loss."""
@@ -94,11 +85,11 @@ class Fit:
             self._count_manual_steps()
         if self._start:
             self._take_back_noise(self._start)
-        self._follow("batch")
+        self.mirrors.follow("batch")
         return loss
 
     def swarm_step(self) -> None:
-        self.score(scheduled=True)
+        self.islands.score(scheduled=True)
         self._report()
         self._tell("on_before_move")
         for island in self.islands:
@@ -107,35 +98,8 @@ class Fit:
             stepper.settle()
             stepper.note_values()
         # A gradient fit validates the leader that it just found. Without gradients, the move itself is the progress.
-        self._fresh = self.settings.gradient
+        self.islands.fresh = self.settings.gradient
         self._tell("on_after_move")
-
-    def score(self, scheduled: bool) -> None:
-        """Score every particle, and agree on each island's leader. Only a scheduled scoring may steer the rule."""
-        scores = {}
-        for stepper, islands in groupby(self.islands, lambda island: island.stepper):
-            own = own_scores(stepper, scorer := next(islands).scorer)
-            scores[stepper] = own, {stepper.group.indices[row]: error for row, error in scorer.errors.items()}
-        for stepper in self.steppers:
-            stepper.group.check_storage()
-            stepper.agree_on_path()
-        for island in self.islands:
-            island.gather(*scores[island.stepper], scheduled)
-        proposals = {island: island.propose(peers) for peers in self._by_species() for island in peers}
-        # The proposals of islands that share a group and a world are scored as one stack.
-        for _, islands in groupby(self.islands, lambda island: (island.stepper, island.keeper)):
-            members = list(islands)
-            scored = iter(members[0].scored([each for island in members for each in proposals[island]]))
-            for island in members:
-                island.agree([next(scored) for _ in proposals[island]], scheduled)
-        exchange.tell_scores(self.islands, self.world)
-        if self.mirrors[0].readers.asks_for_best:
-            exchange.tell_weights(self.islands, self.world)
-        for stepper, islands in groupby(self.islands, lambda island: island.stepper) if scheduled else ():
-            stepper.leader = min(islands, key=lambda each: float(each.cost(each.fitness).min())).leading_row
-        self._fresh, self._on_schedule = True, scheduled
-        if all(island.view is None for island in self.islands):
-            raise RuntimeError(self._obituary())
 
     # The rest of a batch and of an epoch
 
@@ -146,12 +110,12 @@ class Fit:
         self._batches = self.supply.take(batch, batch_idx, [len(each.group) for each in self.steppers])
         self._take_changes("batch")
         hook = "on_train_batch_start"
-        return self._overridden(hook) and bool(self.world.maximum(-1 in self._call_on_batch(hook, batch_idx)))
+        return self.mirrors.overridden(hook) and bool(self.world.maximum(-1 in self._call_on_batch(hook, batch_idx)))
 
     def end_batch(self, batch_idx: int) -> None:
         trainer, interval = self.trainer, self.settings.every_n_steps
         self._take_changes("batch")
-        if self._overridden("on_train_batch_end"):
+        if self.mirrors.overridden("on_train_batch_end"):
             self._call_on_batch("on_train_batch_end", batch_idx)
         last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         total = trainer.fit_loop.total_batch_idx + 1
@@ -160,9 +124,9 @@ class Fit:
             self.swarm_step()
         self._last_step = trainer.global_step
         if last or trainer.should_stop or trainer.global_step == trainer.max_steps:
-            self._follow("epoch")
-        elif due or self._overridden("on_train_batch_end"):
-            self._follow("batch")
+            self.mirrors.follow("epoch")
+        elif due or self.mirrors.overridden("on_train_batch_end"):
+            self.mirrors.follow("batch")
         self._signals.deliver(ask=not self.settings.gradient)
 
     def start_epoch(self) -> None:
@@ -175,14 +139,14 @@ class Fit:
         trainer, position = self.trainer, self.supply.position
         whole = position.last or trainer.is_last_batch
         self._take_changes("epoch")
-        if not whole and self._overridden("on_train_epoch_end", "on_train_end", "on_fit_end"):
+        if not whole and self.mirrors.overridden("on_train_epoch_end", "on_train_end", "on_fit_end"):
             self.resume_point = on_cpu(self.export(), copy=True)
         self.call("on_train_epoch_end")
         for stepper in self.steppers:
             stepper.flush_metrics()
         self._log.close_epoch()
         self._log.flush()
-        self._follow("epoch")
+        self.mirrors.follow("epoch")
         if whole:
             # Lightning would do this after its checkpoints are saved, and not at all in a resumed epoch.
             self._closing_epoch = True
@@ -197,29 +161,6 @@ class Fit:
         if self._closing_epoch or not (config.reduce_on_plateau and config.interval == "epoch"):
             stepper.step_scheduler(position, metric)
 
-    def refresh(self, scheduled: bool) -> None:
-        """Bring the leaders and the bests up to date."""
-        if not self._fresh:
-            self.score(scheduled)
-        for island in self.islands:
-            if scheduled:
-                island.champion.best = fittest(island.champion.best, island.champion.leader)
-            island.recheck(scheduled)
-        self._publish()
-
-    @contextmanager
-    def refreshed(self) -> Iterator[None]:
-        """Bring them up to date for the block alone, so that saving a checkpoint changes nothing."""
-        owners = [part for each in self.islands for part in (each, each.champion, each.record, each.record.champion)]
-        earlier, flags = [dict(vars(each)) for each in owners], (self._fresh, self._on_schedule)
-        self.refresh(scheduled=False)
-        try:
-            yield
-        finally:
-            self._fresh, self._on_schedule = flags
-            for each, fields in zip(owners, earlier, strict=True):
-                vars(each).update(fields)
-
     def is_monitored_save(self) -> bool:
         """Whether a `ModelCheckpoint` has just entered the file that is being saved under one of the model's scores."""
         earlier, self._kept_files = self._kept_files, lightning.monitored_files(self.trainer)
@@ -230,7 +171,7 @@ class Fit:
         self._take_changes("always")
         if not self.started:
             return self.steppers[0].group.face
-        self.refresh(scheduled=lightning.validation_is_due(self.trainer))
+        self.islands.refresh(scheduled=lightning.validation_is_due(self.trainer))
         return self._show_leader()
 
     def end_validation(self, face: Face, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
@@ -239,28 +180,19 @@ class Fit:
                 mirror.follow()
             return
         self.supply.position.validated |= self.started
-        species = {each.face: each.species for each in self._records}
+        species = next(each.species for each in self._records if each.face == face.name)
         siblings = [
-            each for each in self.steppers if species[each.name] == species[face.name] and each.name != face.name
+            each.face for each in self._records if each.species == species and each.count and each.face != face.name
         ]
-        changes = self._mirror(face).validation_changes() if siblings else None
-        for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
-            if changes and stepper in siblings:
-                repeated = mirror.take_from_sibling(changes, batches)
-            elif stepper.group.face is face:
-                repeated = mirror.take_validation(batches)
-            else:
-                mirror.take_changes()
-                continue
-            if repeated:
-                self._after("validation")
-                mirror.follow()
+        for mirror in self.mirrors.take_validation(face, siblings, batches):
+            self._after("validation")
+            mirror.follow()
         if not self.supply.position.last:
-            self._follow("batch")
+            self.mirrors.follow("batch")
 
     def call(self, hook: str) -> None:
         """Call one of the user's hooks on every particle, and log what they logged."""
-        if self._overridden(hook):
+        if self.mirrors.overridden(hook):
             for stepper in self.steppers:
                 stepper.call(hook, (self.trainer.current_epoch, self.supply.position.batch))
             self._after(hook)
@@ -277,15 +209,12 @@ class Fit:
         """Call a hook between batches, where callbacks may have come before and may come after."""
         self._take_changes("epoch")
         self.call(hook)
-        if self._overridden(hook):
-            self._follow("epoch")
+        if self.mirrors.overridden(hook):
+            self.mirrors.follow("epoch")
 
     def stepper(self, face: str) -> Stepper | None:
         """None once its particles have gone to other shapes."""
         return next((each for each in self.steppers if each.name == face), None)
-
-    def _mirror(self, face: Face) -> Mirror:
-        return self.mirrors[[each.name for each in self.steppers].index(face.name)]
 
     # The start and the end
 
@@ -314,7 +243,7 @@ class Fit:
                 stepper.stop_compiling("the checkpoint's run stopped compiling", quietly=self.world.rank > 0)
             stepper.settle()
             mirror.follow()
-        self._fresh = self._on_schedule = bool(resumed and earlier and earlier["fresh"])
+        self.islands.fresh = self.islands.on_schedule = bool(resumed and earlier and earlier["fresh"])
         self._reseed("start")
 
     def start(self) -> None:
@@ -324,7 +253,7 @@ class Fit:
         self._find_readers()
         self._take_changes("always")
         self.call("on_train_start")
-        self._follow("always")
+        self.mirrors.follow("always")
         batches, origin, self._fitness_digest = supply.fitness_batches()
         shards = layout.shards(self._records, supply.shards)[1]
         for stepper in self.steppers:
@@ -345,33 +274,25 @@ class Fit:
         if not (supply.resumed and earlier and earlier["fitness_digest"] == self._fitness_digest):
             if supply.resumed and self.world.rank == 0:
                 console.info("The fitness or its batches differ from the checkpoint's, so its best is scored again.")
-            self._score_anew()
+            self.islands.score_anew()
             self._report()
-        elif self._fresh and supply.position.last and supply.position.validated:
+        elif self.islands.fresh and supply.position.last and supply.position.validated:
             self._show_leader()
-        self._publish()
+        self.islands.publish()
         self.started = True
         self._tell("on_swarm_start")
 
     def finish(self) -> None:
         self._signals.deliver(ask=True)
         self._hook("on_train_end")
-        self.refresh(scheduled=False)
+        self.islands.refresh(scheduled=False)
         if self.trainer.global_step % self.settings.every_n_steps or not self.settings.gradient:
             self._report()
-        for islands in self._by_species() if self.settings.gradient else ():
-            island = min(islands, key=lambda each: getattr(each.champion.result, "cost", torch.inf))
-            leader, first = island.champion.leader, island.champion.result
-            if leader and first and self._is_first(island, first) and leader.cost - first.cost > 0.05 * abs(first.cost):
-                rank_zero_warn(
-                    f"The best of {island.record.species!r} is still its start: training took "
-                    f"{island.scorer.fitness.describe()} from {island.sign * first.cost:.4g} to "
-                    f"{island.sign * leader.cost:.4g}. If that is progress, "
-                    "pass the other mode=; otherwise lower the learning rate."
-                )
+        if self.settings.gradient:
+            self.islands.warn_if_worse()
 
     def end(self) -> None:
-        for stepper in self.steppers if self._overridden("on_fit_end") else ():
+        for stepper in self.steppers if self.mirrors.overridden("on_fit_end") else ():
             if (device := stepper.group.face.module.device) != stepper.group.device:  # Lightning has moved the face
                 with stepper.as_particles():
                     stepper.group.move_to(device)
@@ -386,49 +307,31 @@ class Fit:
             "seed": self.supply.seed,
             "uncompiled": [each.name for each in self.steppers if each.stopped_compiling],
             "position": asdict(position),
-            "fresh": self._fresh and self._on_schedule,
+            "fresh": self.islands.fresh and self.islands.on_schedule,
             "fitness_digest": self._fitness_digest,
             "metrics": on_cpu(metrics),
         }
 
     def close(self) -> None:
-        self.steppers, self.mirrors, self.islands = [], [], []
+        for each in (self.steppers, self.islands):
+            each.clear()
+        self.mirrors.close()
         for undo in reversed(self._undo):
             undo()
         self._undo = []
 
-    def _score_anew(self) -> None:
-        """Earlier scores no longer compare, and the rule begins."""
-        for island in self.islands:
-            island.forget()
-            island.rescore()
-        self.score(scheduled=True)
-        self._first_results = {each.name: (best := each.champion.result) and best.hollow() for each in self.islands}
-
-    def _is_first(self, island: Island, candidate: Candidate) -> bool:
-        first = self._first_results.get(island.name)
-        return first is not None and (first.label, first.cost) == (candidate.label, candidate.cost)
-
     def _records_of(self, stepper: Stepper) -> list[Record]:
         return [each for each in self._records if each.face == stepper.name and each.count]
 
-    def _by_species(self) -> list[list[Island]]:
-        return [list(islands) for _, islands in groupby(self.islands, lambda island: island.record.species)]
-
-    def _publish(self) -> None:
-        """Every rank gets every island's best, whole."""
-        exchange.tell_scores(self.islands, self.world)
-        exchange.tell_weights(self.islands, self.world)
-
     def _check_names(self, batch_idx: int) -> None:
         self._names_checked, batches = True, dict(zip(self.steppers, self._batches, strict=True))
-        for islands in self._by_species():
+        for islands in self.islands.by_species():
             groups = list({each.stepper: batches[each.stepper] for each in islands}.items())
             for name, values in self.settings.search.items():
                 unused.check_name(name, values, groups, batch_idx, refuses=not self.supply.resumed)
 
     def _compare_shapes(self) -> None:
-        for islands in self._by_species():
+        for islands in self.islands.by_species():
             if islands[0].rule is None or islands[0].face is islands[-1].face:
                 continue
             readers = self.mirrors[0].readers
@@ -438,15 +341,15 @@ class Fit:
             if not leaving:
                 continue
             self._take_changes("always")
-            self._publish()
+            self.islands.publish()
             if new := regroup(islands, leaving, self._records, self.settings, self.supply):
                 self.islands[self.islands.index(islands[0]) : self.islands.index(islands[-1]) + 1] = new
-                kept = [pair for pair in zip(self.steppers, self.mirrors, strict=True) if pair[0].name not in leaving]
-                self.steppers[:], self.mirrors[:] = zip(*kept, strict=True)
-                self._fresh = False
+                self.mirrors[:] = [each for each in self.mirrors if each.stepper.name not in leaving]
+                self.steppers[:] = [each.stepper for each in self.mirrors]
+                self.islands.fresh = False
                 for name in leaving:
                     self._retire(name)
-                self._follow("always")
+                self.mirrors.follow("always")
                 self._tell("on_regrouped")
 
     def _take_back_noise(self, begun: Start) -> None:
@@ -456,71 +359,30 @@ class Fit:
             if result := island.champion.result:
                 island.champion.verdict = replace(result, tensors=result.tensors | tensors) if tensors else None
         if any(restored):
-            self._score_anew()
-            self._fresh = False
+            self.islands.score_anew()
+            self.islands.fresh = False
 
     def _show_leader(self) -> Face:
-        island = min(
-            (each for each in self.islands if each.champion.leader), key=lambda each: fittest(each.champion.leader).cost
-        )
-        self._mirror(island.face).show(fittest(island.champion.leader), island.leading_row)
+        island = self.islands.leading
+        self.mirrors.of(island.face).show(fittest(island.champion.leader), island.leading_row)
         return island.face
 
+    def _take_changes(self, when: When) -> None:
+        self.islands.fresh &= not self.mirrors.take_changes(when)
+
     def _find_readers(self) -> None:
-        """Once for each loader, and again after the model has edited its surroundings."""
-        key = self.supply.feed, [each.surroundings_edited for each in self.steppers]
-        if key != self._readers_of:
-            self._readers_of, loader = key, getattr(self.supply.feed, "loader", None)
-            for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
-                trainer: Any = self.trainer
-                self._undo += point_at_face([loader, trainer.datamodule, *trainer.callbacks], stepper.group.face)
-                mirror.readers = find_readers(trainer, stepper.group.face, loader, self.world)
-
-    def _follow(self, when: Literal["batch", "epoch", "always"]) -> None:
-        """Bring the faces up to date, if anyone can tell at such a point."""
-        for stepper, mirror in zip(self.steppers, self.mirrors, strict=True):
-            readers = mirror.readers
-            if when == "always" or (readers.acts if when == "batch" else readers.each_epoch):
-                mirror.follow()
-            elif readers.each_batch and (not stepper.together or self._overridden(*_BATCH_HOOKS)):
-                mirror.follow(weights=False)
-
-    def _take_changes(self, when: Literal["batch", "epoch", "always"]) -> None:
-        for mirror in self.mirrors:
-            if when == "always" or (mirror.readers.acts if when == "batch" else mirror.readers.each_epoch):
-                self._fresh &= not mirror.take_changes()
-
-    def _obituary(self) -> str:
-        remedy, step = "check the model's start and the fitness", self.trainer.global_step
-        if any(island.champion.best for island in self.islands):
-            remedy = "lower the learning rate or clip gradients. best_module() still gives the best so far"
-        return f"All particles have a loss, weights or fitness that is not finite at step {step}; {remedy}."
-
-    def _overridden(self, *hooks: str) -> bool:
-        return any(overrides(each.group.face.module, hook) for each in self.steppers for hook in hooks)
+        self.mirrors.find_readers()
+        self.islands.watched = self.mirrors[0].readers.asks_for_best
 
     def _after(self, purpose: str) -> Tensor | None:
         """The user's code has run on the particles."""
         news = self._signals.waiting or any(each.group.news for each in self.steppers)
-        self._fresh, (loss, news) = False, self._log.flush(news)
+        self.islands.fresh, (loss, news) = False, self._log.flush(news)
         if news:
             self._signals.agree()
-            self._agree_on_news()
+            self.islands.take_news(self.steppers, self.supply.resumed)
         self._reseed(purpose)
         return loss
-
-    def _agree_on_news(self) -> None:
-        admitting = [island for island in self.islands if island.admits_proposals]
-        for stepper in self.steppers:
-            stepper.agree_on_news()
-        # A best that no particle reached by training may break what the model turns out to maintain.
-        for island in (each for each in admitting if not each.admits_proposals):
-            best, unmoved = island.champion.best, f"particle {island.shard.first_index}"
-            begun = not self.supply.resumed and best is not None and self._is_first(island, best)
-            if best and best.label != unmoved and (begun or not best.label.startswith("particle")):
-                island.champion.best = None
-                self.score(scheduled=True)
-                self._fresh = False
 
     def _reseed(self, purpose: str) -> None:
         """Leave a random state that is the same on every rank, for whatever Lightning runs next."""

@@ -33,7 +33,7 @@ class Mirror:
     """Every method is collective."""
 
     def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._face, self._world = stepper, stepper.group.face, stepper.world
+        self.stepper, self._face, self._world = stepper, stepper.group.face, stepper.world
         self.readers = Readers()
         self._said: set[str] = set()
         self._face.mark(
@@ -46,11 +46,11 @@ class Mirror:
 
     @property
     def _group(self) -> Group:
-        return self._stepper.group
+        return self.stepper.group
 
     def follow(self, weights: bool = True) -> None:
         """Show the followed particle as it is now or, if that is dead, the first that lives."""
-        stepper, row = self._stepper, self._stepper.leader
+        stepper, row = self.stepper, self.stepper.leader
         if not stepper.together:
             self._group.storage.collect()
         alive = self._world.gather_rows(self._group.healthy(), stepper.shard)
@@ -75,12 +75,12 @@ class Mirror:
             self._pass_on(changes)
             return False
         # The leader's value would be wrong for the others.
-        self._stepper.keep_shown_settings()
+        self.stepper.keep_shown_settings()
         self._face.mark(changes.tensors)
-        row = self._stepper.leader
-        before = self._stepper.fetch(row) if self.readers.in_validation and name in changes.tensors else None
+        row = self.stepper.leader
+        before = self.stepper.fetch(row) if self.readers.in_validation and name in changes.tensors else None
         self._validate_each(batches)
-        if before and attributes.same(before[name], self._stepper.fetch(row)[name]):
+        if before and attributes.same(before[name], self.stepper.fetch(row)[name]):
             self._refuse(" or ".join(self.readers.in_validation), name)
         if self._is_new("validation"):
             console.info(
@@ -102,18 +102,18 @@ class Mirror:
 
     def _show(self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any]) -> None:
         def read(module: Any, optimization: Optimization) -> State:
-            self._stepper.flush_metrics()
+            self.stepper.flush_metrics()
             state = State.read(module, face.start(), optimization)
             if not optimization.is_custom or len(optimization.groups) != len(face.optimization.groups):
                 return state
             return replace(state, optimizers=on_cpu([each.state_dict() for each in optimization.optimizers], copy=True))
 
         face = self._face
-        state = self._stepper.ask(row, read)
+        state = self.stepper.ask(row, read)
         face.show(
             replace(state, tensors=tensors, attributes=state.attributes | searched, schedule=_unnamed(state.schedule))
         )
-        self._stepper.keep_shown_settings()
+        self.stepper.keep_shown_settings()
         for path, value in state.attributes.items():
             lost = isinstance(value, Packed) and value.data is None and isinstance(value.kind, tuple)
             if lost and not attributes.same(value, face.baseline.attributes.get(path)) and self._is_new(path):
@@ -139,7 +139,7 @@ class Mirror:
         start, earlier = face.start(), face.baseline
         moved = {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
         found = [name for name in changes.tensors if (stacked[name] != earlier.tensors[name].to(stacked[name])).any()]
-        together = self._stepper.together and not moved & self._stepper.space.holders
+        together = self.stepper.together and not moved & self.stepper.space.holders
         for module, optimization in list(zip(self._group.modules, self._group.optimizations, strict=True))[
             : 1 if together else None
         ]:
@@ -149,7 +149,7 @@ class Mirror:
         return min((name for each in self._world.gather_objects(found) for name in each), default=None)
 
     def _pass_on(self, changes: State) -> bool:
-        face, stepper = self._face, self._stepper
+        face, stepper = self._face, self.stepper
         common = replace(changes, metrics=self._common_metrics(changes.metrics)) if changes.metrics else changes
         if common:
             with stepper.as_particles():
@@ -161,7 +161,7 @@ class Mirror:
 
     def _common_metrics(self, changed: MetricStates) -> MetricStates:
         """A metric that training feeds too keeps each particle's own counts, unless it was reset."""
-        self._stepper.flush_metrics()
+        self.stepper.flush_metrics()
         earlier, fed = self._face.baseline.metrics, set()
         for module in self._group.modules if any(changed.values()) else ():
             own = read_metrics(module)
@@ -171,7 +171,7 @@ class Mirror:
 
     def _validate_each(self, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
         group, trainer = self._group, self._group.trainer
-        with self._stepper.as_particles(), alone(trainer), torch.no_grad():
+        with self.stepper.as_particles(), alone(trainer), torch.no_grad():
             for row, (module, seat) in enumerate(zip(group.modules, group.seats, strict=True)):
                 modes = [(layer, layer.training) for layer in module.modules()]
                 seed_all(derive(group.seed, "evaluation", trainer.global_step), group.device)

@@ -107,7 +107,7 @@ def save(results: Results, swarm: LightningModule, checkpoint: dict[str, Any]) -
     if isinstance(trainer.strategy, ShardsParticles) and not trainer.strategy.ranks_are_together():
         return
     fit = None if trainer.interrupted else results.started
-    with fit.refreshed() if fit else nullcontext():
+    with fit.islands.refreshed() if fit else nullcontext():
         if fit:
             for stepper in fit.steppers:
                 stepper.agree_on_path()
