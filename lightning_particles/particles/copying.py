@@ -281,7 +281,7 @@ def _layout(module: nn.Module, kind: Any) -> _Layout | None:
     if kind in copyreg.dispatch_table or kind.__new__ is not object.__new__:
         return None
     recipe: Any = module.__reduce_ex__(4)
-    make, args, state, *items = *recipe, None, None
+    make, args, state, *items = [*recipe, None, None]
     if make is not copyreg.__newobj__ or args != (kind,) or type(state) is not dict or any(items):  # type: ignore[attr-defined]
         return None
     return state, {key: value for key, value in state.items() if type(value) not in ATOMS}
