@@ -1,4 +1,4 @@
-# Train and tune in one fit: each particle carries its own learning rate and weight decay.
+# Train and tune in one fit: each particle carries its own learning rate, weight decay, dropout and width.
 seed_everything: 0
 model:
   model: lightning_particles.demos.Classifier
@@ -12,6 +12,10 @@ model:
     weight_decay:
       class_path: LogUniform
       init_args: {low: 1e-4, high: 1}
+    dropout:
+      class_path: Uniform
+      init_args: {low: 0, high: 0.5}
+    width: [32, 128]
 data:
   class_path: lightning_particles.demos.DigitsDataModule
 trainer:

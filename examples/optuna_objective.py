@@ -1,7 +1,7 @@
 """A `SwarmModule` inside your own Optuna objective. It needs the extras `demo` and `sweep`.
 
-Optuna chooses what a swarm cannot: the architecture and the swarm's own settings. Each trial's swarm finds its
-learning rate by itself. For trials on several ranks, use `lightning-particles sweep`.
+Optuna chooses among more architectures than one swarm holds, and the swarm's own settings. Each trial's swarm finds
+its learning rate by itself. For trials on several ranks, use `lightning-particles sweep`.
 """
 
 from __future__ import annotations

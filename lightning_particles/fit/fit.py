@@ -334,10 +334,8 @@ class Fit:
         for islands in self.islands.by_species():
             if islands[0].rule is None or islands[0].face is islands[-1].face:
                 continue
-            readers = self.mirrors[0].readers
-            data_reads = readers.each_batch or self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-            # The first face makes the data.
-            leaving = [each for each in contest.losers(islands) if not (data_reads and each == self.steppers[0].name)]
+            needed = self.steppers[0].name if self.mirrors.first_is_needed else None
+            leaving = [each for each in contest.losers(islands) if each != needed]
             if not leaving:
                 continue
             self._take_changes("always")

@@ -30,6 +30,12 @@ class Mirrors(list[Mirror]):
     def overridden(self, *hooks: str) -> bool:
         return any(overrides(each.stepper.group.face.module, hook) for each in self for hook in hooks)
 
+    @property
+    def first_is_needed(self) -> bool:
+        """Whether the data, which the first face makes, may depend on its state, or somebody was given its parts."""
+        reloads = self._supply.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        return bool(self[0].readers.each_batch or reloads or self._undo)
+
     def find_readers(self) -> None:
         """Once for each loader, and again after the model has edited its surroundings."""
         supply, trainer = self._supply, self._supply.trainer

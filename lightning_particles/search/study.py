@@ -4,16 +4,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning_particles.replica import attributes
-from lightning_particles.replica.items import dotted, walk
-from lightning_particles.replica.optimizers import Optimization, settings_of
-from lightning_particles.runtime.lightning import rank_zero_warn
-from lightning_particles.search import readers, refusals, shapes
-from lightning_particles.search.blueprint import Blueprint, attribute_values
+from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.search import direct, readers, refusals, shapes
+from lightning_particles.search.blueprint import Blueprint
 from lightning_particles.search.distributions import Choice, Distribution, IntUniform, all_numbers, is_number
 from lightning_particles.search.effects import Effect, effect_of
 from lightning_particles.search.traits import LAYER, TENSOR, Key, differing, traits
-from lightning_particles.search.tuning import Setting
 
 Traits = dict[Key, Any]
 # The lowest position of a name for whose value 0 the model leaves out a layer.
@@ -53,8 +49,8 @@ class Study:
         data: Any,
     ) -> None:
         self._blueprint, self._search, self._optimize, self._data = blueprint, search, optimize, data
-        self._model, self._optimization = blueprint.module, optimize(blueprint.light_copy())
-        self._settings = _numeric_settings(self._optimization)
+        self._model = blueprint.module
+        self._settings = direct.numeric_settings(optimize(blueprint.light_copy()))
         # These are set in the optimizer itself, whatever the model calls them.
         self._direct = {name for name, each in search.items() if name in self._settings and all_numbers(each)}
         self._as_passed: Traits | None = None
@@ -140,7 +136,7 @@ class Study:
         effects |= {name: self._as_attribute(name) for name in lacking if keep_model}
         effects = {name: replace(each, base=(values if rebuilds else current)[name]) for name, each in effects.items()}
         module = self._blueprint.make(values)[0] if rebuilds and self._direct else self._model
-        effects |= {name: self._direct_effect(name, module, effects) for name in self._direct}
+        effects |= {name: direct.effect_of_setting(name, module, effects, self._optimize) for name in self._direct}
         return Shape(
             fixed, values if rebuilds else None, {name: effects[name] for name in search}, lacking * keep_model
         )
@@ -197,49 +193,6 @@ class Study:
     def _as_attribute(self, name: str) -> Effect:
         return Effect(tuple(self._blueprint.attribute_paths(name)))
 
-    def _direct_effect(self, name: str, module: Any, others: Mapping[str, Effect]) -> Effect:
-        """A setting of the optimizer, with the attributes that it came from."""
-        optimization = self._optimization if module is self._model else self._optimize(module)
-        if (path := _numeric_settings(optimization).get(name)) is None:
-            return Effect()
-        setting = Setting(path)
-        first = next(setting.reached(optimization.optimizers))
-        if name == "lr":
-            # The searched value stands for the rate that the user wrote, before a scheduler scaled it.
-            claimed = [each for other in others.values() for each in _groups_at_its_rate(other, optimization)]
-            setting = Setting(path, spared=frozenset(claimed))
-            first = next(setting.reached(optimization.optimizers), first)
-            if not (base := _written_rate(first)) > 0:
-                raise ValueError("search['lr'] scales the optimizer's own rate, which is 0; give it any positive one.")
-        else:
-            base = _flat_settings(first)[path]
-        values = {path: value for path, value in attribute_values(module).items() if is_number(value)}
-        named = [path for path in self._blueprint.attribute_paths(name, module) if path in values]
-        paths = self._sources(module, [path for path in values if values[path] == base], path, base)
-        paths = paths or [path for path in named if values[path] == base]
-        if named and not paths and name not in ("lr", "weight_decay"):
-            rank_zero_warn(
-                f"search[{name!r}] sets the optimizer's {name}, not that of {type(module).__name__}. For the model's "
-                f"own, search 'hparams.{name}'."
-            )
-        return Effect(tuple(paths), (setting,), base=base, built=True)
-
-    def _sources(self, module: Any, candidates: list[str], setting: str, base: float) -> list[str]:
-        """Those of the attributes with the setting's value from which the optimizer takes it, and their twins."""
-        blueprint, keys = Blueprint(module, None, lambda module: None, 0), set()
-        for path in filter(readers.is_on_root, candidates):
-            copy = blueprint.light_copy()
-            attributes.assign(copy, {path: (other := base / 2 or 0.5)}, copy.device)
-            try:
-                groups = self._optimize(copy).groups
-            except Exception:  # it is something else, such as a count
-                continue
-            if other in (
-                _written_rate(each) if setting == "lr" else _flat_settings(each).get(setting) for each in groups
-            ):
-                keys.add(readers.key_of(path))
-        return [path for path in candidates if readers.key_of(path) in keys and readers.is_on_root(path)]
-
     def _observe(self, values: Mapping[str, Any]) -> Traits:
         try:
             return self._traits(self._blueprint.make(values)[0])
@@ -261,25 +214,6 @@ def _structure(module: Any) -> dict[str, Any]:
     found = traits(module, Optimization())
     layers = {key[1]: value[0] for key, value in found.items() if key[0] == LAYER}
     return layers | {key[1]: value[0] for key, value in found.items() if key[0] == TENSOR}
-
-
-def _flat_settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {path: each for key, value in settings_of(group).items() for path, each, _ in walk(key, value)}
-
-
-def _numeric_settings(optimization: Optimization) -> dict[str, str]:
-    """Their paths, by the names that users write."""
-    found = (item for group in optimization.groups for item in _flat_settings(group).items())
-    return {dotted(path): path for path, value in found if is_number(value)}
-
-
-def _written_rate(group: Mapping[str, Any]) -> float:
-    return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
-
-
-def _groups_at_its_rate(effect: Effect, optimization: Optimization) -> list[tuple[int, int]]:
-    places = (place for each in effect.settings if each.key == "lr" for place in each.groups or ())
-    return [(i, j) for i, j in places if _written_rate(optimization.optimizers[i].param_groups[j]) == effect.base]
 
 
 def _can_evolve(distribution: Distribution) -> bool:

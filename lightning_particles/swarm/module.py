@@ -420,9 +420,7 @@ class SwarmModule(EitherModule):
             return super().__getattr__(name)
         except AttributeError:
             if "_late_configs" in vars(self) and name in self._results.origins:
-                evaluated = self._relay.evaluated
-                own = evaluated and self._results.species_of(evaluated.name) == name
-                return (evaluated if own and evaluated else self._results.leading_face(name)).module
+                return self._relay.face_of(name).module
             if not (owners := self._owners(name)):
                 raise
         return getattr(owners[0], name)
@@ -449,19 +447,7 @@ class SwarmModule(EitherModule):
         )
 
     def _owners(self, name: str) -> list[LightningModule]:
-        """The faces that have a member which the swarm lacks, the one being evaluated first."""
-        if not self._is_foreign(name):
-            return []
-        results = self._results
-        shown = self._relay.evaluated or (
-            results.leading_face(next(iter(results.origins))) if results.variants else None
-        )
-        evaluated = shown and shown.module
-        return [
-            each
-            for each in sorted(self._results.modules, key=lambda each: each is not evaluated)
-            if hasattr(each, name)
-        ]
+        return self._relay.owners(name) if self._is_foreign(name) else []
 
     @property
     def _fit(self) -> Fit:

@@ -51,6 +51,20 @@ class Relay:
         for face in self._results.every_face:
             Seat(trainer, face.module, trainer.is_global_zero and face.name in self._results.faces).publish = self._log
 
+    def face_of(self, species: str) -> Face:
+        """Of its shapes, the one that is being evaluated, or else the best so far."""
+        if self.evaluated and self._results.species_of(self.evaluated.name) == species:
+            return self.evaluated
+        return self._results.leading_face(species)
+
+    def owners(self, name: str) -> list[LightningModule]:
+        """The faces' modules that have such a member. The one that answers for them comes first."""
+        found = [each for each in self._results.modules if hasattr(each, name)]
+        if len(found) > 1:
+            first = self.evaluated or self.face_of(next(iter(self._results.origins)))
+            found.sort(key=lambda each: each is not first.module)
+        return found
+
     def on_all(self, hook: str, *args: Any) -> None:
         with alone(self._swarm.trainer):
             for face in self._results.every_face:
