@@ -23,6 +23,7 @@ def pytest_collection_finish():
 def _isolated(tmp_path, monkeypatch):
     """Lightning writes into the working directory and the environment."""
     monkeypatch.chdir(tmp_path)
+    torch.distributions.Distribution.set_default_validate_args(True)  # the first torch.compile turns them off
     before = dict(os.environ)
     yield
     os.environ.clear()

@@ -23,6 +23,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 # A layer's state, and the entries of it that are no atoms.
 _Layout = tuple[dict[str, Any], dict[str, Any]]
+_NEW = vars(copyreg)["__newobj__"]
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 
 
@@ -281,8 +282,9 @@ def _layout(module: nn.Module, kind: Any) -> _Layout | None:
     if kind in copyreg.dispatch_table or kind.__new__ is not object.__new__:
         return None
     recipe: Any = module.__reduce_ex__(4)
-    make, args, state, *items = [*recipe, None, None]
-    if make is not copyreg.__newobj__ or args != (kind,) or type(state) is not dict or any(items):  # type: ignore[attr-defined]
+    make, args, *rest = recipe
+    state, values, pairs = [*rest, None, None, None][:3]
+    if (make, args) != (_NEW, (kind,)) or type(state) is not dict or values or pairs:
         return None
     return state, {key: value for key, value in state.items() if type(value) not in ATOMS}
 
