@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 from pathlib import Path
 
 import lightning.pytorch as new
@@ -115,7 +116,13 @@ def test_a_private_name_that_a_newer_lightning_lacks_gets_one_line():
         run.fit(SwarmModule(Net()), loader())
 
 
-def test_every_private_name_of_the_trainer_is_checked():
+def test_a_private_name_that_is_needed_before_any_trainer_gets_its_line_on_import(monkeypatch):
+    monkeypatch.delattr(new.core.optimizer.LightningOptimizer, "_to_lightning_optimizer")
+    with pytest.raises(ImportError, match=r"^Lightning .* no longer has LightningOptimizer._to_lightning_optimizer,"):
+        runpy.run_path(lightning.__file__)
+
+
+def test_every_private_name_is_checked():
     used = set(re.findall(r"\w\.(_[a-z]\w+)", Path(lightning.__file__).read_text()))
     checked = {part for path in lightning._PRIVATE_PATHS for part in path.split(".")}
-    assert used - checked == {"_mode", "_to_lightning_optimizer", "_hparams_initial", "_hparams_name"}
+    assert not used - checked.union(*lightning._PRIVATE_NAMES.values())

@@ -51,10 +51,30 @@ _PRIVATE_PATHS = (
     *(f"fit_loop.epoch_loop._results.{name}" for name in ("update_metrics", "_extract_batch_size")),
     *(f"_logger_connector.{name}" for name in ("_first_loop_iter", "_current_fx", "_callback_metrics")),
     *(f"_accelerator_connector.{name}" for name in ("use_distributed_sampler", "_layer_sync")),
-    *(f"lightning_module.{name}" for name in ("_on_before_batch_transfer", "_current_fx_name", "_compiler_ctx")),
-    *(f"lightning_module.{name}" for name in ("_set_hparams", "_log_hyperparams", "_trainer")),
     *("_checkpoint_connector._get_loops_state_dict", "strategy._lightning_optimizers"),
 )
+# The same for other objects. These are checked on import, since the package sets some before it meets a Trainer.
+_PRIVATE_NAMES = {
+    LightningModule: (
+        *("_on_before_batch_transfer", "_current_fx_name", "_compiler_ctx", "_trainer", "_log_hyperparams"),
+        *("_set_hparams", "_hparams", "_hparams_initial", "_hparams_name"),
+    ),
+    CombinedLoader: ("_mode",),
+    LightningOptimizer: ("_to_lightning_optimizer",),
+}
+
+
+class _Sample(LightningModule):
+    def __init__(self, value: int) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+
+
+for _sample, _kind in zip((_Sample(0), CombinedLoader([]), LightningOptimizer), _PRIVATE_NAMES, strict=True):
+    for _name in _PRIVATE_NAMES[_kind]:
+        if not hasattr(_sample, _name):
+            raise ImportError(_CHANGED.format(f"{_kind.__name__}.{_name}"))
+
 _STOCK_HOOKS = {id(member) for kind in MODULES for _, member in inspect.getmembers_static(kind, inspect.isfunction)}
 _CHECKED: WeakSet[type] = WeakSet()
 # What every LightningModule keeps in its __dict__, and what `save_hyperparameters` adds beside the values.
