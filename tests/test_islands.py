@@ -1,5 +1,6 @@
 """Weights mix within an island and never between islands; their bests form an ensemble."""
 
+import copy
 import pickle
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -91,9 +92,23 @@ def test_islands_start_apart(make):
     assert min(within) > 0.95 and between < 0.7
 
 
-@pytest.mark.parametrize("make", [pretrained, lambda: fitted(Net(), 2, islands=1).best_module(), SetsItsStart])
+@pytest.mark.parametrize(
+    "make", [pretrained, lambda: fitted(Net(), 2, islands=1).best_module(), SetsItsStart, lambda: copy.deepcopy(Net())]
+)
 def test_islands_keep_weights_that_the_user_trained_or_set(make):
     assert min(similarity(make, "head.weight")) > 0.95
+
+
+def test_a_copy_of_a_larger_model_shows_whether_it_was_trained():
+    class Wide(Net):
+        def __init__(self):
+            super().__init__(100)
+
+    def copied(steps):
+        trainer(max_steps=steps).fit(model := Wide(), loader())
+        return copy.deepcopy(model)
+
+    assert similarity(lambda: copied(0), "head.weight")[2] < 0.7 < similarity(lambda: copied(1), "head.weight")[2]
 
 
 def test_islands_keep_frozen_weights_and_start_apart_in_the_others():

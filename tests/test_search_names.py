@@ -1,7 +1,9 @@
 """A searched name takes effect wherever the model reads it, or is refused."""
 
+import copy
 import functools
 from argparse import Namespace
+from dataclasses import dataclass
 
 import lightning as L
 import pytest
@@ -10,7 +12,7 @@ from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn, optim
 
-from lightning_particles import Choice, IntUniform, LogUniform, SwarmModule, Uniform
+from lightning_particles import PSO, Choice, IntUniform, LogUniform, SwarmModule, Uniform
 from tests.support.basics import Net, assert_same, built, loader, trainer, val_loader
 from tests.support.tunable import Starts, Usual, Weighted, row_of
 
@@ -60,6 +62,41 @@ class AlsoInTheStep(WarmsUpByHand):
 
     def training_step(self, batch, batch_idx):
         return self.loss(batch) + self.hparams.learning_rate * self.head.weight.square().sum()
+
+
+class SparesBiases(Net):
+    def __init__(self, weight_decay=0.0):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def configure_optimizers(self):
+        groups = [{"params": self.body.parameters()}, {"params": self.head.parameters(), "weight_decay": 0.0}]
+        return optim.AdamW(groups, 0.05, weight_decay=self.hparams.weight_decay)
+
+
+class ChangesLater(Scheduled):
+    def configure_optimizers(self):
+        optimizer, own = optim.SGD(self.parameters(), 0.1), self.hparams
+
+        def factor(epoch, held=own.gamma):
+            return held / own.warm_up if self.current_epoch else 1.0
+
+        return [optimizer], [{"scheduler": optim.lr_scheduler.LambdaLR(optimizer, factor), "interval": "step"}]
+
+
+@dataclass(frozen=True)
+class Options:
+    lr: float = 0.05
+
+
+class HasOptions(Net):
+    def __init__(self, options):
+        super().__init__()
+        self.save_hyperparameters()
+        self.options = options
+
+    def configure_optimizers(self):
+        return optim.SGD(self.parameters(), self.options.lr)
 
 
 class BuiltLate(Net):
@@ -114,6 +151,13 @@ CASES = {
         {"rate": RATE, "gamma": Uniform(0.5, 1), "warm_up": Uniform(1, 9), "optimizer": ["SGD", "Adam"]},
         lambda values: Scheduled(**values),
     ),
+    "a default of zero": (SparesBiases, {"weight_decay": Uniform(0.5, 1)}, lambda values: SparesBiases(**values)),
+    "a later epoch": (
+        ChangesLater,
+        {"gamma": Uniform(0.5, 1), "warm_up": Uniform(1, 9)},
+        lambda values: ChangesLater(**values),
+    ),
+    "a dataclass": (lambda: HasOptions(Options()), {"lr": RATE}, lambda values: HasOptions(Options(**values))),
     "a warm-up by hand": (WarmsUpByHand, {"learning_rate": RATE}, lambda values: WarmsUpByHand(**values)),
     "a rate that the step reads": (AlsoInTheStep, {"learning_rate": RATE}, lambda values: AlsoInTheStep(**values)),
     "hooks": (BuiltLate, {"width": [3, 5], "scale": Uniform(0, 0.2)}, lambda values: BuiltLate(**values)),
@@ -145,7 +189,7 @@ def test_each_particle_equals_a_plain_fit_of_a_model_built_with_its_values(case)
 @pytest.mark.parametrize("form", [built(Usual), Usual, lambda hidden, **rest: Usual(hidden, **rest)])
 def test_the_best_has_the_winners_values_in_its_hparams_and_layers(form):
     search = {"learning_rate": RATE, "dropout": Uniform(0, 0.5), "hidden": [4, 12]}
-    swarm = fitted(form, search, 6, rule=SwarmModule.__init__.__kwdefaults__["rule"], every_n_steps=4)
+    swarm = fitted(form, search, 6, rule=PSO(), every_n_steps=4)
     best, values = swarm.best_module(), swarm.best_hyperparameters
     assert swarm.vectorized and type(best) is Usual and list(values) == list(search)
     assert (
@@ -184,6 +228,27 @@ def test_a_glob_ties_the_attributes_of_layers():
 def test_the_optimizers_own_name_for_the_rate_reaches_the_argument_that_it_came_from():
     swarm = fitted(built(Usual), {"lr": RATE})
     assert swarm.best_module().hparams.learning_rate == swarm.best_hyperparameters["lr"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("lr", "in all its groups.*'hparams.lr'"), ("hparams.lr", "lowest rate, 0.001, scales")]
+)
+def test_a_rate_that_means_something_else_to_the_model_is_warned_of(name, message):
+    class Layered(Net):
+        def __init__(self, lr=0.05):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def configure_optimizers(self):
+            groups = [
+                {"params": self.body.parameters(), "lr": self.hparams.lr / 10},
+                {"params": self.head.parameters()},
+            ]
+            optimizer = optim.SGD(groups, self.hparams.lr)
+            return [optimizer], [optim.lr_scheduler.CosineAnnealingLR(optimizer, 2, eta_min=1e-3)]
+
+    with pytest.warns(UserWarning, match=message):
+        fitted(built(Layered), {name: RATE}, 2)
 
 
 class Rates(CSVLogger):
@@ -236,6 +301,31 @@ def loaded():
     return model
 
 
+def hooked():
+    (model := Usual()).head.register_forward_hook(lambda layer, inputs, output: 2 * output)
+    return model
+
+
+def test_a_copy_keeps_the_weights_that_fit_and_is_warned_of_the_others():
+    model = copy.deepcopy(built(Usual))
+    with pytest.warns(UserWarning, match=r"hidden=4.* new weights for 'body.0.0.weight'.*no telling"):
+        fitted(model, {"hidden": [8, 4]}, 2, [starts := Starts()])
+    assert_same(dict(starts.weights[0]), dict(model.state_dict()))
+    assert torch.equal(starts.weights[1]["head.bias"], model.head.bias)
+
+
+def test_what_was_frozen_on_the_face_of_a_class_stays_frozen():
+    swarm = SwarmModule(Usual, 2, search={"hidden": [8, 4]})
+    swarm.model.body.requires_grad_(False)
+    trainer(max_steps=1).fit(swarm, loader(), val_loader())
+    assert not any(swarm.particle(index).body[0][0].weight.requires_grad for index in range(2))
+
+
+def test_without_gradients_a_name_of_the_optimizer_is_refused():
+    with pytest.raises(ValueError, match=r"'learning_rate'.*gradient=False"):
+        fitted(built(Usual), {"learning_rate": RATE}, gradient=False, rule=PSO())
+
+
 class Idle(Usual):
     def __init__(self, unused=0.5, label="a", batch_size=8, length=3.0):
         super().__init__()
@@ -264,6 +354,7 @@ class Forgetful(Net):
         (Net, {"learning_rate": RATE}, "'learning_rate'.*such as 'lr'"),
         (Usual, {"hidden": Uniform(4, 9)}, "hidden=5.25.*IntUniform"),
         (Usual, {"activation": ["ReLU", "Relu"]}, "activation='Relu'.*AttributeError"),
+        (hooked, {"hidden": [4, 12]}, "lose the hook.*'head'.*function"),
         (loaded, {"hidden": [4, 12]}, "lose the weights.*'body.0.0.weight'.*function"),
         (lambda: Forgetful(6, 0.1), {"dropout": Uniform(0, 1)}, "save_hyperparameters.*function"),
     ],

@@ -92,6 +92,25 @@ def test_a_shape_that_clearly_loses_gives_up_its_particles(islands, lines):
     assert min(map(len, monitor.lrs.values())) < 4 == max(map(len, monitor.lrs.values()))
 
 
+def test_each_species_has_a_contest_of_its_own():
+    swarm = SwarmModule({"a": Usual(), "b": Usual(depth=2)}, 6, search=SEARCH, every_n_steps=2, seed=0)
+    trainer(max_epochs=4).fit(swarm, loader(shuffle=True), val_loader())
+    assert 1 not in widths(swarm) and [len(swarm.particle(index).body) for index in range(12)] == [1] * 6 + [2] * 6
+
+
+def test_other_ranges_leave_an_earlier_best_its_values():
+    first = searched(fit := trainer(max_steps=5))
+    fit.save_checkpoint("swarm.ckpt")
+    ruinous = SEARCH | {"learning_rate": LogUniform(20, 30)}
+    swarm = SwarmModule.load_from_checkpoint("swarm.ckpt", model=Counting(), search=ruinous)
+    trainer(max_steps=1).fit(swarm, loader(), val_loader())
+    assert swarm.best_hyperparameters == first.best_hyperparameters == swarm.best_schedule[-1][1]
+    assert all(values["learning_rate"] <= 0.1 for _, values in swarm.best_schedule)
+    swarm = SwarmModule.load_from_checkpoint("swarm.ckpt", model=Counting(), search=SEARCH | {"hidden": [32, 64]})
+    with pytest.raises(ValueError, match="differs in 'hidden'"):
+        trainer().fit(swarm, loader(), val_loader())
+
+
 def test_without_a_rule_every_shape_stays():
     assert widths(searched(trainer(max_epochs=4), rule=None)) == [1, 1, 16, 16, 24, 24]
 

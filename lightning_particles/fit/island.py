@@ -284,7 +284,8 @@ class Island:
     def _trail(self, rows: Any) -> dict[str, Any]:
         if (trail := self.group.trail) is None:
             return {}
-        return {"steps": list(trail.steps), "names": list(self.space.search), "positions": self._trails[rows].mean(0)}
+        about = {"steps": list(trail.steps), "names": list(self.space.search), "ranges": self.space.signature}
+        return about | {"positions": self._trails[rows].mean(0)}
 
     def _common_settings(self, best: Candidate, leader: Candidate) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The single numbers, in attributes and buffers, that all particles have changed alike since the best."""
@@ -345,6 +346,8 @@ class Island:
 
     def _with_search(self, candidate: Candidate) -> Candidate:
         position = candidate.tensors.get(SEARCH)
+        if candidate.trail and candidate.trail["ranges"] != self.space.signature:
+            return candidate  # an earlier fit's best keeps the values with which it trained
         if not self.space.names or (position is None and self.space.search):
             return candidate
         changes = candidate.attributes | self.space.attributes(position)

@@ -28,6 +28,7 @@ from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import console, ranks_on_device
+from lightning_particles.search import readers
 from lightning_particles.search.history import Trail
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.group import Group
@@ -140,6 +141,13 @@ def scorer(
                 "weight or smoothing of the loss, the search will favour whichever value makes the number small; "
                 "use a fitness that does not read it."
             )
+    for name in (name for name, ends in samples.items() if not settings.gradient and not result.depends_on(*ends)):
+        methods = readers.methods_naming(module, space.paths[name], lambda method: method != "__init__")
+        if methods == ["configure_optimizers"]:
+            raise ValueError(
+                f"search has {name!r}, which only the optimizer reads, and gradient=False has none; remove it."
+            )
+        rank_zero_warn(f"The searched {name!r} made no difference to the fitness of the model as it starts.")
     result.chunk_size = settings.chunk_size
     if stepper.together:
         result.probe(low, high)

@@ -38,9 +38,8 @@ def regroup(
             stepper.adopt(None, stepper.shard.part(0, 0))
             continue
         followed = stepper.shard.first_index + stepper.leader
-        state["species"][name]["followed"] = (
-            sources.index(followed) - groups[name].first_index if followed in sources else 0
-        )
+        own_sources = sources[groups[name].first_index - supply.shards[species].first_index :]
+        state["species"][name]["followed"] = own_sources.index(followed) if followed in own_sources else 0
         stepper.adopt(plan.new_group(faces[name], roles[name], groups[name], stepper.space, supply.seed), groups[name])
         if overrides(faces[name].module, "on_train_start"):
             with stepper.as_particles():

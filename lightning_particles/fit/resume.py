@@ -47,6 +47,7 @@ def export(islands: Sequence[Island], accumulating: bool) -> Saved:
             "shared": dict(stepper.group.storage.shared),
             "shared_optimizer": shared and shared.state_dict(),
             "schedule": stepper.shown.schedule_state(),
+            "ranges": stepper.space.signature,
             "trail": trail and (list(trail.steps), trail.offset, stepper.group.trainer.global_step),
         } | kept.get(species, {"islands": kept})
     return {"particles": particles, "species": on_cpu(groups)}
@@ -144,7 +145,7 @@ def restore_group(stepper: Stepper, state: Saved, resumed: bool, restart: bool =
         )
     stepper.leader, stepper.maintained = saved["followed"], set(saved["maintained"])
     stepper.hooks_apart = set(saved["hooks_apart"])
-    if group.trail and saved.get("trail"):
+    if group.trail and saved.get("trail") and saved["ranges"] == stepper.space.signature:
         steps, offset, last = saved["trail"]
         offset += 0 if resumed else last - group.trainer.global_step
         group.trail = Trail(len(group), len(stepper.space.search), tuple(steps), offset)

@@ -28,7 +28,7 @@ def check_name(
             stepper.settle()
     if any(effect.shapes or effect.settings for effect in effects):
         return
-    if any(_reads(name, values, *each, batch_idx, unless_sure=True) for each in groups):
+    if any(_reads(name, values, *each, batch_idx, at_all=True) for each in groups):
         return
     callbacks: Any = module.trainer.callbacks
     named |= any(readers.methods_naming(each, paths, readers.runs_in_training) for each in callbacks)
@@ -41,11 +41,12 @@ def check_name(
 
 
 def _reads(
-    name: str, values: Distribution, stepper: Stepper, batches: Batches, batch_idx: int, unless_sure: bool = False
+    name: str, values: Distribution, stepper: Stepper, batches: Batches, batch_idx: int, at_all: bool = False
 ) -> bool:
+    """With `at_all`, the update counts too, and so does a doubt."""
     group, paths, reads = stepper.group, stepper.space.effects[name].paths, False
     if paths and stepper.shard.owner(0) == stepper.world.rank:
-        reads = unless_sure
+        reads = at_all
         with alone(group.trainer), suppress(Exception):  # if that is the model's own bug, the step will meet it again
-            reads = step_reads(group, batches.of(0), batch_idx, paths, values.samples()[:2])
+            reads = step_reads(group, batches.of(0), batch_idx, paths, values.samples()[:2], update=at_all)
     return bool(stepper.world.maximum(reads))

@@ -181,7 +181,8 @@ def built_by(
 
 def attribute_values(module: Any) -> dict[str, Any]:
     """Every attribute, and all within it, by path."""
-    found = (items.walk(path, value) for path, value in attributes.without_modes(attributes.values(module)).items())
+    values = attributes.without_modes(attributes.values(module))
+    found = (items.walk(path, value, attributes.is_record) for path, value in values.items())
     return {path: value for each in found for path, value, _ in each}
 
 

@@ -1,7 +1,7 @@
 """Gives a model that was built again what the user did to the one that they passed."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,6 +10,8 @@ import torch
 from lightning_particles.population.keys import derive
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import attributes
+from lightning_particles.runtime import pytorch
+from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import provenance
 from lightning_particles.search.blueprint import OTHER_FORM, Blueprint, Recipe
 
@@ -17,27 +19,34 @@ T = TypeVar("T")
 
 
 class Carrier:
-    """Compares the model with one that its own hyperparameters give.
+    """Compares the model with one that the arguments that it was `given` build.
 
     Args:
-        writes: How often each of the model's tensors has been written.
+        extra_writes: Says how much more often the model's tensors have been written than a new module's.
     """
 
-    def __init__(self, blueprint: Blueprint, writes: Mapping[str, int]) -> None:
-        self._blueprint, self._model, self._writes = blueprint, blueprint.module, writes
+    def __init__(
+        self, blueprint: Blueprint, given: Mapping[str, Any], extra_writes: Callable[[Any], dict[str, int]]
+    ) -> None:
+        self._blueprint, self._model, self._given, self._extra_writes = blueprint, blueprint.module, given, extra_writes
+        self._warned = False
 
     @cached_property
     def _again(self) -> Any:
-        return self._blueprint.construct({})
+        return self._blueprint.construct(self._given)
 
     @cached_property
-    def _edited(self) -> list[str]:
-        other = self._blueprint.construct({}, derive(self._blueprint.key, "other"))
-        return provenance.edited(self._model, self._writes, self._again, provenance.drawn(self._again, other))
+    def _own_weights(self) -> tuple[list[str], set[str]]:
+        """The tensors that are the user's work, and those that may be."""
+        again, extra = self._again, self._extra_writes(self._again)
+        if not self._blueprint.is_instance:
+            return [name for name, count in extra.items() if count > 0], set()
+        random = provenance.drawn(again, self._blueprint.construct({}, derive(self._blueprint.key, "other")))
+        return provenance.edited(self._model, extra, again, random), provenance.doubtful(extra, again, random)
 
     def carry(self, module: Any, recipe: Recipe, weights: bool) -> None:
         """Frozen layers, edited attributes and, with `weights`, the tensors that the user loaded or set."""
-        if not recipe.arguments or not self._blueprint.is_instance:
+        if not recipe.arguments:
             return
         ours, again = (dict(each.named_parameters()) for each in (self._model, self._again))
         flags = {name: each.requires_grad for name, each in ours.items()}
@@ -51,16 +60,43 @@ class Carrier:
         searched = attributes.without_modes(attributes.changes(module, start)).keys() | recipe.attributes.keys()
         edits = {path: value for path, value in attributes.changes(self._model, start).items() if path not in searched}
         attributes.assign(module, edits, module.device)
+        if weights:
+            self._check_hooks()
+            self._carry_weights(module, ", ".join(f"{path}={value!r}" for path, value in recipe.arguments.items()))
+
+    @torch.no_grad()
+    def _carry_weights(self, module: Any, values: str) -> None:
         sources, targets = (dict(named_tensors(each)) for each in (self._model, module))
-        for name in self._edited if weights else ():
-            if name not in targets or targets[name].shape != sources[name].shape:
-                values = ", ".join(f"{path}={value!r}" for path, value in recipe.arguments.items())
+        (edited, doubtful), affected = self._own_weights, provenance.drawn(self._again, module)
+        building = f"search builds {type(module).__name__} again with {values}, which"
+        for name, source in sources.items():
+            if name in targets and targets[name].shape == source.shape:
+                if name in edited or name in doubtful or name not in affected:
+                    targets[name].copy_(source)
+            elif name in edited:
                 raise ValueError(
-                    f"search builds {type(module).__name__} again with {values}, which would lose the weights that you "
-                    f"loaded or set in {name!r}; {OTHER_FORM}, with the weights that fit loaded."
+                    f"{building} would lose the weights that you loaded or set in {name!r}; {OTHER_FORM}, with the "
+                    "weights that fit loaded."
                 )
-            with torch.no_grad():
-                targets[name].copy_(sources[name])
+            elif name in doubtful and not self._warned:
+                self._warned = True
+                rank_zero_warn(
+                    f"{building} draws new weights for {name!r}. The model is a copy, so there is no telling whether "
+                    f"you trained those; if you did, {OTHER_FORM}."
+                )
+
+    def _check_hooks(self) -> None:
+        again = dict(self._again.named_modules())
+        for name, layer in self._model.named_modules():
+            if name in again and _count_hooks(layer) > _count_hooks(again[name]):
+                raise ValueError(
+                    f"search builds {type(self._model).__name__} again, which would lose the hook that you registered "
+                    f"on {name or 'the model'!r}; {OTHER_FORM}, with the hook registered."
+                )
+
+
+def _count_hooks(layer: Any) -> int:
+    return sum(map(len, (*pytorch.forward_hooks(layer), *pytorch.backward_hooks(layer))))
 
 
 def counterpart(name: str, table: Mapping[str, T]) -> T | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_particles.replica import attributes
-from lightning_particles.replica.items import dotted, walk
+from lightning_particles.replica.items import dotted, split, walk
 from lightning_particles.replica.optimizers import Optimization, settings_of
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import readers
@@ -34,30 +34,38 @@ def effect_of_setting(name: str, module: Any, others: Mapping[str, Effect], opti
     else:
         base = _flat_settings(first)[path]
     values = {path: value for path, value in attribute_values(module).items() if is_number(value)}
-    named = [path for path in blueprint.attribute_paths(name) if path in values]
-    paths = _sources(blueprint, optimize, [path for path in values if values[path] == base], path, base)
-    paths = paths or [path for path in named if values[path] == base]
-    if named and not paths and name not in ("lr", "weight_decay"):
+    layers = {prefix for prefix, _ in module.named_modules() if prefix}
+    named = [each for each in blueprint.attribute_paths(name) if each in values]
+    equal = [each for each in values if values[each] == base and split(each)[0].rpartition(".")[0] not in layers]
+    followers = {each: _followers(blueprint, optimize, each, values[each], path) for each in (*equal, *named)}
+    keys = {readers.key_of(each) for each in equal if followers[each]}
+    paths = [each for each in equal if readers.key_of(each) in keys] or [each for each in named if each in equal]
+    own = frozenset().union(*(followers[each] for each in paths))
+    if own and not base:  # only this tells the groups that opt out from those that are at the model's default
+        setting = Setting(path, own)
+    reached = {id(group) for group in setting.reached(optimization.optimizers)}
+    alike = not own or reached == {id(optimization.optimizers[i].param_groups[j]) for i, j in own}
+    if named and not (alike and set(named) <= set(paths)):
         rank_zero_warn(
-            f"search[{name!r}] sets the optimizer's {name}, not that of {type(module).__name__}. For the model's "
-            f"own, search 'hparams.{name}'."
+            f"search[{name!r}] sets the optimizer's {name} in all its groups, which is not what "
+            f"{type(module).__name__} does with its own {name}. To search that, use the name 'hparams.{name}'."
         )
     return Effect(tuple(paths), (setting,), base=base, built=True)
 
 
-def _sources(blueprint: Blueprint, optimize: Optimize, candidates: list[str], setting: str, base: float) -> list[str]:
-    """Those of the attributes with the setting's value from which the optimizer takes it, and their twins."""
-    keys = set()
-    for path in filter(readers.is_on_root, candidates):
-        copy = blueprint.light_copy()
-        attributes.assign(copy, {path: (other := base / 2 or 0.5)}, copy.device)
+def _followers(blueprint: Blueprint, optimize: Optimize, path: str, value: float, setting: str) -> set[tuple[int, int]]:
+    """The parameter groups whose setting changes with this attribute."""
+    seen = []
+    for each in (value, value / 2 or 0.5):
+        attributes.assign(copy := blueprint.light_copy(), {path: each}, copy.device)
         try:
-            groups = optimize(copy).groups
+            optimizers = optimize(copy).optimizers
         except Exception:  # it is something else, such as a count
-            continue
-        if other in (_written_rate(each) if setting == "lr" else _flat_settings(each).get(setting) for each in groups):
-            keys.add(readers.key_of(path))
-    return [path for path in candidates if readers.key_of(path) in keys and readers.is_on_root(path)]
+            return set()
+        groups = {(i, j): group for i, own in enumerate(optimizers) for j, group in enumerate(own.param_groups)}
+        read = _written_rate if setting == "lr" else lambda group: _flat_settings(group).get(setting)
+        seen.append({place: read(group) for place, group in groups.items()})
+    return {place for place, before in seen[0].items() if seen[1].get(place, before) != before}
 
 
 def _flat_settings(group: Mapping[str, Any]) -> dict[str, Any]:

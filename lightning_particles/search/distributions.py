@@ -24,6 +24,9 @@ class Distribution(ABC):
         """How many values it has."""
         return math.inf
 
+    def holds(self, value: Any) -> bool:
+        return is_number(value) and self.at(0) <= value <= self.at(1)
+
     def samples(self) -> list[Any]:
         """A few distinct values, of which the first two are well apart."""
         return distinct([self.at(position) for position in (0.25, 0.75, 0.0, 1.0)])
@@ -124,6 +127,9 @@ class Choice(Distribution):
     @property
     def size(self) -> float:
         return len(distinct(self.values))
+
+    def holds(self, value: Any) -> bool:
+        return value in self.values
 
     def samples(self) -> list[Any]:
         return distinct([*super().samples(), *self.values[:4]])

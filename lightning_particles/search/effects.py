@@ -46,6 +46,7 @@ def effect_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key
         numbers = one.get(key), other.get(key), *values
         return all(map(is_number, numbers)) and math.isclose(one[key] * values[1], other[key] * values[0], rel_tol=1e-6)
 
+    described = {key for key in changed if isinstance(one.get(key), Described)}
     optimizing = {key for key in changed if key[0] in (GROUP, OPTIMIZER, SCHEDULER)}
     paths = {key for key in changed if key[0] == ATTRIBUTE and holds(key)}
     # Before a scheduler, a group's rate is its `initial_lr`.
@@ -57,7 +58,7 @@ def effect_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key
         for key in optimizing:
             settings.setdefault(key[3], set()).add(key[1:3])
     # What makes the optimizer, such as a partial, has done its work.
-    makers = {key for key in changed if isinstance(one.get(key), Described)} if settings else set()
+    makers = described if settings else set()
     return Effect(
         tuple(sorted(key[1] for key in paths)),
         tuple(Setting(key, frozenset(groups)) for key, groups in sorted(settings.items())),

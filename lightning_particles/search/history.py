@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_particles.population.keys import derive
 from lightning_particles.search.distributions import Distribution
 
 # Beyond this many entries every second one goes, so that a swarm step does not get slower as a fit goes on.
@@ -33,11 +34,17 @@ class Trail:
         self.positions = torch.cat([self.positions[:, earlier], positions.to("cpu", torch.float32)[:, None]], 1)
 
 
+def signature(search: Mapping[str, Distribution]) -> str:
+    return f"{derive(repr(dict(search))):x}"
+
+
 def schedule(
     trail: Mapping[str, Any], values: Mapping[str, Any], search: Mapping[str, Distribution]
 ) -> list[tuple[int, dict[str, Any]]]:
     """A candidate's trail as values. `values` are its last ones, which include those that never change."""
     pairs: list[tuple[int, dict[str, Any]]] = []
+    if trail and trail["ranges"] != signature({name: search[name] for name in trail["names"] if name in search}):
+        trail = {}
     for step, positions in zip(trail["steps"][:-1], trail["positions"].tolist(), strict=False) if trail else ():
         own = {name: search[name].at(position) for name, position in zip(trail["names"], positions, strict=True)}
         pairs.append((step, dict(values) | own))

@@ -12,6 +12,8 @@ from lightning_particles.runtime import pytorch
 
 # Two samples of one distribution are further apart than this about once in 10^7 (Kolmogorov and Smirnov).
 _APART, _SAMPLE = 3.0, 1 << 16
+# So many entries within a bound are no accident.
+_ENOUGH = 256
 
 
 def writes(module: nn.Module) -> dict[str, int]:
@@ -25,18 +27,42 @@ def drawn(one: nn.Module, other: nn.Module) -> set[str]:
     return {name for name, tensor in named_tensors(one) if name in theirs and not same(tensor.data, theirs[name].data)}
 
 
-def edited(module: nn.Module, counts: Mapping[str, int], new: nn.Module, random: set[str]) -> list[str]:
-    """The tensors of a module, written `counts` times, that cannot have come about as those of a `new` one did."""
-    fresh, fresh_counts = dict(named_tensors(new)), writes(new)
+def edited(module: nn.Module, extra: Mapping[str, int], new: nn.Module, random: set[str]) -> list[str]:
+    """The tensors of a module that cannot have come about as those of a `new` one did, of which some are `random`.
+
+    `extra` says how much more often each was written.
+    """
+    fresh = dict(named_tensors(new))
 
     def is_new(name: str, tensor: Tensor) -> bool:
         if name not in fresh or fresh[name].shape != tensor.shape:
             return False
         if name not in random:
             return same(tensor.data, fresh[name].data.to(tensor))
-        return counts.get(name, 0) <= fresh_counts[name] and _alike(tensor, fresh[name])
+        crossed = _fills_bound(fresh[name]) and not _is_within_bound(tensor)
+        return extra.get(name, 0) <= 0 and not crossed and _alike(tensor, fresh[name])
 
     return [name for name, tensor in named_tensors(module) if not is_new(name, tensor)]
+
+
+def doubtful(extra: Mapping[str, int], new: nn.Module, random: set[str]) -> set[str]:
+    """The tensors that are copies, and so count no writes, in a model where `edited` might miss a little training."""
+    trainable = {name: each for name, each in new.named_parameters() if each.requires_grad}
+    bounded = any(_fills_bound(each) for each in trainable.values())
+    shows_training = bounded or any(name not in random for name in trainable)
+    return set() if shows_training else {name for name in random if extra.get(name, 0) < 0}
+
+
+def _is_within_bound(weight: Tensor) -> bool:
+    """That of PyTorch's usual start, which the first steps take some entries across."""
+    return weight.dim() > 1 and float(weight.detach().abs().max()) <= 1.001 * weight[0].numel() ** -0.5
+
+
+def _fills_bound(weight: Tensor) -> bool:
+    """Evenly, and not because its tails happen to be short."""
+    if weight.numel() < _ENOUGH or not _is_within_bound(weight):
+        return False
+    return float(weight.detach().abs().float().mean()) > 0.42 * weight[0].numel() ** -0.5
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:

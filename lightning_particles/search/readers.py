@@ -23,6 +23,14 @@ def methods_naming(owner: object, paths: Iterable[str], which: Callable[[str], b
     return [name for name, each in own_methods(type(owner)) if which(name) and keys & set(_words(each.__code__))]
 
 
+def named_by_a_schedule(owner: object, paths: Iterable[str]) -> bool:
+    """Whether a function that `configure_optimizers` defines names one."""
+    codes = [each.__code__ for name, each in own_methods(type(owner)) if name == "configure_optimizers"]
+    inner = [each for code in codes for each in code.co_consts if isinstance(each, CodeType)]
+    functions = [each for each in inner if not each.co_name.endswith(("comp>", "<genexpr>"))]
+    return any(set(map(key_of, paths)) & set(_words(each)) for each in functions)
+
+
 def runs_in_training(method: str) -> bool:
     return not method.endswith(("__init__", "setup", "configure_model", "configure_optimizers", "prepare_data"))
 
@@ -32,7 +40,8 @@ def uses_in_constructor(owner: object, key: str) -> bool:
     codes = [each.__code__ for name, each in own_methods(type(owner)) if name == "__init__"]
     uses = [each.opname for code in codes for each in dis.get_instructions(code) if key in _as_tuple(each.argval)]
     loads = sum(name.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_ATTR")) for name in uses)
-    return loads > uses.count("STORE_ATTR") + len(codes) - 1
+    passed_up = sum(key in code.co_varnames for code in codes[1:])
+    return loads > uses.count("STORE_ATTR") + passed_up
 
 
 def _as_tuple(value: object) -> tuple[object, ...]:

@@ -1,6 +1,7 @@
 """A search as it applies to one group of particles."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from lightning_particles.replica.items import split
 from lightning_particles.search.distributions import Distribution
 from lightning_particles.search.effects import Effect
+from lightning_particles.search.history import signature
 from lightning_particles.search.shapes import hypercube
 from lightning_particles.search.tuning import Setting, Tuning
 
@@ -45,6 +47,11 @@ class SearchSpace:
     def settings(self) -> dict[str, str]:
         """The first name that sets each setting of the optimizer."""
         return {each.key: name for name in reversed(self._bases) for each in self.effects[name].settings}
+
+    @cached_property
+    def signature(self) -> str:
+        """Positions mean the same only where this is the same."""
+        return signature(self.search)
 
     def at_base(self) -> dict[str, Any]:
         """The attributes with which the optimizers must be built."""

@@ -1,19 +1,22 @@
 """Works out, before a fit, which searched names evolve and which shape the model, and the shapes to try."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import direct, readers, refusals, shapes
 from lightning_particles.search.blueprint import Blueprint
 from lightning_particles.search.distributions import Choice, Distribution, IntUniform, all_numbers, is_number
 from lightning_particles.search.effects import Effect, effect_of
-from lightning_particles.search.traits import LAYER, TENSOR, Key, differing, traits
+from lightning_particles.search.traits import LAYER, SCHEDULER, TENSOR, Key, differing, traits
 
 Traits = dict[Key, Any]
 # The lowest position of a name for whose value 0 the model leaves out a layer.
 _ABOVE_ZERO = 1e-6
+_NAMES_A_FLOOR = re.compile("eta_min|min_lr")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,9 @@ class Study:
         shaping = {name for name, each in search.items() if name not in self._direct and not _can_evolve(each)}
         if given and (other := (shaping - given[0].fixed.keys()) | (given[0].fixed.keys() - search.keys())):
             raise _other_shapes(min(other))
+        for name, value in (item for each in given for item in each.fixed.items()):
+            if not search[name].holds(value):
+                raise _other_shapes(name)
         shaping = set(given[0].fixed) if given else shaping
         while True:
             if shaping or not blueprint.is_instance:
@@ -162,8 +168,14 @@ class Study:
             effect = effect or found
         if effect is None:
             return Effect(shapes=True)
-        # A hook that reads the value once would keep it, however it evolved.
-        once = readers.methods_naming(self._model, filter(readers.is_on_root, effect.paths), _runs_once)
+        # A hook that reads the value once would keep it, and one scheduler serves a whole stack.
+        own = list(filter(readers.is_on_root, effect.paths))
+        once = readers.methods_naming(self._model, own, _runs_once) or readers.named_by_a_schedule(self._model, own)
+        if effect.is_rate and (floor := _floor(reference, effect)):
+            rank_zero_warn(
+                f"The scheduler's lowest rate, {floor:.3g}, scales with the searched {name!r}, so a model built "
+                "with the winner's value has another one. Write it as a share of the rate, or leave it at 0."
+            )
         return replace(
             effect, shapes=bool(once) and not effect.settings, built=bool(self._blueprint.argument_paths(name))
         )
@@ -208,6 +220,12 @@ def _other_shapes(name: str) -> ValueError:
         f"search differs in {name!r}, which shapes the model, from the search that built this swarm's particles; "
         "pass that search, or start a new SwarmModule."
     )
+
+
+def _floor(traits: Traits, effect: Effect) -> float:
+    """The highest bound that a scheduler puts under the rate, whatever that is."""
+    bounds = [key for key in traits.keys() - effect.touched if key[0] == SCHEDULER and _NAMES_A_FLOOR.search(key[-1])]
+    return max((traits[key] for key in bounds if is_number(traits[key])), default=0.0)
 
 
 def _structure(module: Any) -> dict[str, Any]:

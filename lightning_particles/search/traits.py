@@ -46,7 +46,7 @@ def traits(module: Any, optimization: Optimization) -> dict[Key, Any]:
     # Other code finds a metric's settings through the metric alone.
     ours = {id(layer) for _, layer in attributes.layers(module)}
     values |= {name: _settings(layer) for name, layer in module.named_modules() if id(layer) not in ours}
-    found |= {(ATTRIBUTE, path): value for path, value in _leaves(values)}
+    found |= {(ATTRIBUTE, path): value for path, value in _leaves(values, opens=attributes.is_record)}
     for position, optimizer in enumerate(optimization.optimizers):
         found[OPTIMIZER, position] = (
             type(optimizer).__qualname__,
@@ -91,7 +91,8 @@ def _scheduler_state(scheduler: Any) -> dict[str, Any]:
             return _scheduler_state(value)
         if callable(value) and not isinstance(value, nn.Module | type):
             try:
-                return [float(value(step)) for step in _STEPS]
+                # What it holds may matter only in a later epoch.
+                return [_comparable(value), *(float(value(step)) for step in _STEPS)]
             except Exception:  # not a function of the step
                 return value
         return value

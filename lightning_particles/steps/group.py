@@ -145,7 +145,7 @@ class Group:
             state.write(module, self.optimizations[row] if with_optimizers else None)
         if SEARCH in own:
             self.storage.stacked[SEARCH][row] = own[SEARCH]
-        if self.trail and "trail" in saved:
+        if self.trail and self.trail.steps and "trail" in saved:
             self.trail.positions[row] = saved["trail"]
         self.sick[row] = torch.nan if saved["sick"] else 0.0
 

@@ -76,9 +76,11 @@ def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> i
     return max(0, meter.peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
 
 
-def step_reads(group: Group, batch: Any, batch_idx: int, paths: Sequence[str], values: Sequence[Any]) -> bool:
-    """Whether giving these attributes one value or the other changes a training step."""
-    seen, update = [], not group.modules[0].automatic_optimization
+def step_reads(
+    group: Group, batch: Any, batch_idx: int, paths: Sequence[str], values: Sequence[Any], update: bool
+) -> bool:
+    """Whether giving these attributes one value or the other changes a training step, with or without its update."""
+    seen = []
     for value in values:
         pair = _pair(group, Tuning(attributes={path: [value] * 2 for path in paths}))
         observed = _observe(Loop(pair), Batches(batch), batch_idx, update)

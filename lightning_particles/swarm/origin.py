@@ -50,21 +50,22 @@ class Origin:
             self._given = {path: value for name, value in values.items() for path in builder_paths(builder, name)}
             model = built_by(builder, values, partial(refusals.build_failed, values, builder.name))
         self.face = Face(species, model)
-        counts = provenance.writes(self.face.module)
-        own = {} if self._builder else provenance.writes(model)
-        self._writes = {name: own.get(name, 0) - count for name, count in counts.items()}
+        self._writes_at_first = provenance.writes(self.face.module)
+        self._writes_before = None if self._builder else provenance.writes(model)
 
     def blueprint(self, finish: Finish, key: int) -> Blueprint:
         return Blueprint(self.face.module, self._builder, finish, key)
 
-    def writes(self) -> dict[str, int]:
-        """Those to the user's own model, and to the face since it was copied."""
-        now = provenance.writes(self.face.module)
-        return {name: count + now[name] for name, count in self._writes.items() if name in now}
+    def _extra_writes(self, new: Any) -> dict[str, int]:
+        """Those to the user's own model beyond a new one's, and those to the face since it was copied."""
+        now, usual = provenance.writes(self.face.module), provenance.writes(new)
+        before = usual if self._writes_before is None else self._writes_before
+        names = now.keys() & usual.keys() & before.keys() & self._writes_at_first.keys()
+        return {name: before[name] - usual[name] + max(0, now[name] - self._writes_at_first[name]) for name in names}
 
     def faces(self, recipes: Mapping[str, Recipe], blueprint: Blueprint, with_weights: bool) -> list[Face]:
         """One for each name. Without `with_weights`, a checkpoint is about to bring them."""
-        carrier, faces, table = Carrier(blueprint, self.writes()), [], self.face.table
+        carrier, faces, table = Carrier(blueprint, self._given, self._extra_writes), [], self.face.table
         configs = {name: config.to_dict() for name, config in zip(table.names, table.configs, strict=True)}
         for name, recipe in recipes.items():
             carrier.carry(module := blueprint.build(recipe), recipe, with_weights)
@@ -95,6 +96,8 @@ class Origin:
             with suppress(Exception):  # it cannot be built again
                 one = source(0)
                 random = provenance.drawn(one, source(1)) & trainable
-                if random and not trainable.intersection(provenance.edited(face.module, self.writes(), one, random)):
+                extra = self._extra_writes(one)
+                own = {*provenance.edited(face.module, extra, one, random), *provenance.doubtful(extra, one, random)}
+                if random and not own & trainable:
                     return partial(draw, source, random)
         return None

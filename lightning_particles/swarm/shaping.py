@@ -30,7 +30,11 @@ def set_up(trainer: Trainer | None, stage: str, module: Any) -> None:
     if trainer is not None and (overrides(module, "setup") or overrides(module, "configure_model")):
         Seat(trainer, module, False, rehearsal=True)
         with alone(trainer), heard(False):
-            module.setup(stage)
+            try:
+                module.setup(stage)
+            except AttributeError:  # it reads what this hook left on the module
+                module.prepare_data()
+                module.setup(stage)
             module.configure_model()
         unseat(module)
 
@@ -66,7 +70,7 @@ def new_weights(results: Results, supply: Supply) -> dict[str, Callable[[int], d
             if draw := results.origins[species].new_weights(face, recipe, _blueprint(results, species, supply)):
                 found[name] = draw
             elif supply.world.rank == 0:
-                console.info(f"The islands of {name!r} all start around your weights, which are not newly drawn ones.")
+                console.info(f"The islands of {name!r} all start around your weights, which may be trained ones.")
     return found
 
 
