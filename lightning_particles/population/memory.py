@@ -1,5 +1,6 @@
 """What fits in memory: the population, and how many of its particles can run at once."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from lightning_particles.runtime.pytorch import TorchDispatchMode
 from lightning_particles.runtime.trees import tensors_in
 
 # Beyond this, a step's tensors leave the cache and are faulted in anew each time, which is slower than a loop.
-_MOST_AT_ONCE_ON_CPU = 48 << 20
+_MOST_AT_ONCE_ON_CPU = 24 << 20
 
 
 def format_bytes(size: float) -> str:
@@ -52,6 +53,15 @@ def rows_that_fit(row_bytes: int, device: torch.device, ranks_on_device: int) ->
     """How many particles may run at once, if each needs that much for the while."""
     budget = (available_bytes(device) or 2**62) // (2 * ranks_on_device)
     return max(1, min(budget, _MOST_AT_ONCE_ON_CPU if device.type == "cpu" else budget) // max(1, row_bytes))
+
+
+@cache
+def keep_freed_pages() -> None:
+    """Spare stacked tensors from going back to the system after each step, to be faulted in again in the next.
+
+    glibc keeps freed blocks up to the largest size, of at most 32 MB, that it has seen freed. This one is never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 class PeakMeter(TorchDispatchMode):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_particles.data.batches import Batches, Unstackable, stack_batches
 from lightning_particles.population.keys import derive, seed_all
+from lightning_particles.population.memory import keep_freed_pages
 from lightning_particles.replica.seat import Entry
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch
@@ -42,6 +43,8 @@ class Vectorized(Path):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
+        if group.device.type == "cpu":
+            keep_freed_pages()
         self._module, self._seat = group.modules[0], group.seats[0]
         storage = group.storage
         self._parameters = [dict(module.named_parameters()) for module in group.modules]

@@ -1,12 +1,14 @@
 """Lookups, views and properties of tensors."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_particles.runtime.pytorch import batch_dim, is_batched, physical
+from lightning_particles.runtime.pytorch import batch_dim, is_batched, outside_vmap, physical
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.lowerings import lowers
 
@@ -25,7 +27,31 @@ def _view(level: Level, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
     # The layouts above are not the ones for which the model's `view` calls were written.
     if kwargs or not is_batched(tensor) or isinstance(shape[0], torch.dtype):
         return NotImplemented
-    return tensor.reshape(*shape)
+    return _reshape(Tensor.reshape, level, tensor, *shape)
+
+
+def _reshape(reshape: Callable[..., Tensor], level: Level, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Images get their gradient back in their own layout. A CPU kernel that meets two layouts is many times slower."""
+    images = physical(input)
+    if is_batched(input) and input.dim() == 4 and images.is_cpu and images.grad_fn and input.stride(1) == 1:
+        with outside_vmap():
+            images.register_hook(partial(_laid_out, torch.empty_like(images, device="meta").stride()))
+    return reshape(input, *args, **kwargs)
+
+
+def _laid_out(strides: tuple[int, ...], gradient: Tensor) -> Tensor:
+    if gradient.stride() == strides:
+        return gradient
+    return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
+
+
+def _images_sample(arguments: tuple[Any, ...], op: Any, random: Any) -> Tensor:
+    return op(F.conv2d(random(2, 2, 4, 4), random(3, 2, 3, 3)).relu(), *arguments)
+
+
+for _name, _arguments in {"flatten": (1,), "reshape": ((2, -1),)}.items():
+    for _operator in (getattr(torch, _name), getattr(Tensor, _name)):
+        lowers(_operator, sample=partial(_images_sample, _arguments))(partial(_reshape, _operator))
 
 
 @lowers(Tensor.requires_grad.__get__, sample=lambda op, random: random(2) * op(random(2)))  # type: ignore[attr-defined]
