@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import rnn
 
 from lightning_particles.vmap.call import Host
 from lightning_particles.vmap.reasons import Refused
@@ -57,6 +58,44 @@ def test_attention(masks, crosses):
         return F.multi_head_attention_forward(x, key, value, *layer, **{"need_weights": False} | MASKS[masks](mask))[0]
 
     assert_like_a_loop(attend, (4, 2, 6), (4, 2, 6), (18, 6), (18,), (6, 6), (6, 4, 4))
+
+
+DROPPING = nn.GRU(2, 2, 2, dropout=0.5)
+
+
+def packed(x, order, longest=0):
+    lengths = order.argmax(1) + 1
+    return rnn.pack_padded_sequence(x, torch.cat([lengths[:1].clamp(min=longest), lengths[1:]]), enforce_sorted=False)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("total", [None, 4, 7])
+def test_packed_sequences_of_other_lengths_for_each_row(kind, total):
+    layer = kind(2, 3, 2, bidirectional=True).double()
+
+    def run(x, order):
+        outputs, last = layer(packed(x, order, longest=0 if total else 4))
+        padded, lengths = rnn.pad_packed_sequence(outputs, True, -1.0, total)
+        return torch.cat([padded.flatten(), lengths, (last[1] if kind is nn.LSTM else last).flatten()])
+
+    assert_like_a_loop(run, (5, 6, 2), (6, 4))
+
+
+@pytest.mark.parametrize(
+    ("why", "use"),
+    [
+        ("inside of a PackedSequence", lambda sequence: sequence.data.mean()),
+        ("inside of a PackedSequence", lambda sequence: torch.ones(len(sequence.batch_sizes))),
+        ("inside of a PackedSequence", lambda sequence: sequence.double().data),
+        ("inside of a PackedSequence", lambda sequence: sequence.data),
+        ("longest differs", lambda sequence: rnn.pad_packed_sequence(sequence)[0]),
+        ("drops units", lambda sequence: DROPPING(sequence)[1]),
+    ],
+)
+def test_a_use_of_a_packed_sequence_that_padding_would_change_is_refused(why, use):
+    rows = [torch.ones(3, 5, 1, 2), torch.eye(3).unsqueeze(1)]
+    with pytest.raises(Refused, match=why):
+        Host(nn.Module(), 3, list, torch.device("cpu")).call(lambda own: use(packed(*own)), rows, {}, int)
 
 
 def test_frozen_statistics_on_a_device_are_compared_again_only_after_a_change(monkeypatch):

@@ -47,6 +47,7 @@ def compare(make, **options):
     [
         *("MetricAsLoss", "BatchNormConv", "Tied", "RebindsBuffer", "MaskedTransformer"),
         *("EditsGradients", "Variational", "Scatters", "CachesMask", "PhysicsInformed", "Recurrent", "Normalised"),
+        *("OlderWeightNorm", "Packs"),
     ],
 )
 def test_modules_as_people_write_them_are_replayed(name, replays):

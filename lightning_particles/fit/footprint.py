@@ -12,8 +12,8 @@ from lightning_particles.rules import PSO
 # The Python objects of one layer of one particle, measured roughly.
 _LAYER_BYTES = 3000
 # Copies of one particle's weights that a rank holds at its peak whatever the population, from
-# `benchmarks/peak_memory.py`: the face, bests, means and proposals; and the trial step's particles.
-_COMMON_COPIES, _TRIAL_COPIES = 10, 14
+# `benchmarks/peak_memory.py`: the face, bests, means and proposals; and what steps and the trial step leave in the heap.
+_COMMON_COPIES, _TRAINING_COPIES = 8, 18
 
 
 def needed_bytes(face: Face, roles: Mapping[str, Role], settings: Settings, rows: int) -> int:
@@ -23,7 +23,7 @@ def needed_bytes(face: Face, roles: Mapping[str, Role], settings: Settings, rows
 
 def _common_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:
     own = sum(each.nbytes for name, each in face.module.named_parameters() if roles[name] is Role.OWN)
-    return own * (_COMMON_COPIES + _TRIAL_COPIES * (settings.gradient and settings.execution != "loop"))
+    return own * (_COMMON_COPIES + _TRAINING_COPIES * settings.gradient)
 
 
 def _particle_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_particles.population.storage import named_tensors
+from lightning_particles.replica.attributes import derived
 from lightning_particles.replica.slots import Slot
 from lightning_particles.runtime import pytorch
 from lightning_particles.steps.recording.guards import Guards
@@ -85,7 +86,7 @@ class CompiledScoring:
         """Return `evaluate()`, which calls the host on a copy of the source."""
         tape, metrics = InductorTape(inputs, Noise([self._key], self._device)), MetricCalls()
         given: set[Any] = {id(each) for name, each in named_tensors(source) if ("tensor", name) in inputs}
-        given |= {(id(table), name) for table, name in self._searched_slots(source)}
+        given |= {(id(table), name) for table, name in (*self._searched_slots(source), *derived(source).values())}
         guards = _CopyGuards(source, given, {"fitness": self._function})
         with metrics.watching(host.metrics, tape), following(guards, tape, None):
             scores = evaluate()

@@ -152,6 +152,8 @@ class Scorer:
             for name, stack in stacked.items()
         }
         with self._scratch(source, poisoned, first) as seat:
+            for holder, key in attributes.derived(seat.model).values():
+                holder[key] = holder[key].detach() * math.nan
             host = Host(seat.model, size, _metric_twins(source, size), self._device)
             host.tune(searched)
 

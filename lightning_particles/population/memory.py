@@ -59,7 +59,7 @@ def rows_that_fit(row_bytes: int, device: torch.device, ranks_on_device: int) ->
 def keep_freed_pages() -> None:
     """Spare stacked tensors from going back to the system after each step, to be faulted in again in the next.
 
-    glibc keeps freed blocks up to the largest size, of at most 32 MB, that it has seen freed. This one is never touched.
+    glibc keeps blocks up to the largest size, of at most 32 MB, that it has seen freed. This one is never touched.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 

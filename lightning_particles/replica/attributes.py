@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
 from torchmetrics import Metric, MetricCollection
 
 from lightning_particles.particles.internals import is_compile_wrapper
@@ -25,6 +26,7 @@ from lightning_particles.replica import items
 from lightning_particles.replica.packing import ABSENT, SERVICES, Packed, pack, unpack
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.lightning import LightningModule
+from lightning_particles.runtime.pytorch import forward_hooks
 from lightning_particles.runtime.trees import map_tensors, tensors_in
 
 _SKIPPED = (lightning.FRAMEWORK_ATTRIBUTES - {"training"}) | {"log", TABLE, ROOT_IDS}
@@ -284,7 +286,7 @@ class _Parts:
 
 def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None:
     """The path of an attribute on which these copies of one model disagree."""
-    first = values(modules[0])
+    first, ignored = values(modules[0]), {*ignored, *derived(modules[0])}
     for module in modules[1:]:
         other = values(module)
         if first.keys() == other.keys() and all(map(is_, first.values(), map(other.get, first))):
@@ -293,6 +295,16 @@ def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None
             if path not in ignored and not (path in first and path in other and same(first[path], other[path])):
                 return path
     return None
+
+
+def derived(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """The attributes that the older `weight_norm` computes anew before each forward pass, each with its holder."""
+    return {
+        f"{name}.{hook.name}".lstrip("."): (vars(layer), hook.name)
+        for name, layer in module.named_modules()
+        for hook in forward_hooks(layer)[0].values()
+        if isinstance(hook, WeightNorm)
+    }
 
 
 def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

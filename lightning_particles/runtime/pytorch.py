@@ -28,6 +28,7 @@ without_dispatch_modes = _disable_current_modes
 swap_tensors = torch._C._swap_tensor_impl
 batch_dim = _functorch.maybe_get_bdim
 weight_norm = torch._weight_norm
+pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 is_all_true = torch._is_all_true
 safe_softmax = torch._safe_softmax  # gives zeros where everything is masked
 # `torch.nn.functional` looks its kernels up here on every call.

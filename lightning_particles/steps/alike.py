@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from lightning_particles.particles.internals import gradient_hooks
 from lightning_particles.replica.attributes import same
@@ -42,7 +41,7 @@ def _forward_hooks(module: nn.Module) -> dict[str, list[Any]]:
     for name, layer in module.named_modules():
         if any(pytorch.backward_hooks(layer)):
             raise NotVectorizable(f"{name or type(layer).__name__!r} has a backward hook")
-        if any(isinstance(hook, WeightNorm | SpectralNorm) for hook in pytorch.forward_hooks(layer)[0].values()):
+        if any(isinstance(hook, SpectralNorm) for hook in pytorch.forward_hooks(layer)[0].values()):
             raise NotVectorizable(
                 f"{name!r} keeps its normalised weight in an attribute; use torch.nn.utils.parametrizations"
             )

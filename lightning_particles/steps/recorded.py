@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.keys import derive
+from lightning_particles.replica.attributes import derived
 from lightning_particles.replica.seat import Entry
 from lightning_particles.replica.slots import placed
 from lightning_particles.steps.group import Group
@@ -178,6 +179,7 @@ class Recorded(Vectorized):
         named |= {("batch", place): each for place, each in enumerate(take.batch)}
         given: set[Any] = {(id(table), name) for table, name in host.searched_slots()}
         given |= {(id(vars(optimizer)), "state"), *map(id, module.buffers())}
+        given |= {(id(table), key) for table, key in derived(module).values()}
         given |= {id(each) for name, each in self._parameters[0].items() if name in self.leaves}
         tape = self.tape(named, noise)
         guards = self._guards(given, {"optimizer": optimizer} if self._hooks else {}, tape)

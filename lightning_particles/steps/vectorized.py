@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_particles.data.batches import Batches, Unstackable, stack_batches
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.memory import keep_freed_pages
+from lightning_particles.replica.attributes import derived
 from lightning_particles.replica.seat import Entry
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch
@@ -56,7 +57,9 @@ class Vectorized(Path):
             for name, parameter in own.items()
             if name in sources
         }
-        self._buffers = {name: storage.stacked[name] for name, _ in self._module.named_buffers()}
+        self._buffers = {name: storage.stacked[name] for name, _ in self._module.named_buffers()} | _stacked_attributes(
+            group
+        )
         stepped = {name: leaf for name, leaf in self.leaves.items() if name not in storage.shared}
         optimizers = [each.optimizers[0] for each in group.optimizations]
         kind = RowOptimizers if needs_rows(optimizers[0], group.tuning) else StackedOptimizer
@@ -287,6 +290,17 @@ class _HiddenState(dict[Any, Any]):
 
     __getitem__ = __setitem__ = __contains__ = __iter__ = __len__ = _refuse
     get = keys = values = items = clear = pop = setdefault = update = _refuse  # type: ignore[assignment]
+
+
+def _stacked_attributes(group: Group) -> dict[str, Tensor]:
+    """What the step derives from weights and leaves in an attribute becomes a row of a stack, as a buffer is."""
+    stacks = {}
+    for path, (_, key) in derived(group.modules[0]).items():
+        holders = [vars(module.get_submodule(path.rpartition(".")[0])) for module in group.modules]
+        stacks[path] = torch.stack([holder[key].detach().to(group.device) for holder in holders])
+        for holder, row in zip(holders, stacks[path], strict=True):
+            holder[key] = row.data
+    return stacks
 
 
 def _part_gradients(leaves: Iterable[Tensor]) -> None:

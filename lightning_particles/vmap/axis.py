@@ -11,8 +11,8 @@ from torch import Tensor
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.trees import map_tensors
 from lightning_particles.vmap.draws import KeyedDraws
-from lightning_particles.vmap.edits import Edits
-from lightning_particles.vmap.reasons import NotVectorizable, reason_for
+from lightning_particles.vmap.edits import Edits, tensors_in
+from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_for
 
 __all__ = ["Level", "NotVectorizable", "particle_axis", "reason_for"]
 
@@ -25,6 +25,7 @@ class Level:
         made: The tensors that the step was given, none of which may outlive the level.
         after_backward: Whether the stacked parameters hold this step's gradients.
         agreed: What `agrees` has found for the module's buffers, here or in an earlier call, and at which version.
+        packed: The stand-ins for the parts of packed sequences, by id, each with the sequences' lengths.
     """
 
     number: int
@@ -34,6 +35,7 @@ class Level:
     made: list[weakref.ref[Tensor]] = field(default_factory=list)
     after_backward: bool = False
     agreed: dict[str, tuple[int, bool]] = field(default_factory=dict)
+    packed: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def wrap(self, stacked: Tensor, dim: int = 0) -> Tensor:
         tensor = pytorch.add_batch_dim(stacked, dim, self.number)
@@ -70,6 +72,10 @@ class Level:
         pytorch.swap_tensors(tensor, other)
         self.edits.separated(tensor, other)
         self.made.append(weakref.ref(tensor))
+
+    def check_unpacked(self, tree: Any) -> None:
+        if self.packed and any(id(each) in self.packed for each in tensors_in(tree)):
+            raise Refused("reads the inside of a PackedSequence", "use pad_packed_sequence first")
 
     def wrap_all(self, tree: Any) -> Any:
         return map_tensors(self.wrap, tree)

@@ -33,7 +33,7 @@ class Host:
         self, module: nn.Module, size: int, twins: Callable[[str], Sequence[Any]], device: torch.device
     ) -> None:
         self._module, self._size, self._device = module, size, device
-        self._slots = tensor_slots(module)
+        self._slots = tensor_slots(module) | {path: [slot] for path, slot in attributes.derived(module).items()}
         self._tensors: dict[str, Tensor] = {name: slots[0][0][slots[0][1]] for name, slots in self._slots.items()}
         self._tuned: list[tuple[Slot, Tensor]] = []
         self._tuned_items: list[list[str]] = []
@@ -138,6 +138,8 @@ class Host:
             for name in [each for each in self._agreed if each in rebound or level.edits.reached(self._tensors[each])]:
                 del self._agreed[name]
             level.edits.check_reads((result, rebound))
+            level.check_unpacked((result, rebound))
+            level.packed.clear()
             return level.unwrap_all(result), level.unwrap_all(rebound) if rebound else {}
 
     @contextmanager

@@ -89,6 +89,7 @@ class MetricRouter:
         # A metric makes dozens of small calls, and rerouting each would double its cost.
         with pytorch.without_function_modes():
             level.edits.check_reads((args, kwargs))
+            level.check_unpacked((args, kwargs))
             args = tuple(
                 each.contiguous() if isinstance(each, Tensor) and not each.is_sparse else each for each in args
             )

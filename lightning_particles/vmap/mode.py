@@ -1,7 +1,9 @@
 """Sees every torch call of the user's code under vmap, and reroutes, watches or refuses it."""
 
+import sys
 import weakref
 from functools import lru_cache
+from types import FrameType
 from typing import Any
 
 import torch.nn.functional as F
@@ -42,6 +44,8 @@ class Rerouting(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         level = self._level
         try:
+            if level.packed and not _knows_packing(sys._getframe(1), func, args, kwargs):
+                level.check_unpacked((args, kwargs))
             if not kwargs and not level.edits.stale and _is_ordinary(func):
                 result = func(*args)
             else:
@@ -92,6 +96,13 @@ class Rerouting(TorchFunctionMode):
             with level.draws:
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _knows_packing(caller: FrameType, func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether this is a call of torch's recurrent code, other than one that copies a packed sequence."""
+    if caller.f_globals.get("__name__") not in ("torch.nn.modules.rnn", "torch.nn.utils.rnn"):
+        return False
+    return func is not Tensor.to or func(*args, **kwargs or {}) is args[0]
 
 
 def _edited_by_option(args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -1,11 +1,14 @@
 """LightningModules as people write them. `path` is the one that `execution="auto"` should take."""
 
+import warnings
+
 import lightning as L
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
 from lightning.pytorch.utilities import grad_norm
 from torch import distributions, nn, optim
+from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.basics import Net
@@ -527,3 +530,26 @@ class WatchesGradients(Net):
 
     def on_before_optimizer_step(self, optimizer):
         self.log_dict(grad_norm(self, 2))
+
+
+@vectorized
+class OlderWeightNorm(PlainSGD):
+    def __init__(self):
+        super().__init__()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            nn.utils.weight_norm(self.head)
+
+    def on_train_epoch_end(self):
+        self.log("norm", self.head.weight.norm())
+
+
+@vectorized
+class Packs(PlainSGD):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(2, 2, 2, batch_first=True, bidirectional=True), nn.Linear(14, 3)
+
+    def forward(self, x):
+        lengths = (x[:, :2] > 0).sum(1).cpu() + 1
+        outputs, (last, _) = self.rnn(rnn.pack_padded_sequence(x.view(-1, 3, 2), lengths, True, enforce_sorted=False))
+        return self.head(torch.cat([rnn.pad_packed_sequence(outputs, True, total_length=3)[0].flatten(1), last[-2]], 1))

@@ -91,7 +91,7 @@ def _is_seen_through(value: Any) -> bool:
     if isinstance(value, type):
         return all(map(_is_known, value.__mro__))
     if isinstance(value, types.BuiltinFunctionType):
-        if not (value.__self__ is None or isinstance(value.__self__, types.ModuleType | type)):
+        if not (value.__self__ is None or isinstance(value.__self__, types.ModuleType)):
             return True  # a method, whose object is visited
         if value.__self__ is builtins:
             return value.__name__ in _PURE_BUILTINS

@@ -14,6 +14,7 @@ from lightning_particles.runtime.pytorch import is_batched, outside_vmap
 from lightning_particles.vmap.axis import Level
 from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.lowerings import lowers
+from lightning_particles.vmap.lowerings.packed import live_steps, sealed, unsealed
 from lightning_particles.vmap.reasons import Refused
 
 States = Sequence[Tensor]
@@ -56,26 +57,45 @@ def _biases(cell: Cell, biases: Sequence[Tensor | None]) -> tuple[Tensor | None,
 
 
 def _direction(
-    cell: Cell, sequence: Tensor, states: States, weights: Sequence[Tensor], has_biases: bool, backwards: bool
+    cell: Cell,
+    sequence: Tensor,
+    states: States,
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    backwards: bool,
+    live: Tensor | None,
 ) -> tuple[Tensor, States]:
-    """`sequence` and the output are `[particles, features, time, batch]`."""
+    """`sequence`, the output and `live` are `[particles, features, time, batch]`. Elsewhere the states stand still."""
     projection = weights[-1] if len(weights) % 2 else None
     input_bias, hidden_bias = _biases(cell, weights[2:4] if has_biases else (None, None))
     outputs, order = [], slice(None, None, -1 if backwards else 1)
-    for columns in sequence.unbind(2)[order]:
-        states = cell(_affine(weights[0], columns, input_bias), states, weights[1], hidden_bias)
+    for time, columns in list(enumerate(sequence.unbind(2)))[order]:
+        new = cell(_affine(weights[0], columns, input_bias), states, weights[1], hidden_bias)
         if projection is not None:
-            states = torch.bmm(projection, states[0]), states[1]
+            new = torch.bmm(projection, new[0]), new[1]
+        states = (
+            new if live is None else [torch.where(live[:, :, time], *each) for each in zip(new, states, strict=True)]
+        )
         outputs.append(states[0])
     return torch.stack(outputs[order], 2), states
 
 
-def _layers(cell: Cell, level: Level, input: Tensor, hx: Any, *options: Any) -> Any:
+def _packed_layers(cell: Cell, level: Level, data: Tensor, batch_sizes: Tensor, hx: Any, *options: Any) -> Any:
+    padded, lengths = unsealed(level, data)
+    output, *finals = _layers(cell, level, padded, hx, *options, False, live=live_steps(padded, lengths))
+    return sealed(level, output, lengths), *finals
+
+
+def _layers(cell: Cell, level: Level, input: Tensor, hx: Any, *options: Any, live: Tensor | None = None) -> Any:
     if not isinstance(options[1], bool):
-        raise Refused("gives a recurrent layer a PackedSequence", "pass the padded tensor, and mask the outputs")
+        return _packed_layers(cell, level, input, hx, *options)
     params, has_biases, layers, dropout, train, bidirectional, batch_first = options
     drops = train and layers > 1 and (isinstance(dropout, Tensor) or dropout > 0)
-    if not drops and not any(map(is_batched, tensors_in((input, hx, params)))):
+    if live is not None:
+        if drops:
+            raise Refused("drops units between the layers of a packed sequence", "use one module for each layer")
+        live = level.unwrap(live).permute(0, 3, 1, 2)
+    elif not drops and not any(map(is_batched, tensors_in((input, hx, params)))):
         return NotImplemented
     sequence = level.unwrap(input).permute((0, 3, 2, 1) if batch_first else (0, 3, 1, 2))
     starts = list(zip(*(level.unwrap(each).mT.unbind(1) for each in tensors_in(hx)), strict=True))
@@ -89,7 +109,7 @@ def _layers(cell: Cell, level: Level, input: Tensor, hx: Any, *options: Any) -> 
             outputs = []
             for place in range(layer * directions, (layer + 1) * directions):
                 own = weights[place * count : (place + 1) * count]
-                output, end = _direction(cell, sequence, starts[place], own, has_biases, place % directions == 1)
+                output, end = _direction(cell, sequence, starts[place], own, has_biases, place % directions == 1, live)
                 outputs.append(output)
                 ends.append(end)
             sequence = torch.cat(outputs, 1) if bidirectional else outputs[0]
