@@ -24,6 +24,7 @@ from tests.support.changes import (
     SEARCH,
     SETTINGS,
     Counted,
+    Weighted,
     changing,
     fitted,
     scaled,
@@ -173,6 +174,12 @@ def test_scoring_is_recorded_once_and_again_after_a_change(change, request, scor
     records = 1 if "nothing" in request.node.name else 2
     assert scorings.count("record") == records and scorings.count(3) >= 4
     assert not [line for line in lines if "without a program" in line]
+
+
+@pytest.mark.filterwarnings("ignore:The fitness.*depends directly")
+def test_a_change_beside_a_searched_item_is_followed(replays, scorings):
+    compare(Weighted, swarm={"search": {"weights.size": Uniform(0, 1)}})
+    assert len(replays) == 10 and scorings.count("record") == 2
 
 
 def by_rows(module, batch):

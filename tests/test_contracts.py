@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_particles import LogUniform, SwarmModule
+from lightning_particles.runtime import pytorch
 from lightning_particles.steps import replayed, stepper
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.stacked import STACKINGS
@@ -147,3 +148,22 @@ def test_batch_norm_is_vectorized_in_mixed_precision():
     swarm = SwarmModule(built(zoo.BatchNormConv), ROWS, execution="vectorized", seed=0)
     trainer(precision="bf16-mixed", max_epochs=1).fit(swarm, loader(), val_loader())
     assert swarm.particle(1).first[1].running_mean.abs().sum() > 0
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW], ids=name_of)
+@pytest.mark.parametrize("options", [{}, {"maximize": True, "betas": (0.5, 0.9)}, {"amsgrad": True}], ids=str)
+def test_the_short_way_through_a_fused_adam_gives_its_bits(kind, options, monkeypatch):
+    def trained(step):
+        net = built(Net)
+        groups = [{"params": net.body.parameters(), "eps": 0.1}, {"params": net.head.parameters()}]
+        optimizer = kind(groups, 0.1, weight_decay=0.3, fused=True, **options)
+        for index in range(4):
+            optimizer.zero_grad()
+            net.head.requires_grad_(index > 1)  # its state begins late
+            step(optimizer, lambda: net(torch.ones(1, 6)).square().sum().backward())
+        return [net.state_dict(), optimizer.state_dict()["state"]]
+
+    expected, whole, step = trained(lambda optimizer, closure: optimizer.step(closure)), [], kind.step
+    monkeypatch.setattr(kind, "step", lambda self: whole.append(step(self)))
+    assert_same(trained(pytorch.step), expected)
+    assert len(whole) == (4 if "amsgrad" in options else 2)

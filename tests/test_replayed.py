@@ -78,6 +78,12 @@ def test_no_change_is_missed_or_announced(name, replays, lines):
         assert len(replays) >= 6
 
 
+@pytest.mark.filterwarnings("ignore:The fitness.*depends directly")
+def test_a_change_beside_a_searched_item_is_followed(replays):
+    compare(changes.Weighted, swarm={"search": {"weights.size": Uniform(0, 1)}})
+    assert replays == [2, 3, 4] * 2
+
+
 NUMBER, CLOCK = ctypes.c_double(), functools.partial(time.time)
 
 

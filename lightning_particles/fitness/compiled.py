@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.attributes import derived
-from lightning_particles.replica.slots import Slot
 from lightning_particles.runtime import pytorch
 from lightning_particles.steps.recording.guards import Guards
 from lightning_particles.steps.recording.inductor import InductorTape
@@ -85,9 +84,12 @@ class CompiledScoring:
     ) -> Tensor:
         """Return `evaluate()`, which calls the host on a copy of the source."""
         tape, metrics = InductorTape(inputs, Noise([self._key], self._device)), MetricCalls()
+        original = Host(source, 1, lambda path: [], self._device)
+        original.tune({path: [0.0] for path in self._searched})
         given: set[Any] = {id(each) for name, each in named_tensors(source) if ("tensor", name) in inputs}
-        given |= {(id(table), name) for table, name in (*self._searched_slots(source), *derived(source).values())}
+        given |= {(id(table), name) for table, name in (*original.searched_slots(), *derived(source).values())}
         guards = _CopyGuards(source, given, {"fitness": self._function})
+        guards.watch_scalars(original.beside_searched, tape.refuse)
         with metrics.watching(host.metrics, tape), following(guards, tape, None):
             scores = evaluate()
         place = source, len(scores)
@@ -115,11 +117,6 @@ class CompiledScoring:
             self._misses[place] = misses
             return scores if replayed is None else replayed
         return scores
-
-    def _searched_slots(self, source: nn.Module) -> list[Slot]:
-        host = Host(source, 1, lambda path: [], self._device)
-        host.tune({path: [0.0] for path in self._searched})
-        return host.searched_slots()
 
 
 def _values(tensor: Tensor) -> Tensor:

@@ -266,7 +266,7 @@ class SoloStrategy:
                 gradients_final()
                 return loss
 
-            result = optimizer.step(closure=full_closure, **kwargs)
+            result = pytorch.step(optimizer, full_closure, **kwargs)
         self._steps += 1
         return result
 

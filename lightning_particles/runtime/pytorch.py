@@ -1,7 +1,7 @@
 """The private names of PyTorch and torchmetrics that the package uses. `tests/test_runtime.py` pins each."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import _functorch
 from torch._functorch import vmap as _vmap
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -141,6 +141,42 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 def mark_stepped(optimizer: Optimizer) -> None:
     """Keep schedulers from warning about an optimizer whose work another one does."""
     vars(optimizer)["_opt_called"] = True
+
+
+def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    """`optimizer.step`. A fused Adam's is cut to its kernels, which for small weights is less than half."""
+    own = vars(optimizer).get("step")  # a scheduler wraps it
+    stock = own is None or getattr(own, "__wrapped__", None) is type(optimizer).step
+    plain = stock and type(optimizer) in (Adam, AdamW)
+    if options or not (plain and optimizer.param_groups[0]["fused"]) or has_step_hooks(optimizer):
+        return optimizer.step(**options) if closure is None else optimizer.step(closure=closure, **options)
+    with torch.enable_grad():
+        loss = closure() if closure else None
+    with torch.no_grad():
+        if not _step_fused_adam(optimizer):
+            optimizer.step()
+    return loss
+
+
+def _step_fused_adam(optimizer: Optimizer) -> bool:
+    """False, with nothing done, if there is more to do than to run the kernels."""
+    calls = []
+    for group in optimizer.param_groups:
+        if weights := [each for each in group["params"] if each.grad is not None]:
+            states = [optimizer.state.get(each) for each in weights]
+            alike = len({(each.dtype, each.device, each.grad.layout) for each in weights}) == 1
+            if not (alike and all(states) and group["fused"] and type(group["lr"]) is float) or group["amsgrad"]:
+                return False
+            calls.append((group, weights, states))
+    for group, weights, states in calls:
+        means, squares, steps = ([each[key] for each in states if each] for key in ("exp_avg", "exp_avg_sq", "step"))
+        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        options["beta1"], options["beta2"] = map(float, group["betas"])
+        torch._foreach_add_(steps, 1)
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        kernel(weights, [each.grad for each in weights], means, squares, [], steps, **options)
+    mark_stepped(optimizer)
+    return True
 
 
 def default_store() -> torch.distributed.Store:

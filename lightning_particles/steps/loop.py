@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.runtime.lightning import split_output
+from lightning_particles.runtime.lightning import overrides, split_output
 from lightning_particles.runtime.trees import fresh
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.path import Outcome, Path
@@ -18,6 +18,7 @@ from lightning_particles.vmap.masks import OneParticle, masks_from
 
 # Watching for edits of weights slows a particle's every operation, so it is done in one batch out of this many.
 _WATCH_EVERY = 16
+_ZERO_GRAD = Optimizer.zero_grad
 
 
 class Loop(Path):
@@ -61,7 +62,7 @@ def _automatic_step(group: Group, row: int, batch: Any, batch_idx: int, update: 
         loss, extra = split_output(_training_step(group, row, batch, batch_idx))
         if batch_idx % accumulate == 0:
             module.on_before_zero_grad(optimizer)
-            module.optimizer_zero_grad(trainer.current_epoch, batch_idx, optimizer)
+            _zero_grad(module, trainer.current_epoch, batch_idx, optimizer)
         if loss is None:
             return None
         loss = loss / accumulate if accumulate > 1 else loss
@@ -75,6 +76,16 @@ def _automatic_step(group: Group, row: int, batch: Any, batch_idx: int, update: 
     else:
         _with_gradients(closure)
     return result
+
+
+def _zero_grad(module: Any, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+    """The stock method does the same, inside wrappers that cost a small model a twentieth of its step."""
+    if overrides(module, "optimizer_zero_grad") or getattr(optimizer.zero_grad, "__func__", None) is not _ZERO_GRAD:
+        module.optimizer_zero_grad(epoch, batch_idx, optimizer)
+        return
+    for settings in optimizer.param_groups:
+        for parameter in settings["params"]:
+            parameter.grad = None
 
 
 @torch.enable_grad()

@@ -33,7 +33,8 @@ class Outcome:
         if (outputs := self.outputs.separate) is None:
             return None, self.outputs.stacked["loss"].reshape(-1) if "loss" in self.outputs.stacked else None
         rows = [row for row, output in enumerate(outputs) if "loss" in output]
-        losses = torch.stack([outputs[row]["loss"].mean() for row in rows]) if rows else None
+        given = [outputs[row]["loss"] for row in rows]
+        losses = torch.stack([each.mean() if each.dim() else each for each in given]) if rows else None
         return None if len(rows) == len(outputs) else rows, losses
 
 

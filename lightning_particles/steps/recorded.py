@@ -183,6 +183,7 @@ class Recorded(Vectorized):
         given |= {id(each) for name, each in self._parameters[0].items() if name in self.leaves}
         tape = self.tape(named, noise)
         guards = self._guards(given, {"optimizer": optimizer} if self._hooks else {}, tape)
+        guards.watch_scalars(host.beside_searched, tape.refuse)
         training_step, entry = group.training_step, getattr(inspect.unwrap(module.training_step), "__code__", None)
         indexed = (vars(group), "training_step"), lambda row, batch, _: training_step(row, batch, take.index)
         metrics, results = MetricCalls(), Template()

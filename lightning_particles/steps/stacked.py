@@ -87,7 +87,7 @@ class RowOptimizers:
                 parameters[name].grad = rows[row]
             with self._tuning.applied([member], row) as apply_tuning:
                 apply_tuning()
-                member.step()
+                pytorch.step(member)
             for name in gradients:
                 parameters[name].grad = None
 
@@ -147,14 +147,11 @@ class StackedOptimizer:
         groups = self._members[0].param_groups
         for group, source in zip(self._optimizer.param_groups, groups, strict=True):
             group.update(settings_of(source), **self._forced)
-        if not self._scaled:
-            self._optimizer.step()
-            return
-        for group, names in zip(groups, self.names_by_group, strict=True):
+        for group, names in zip(groups, self.names_by_group, strict=True) if self._scaled else ():
             for name in filter(self._stepped.__contains__, names):
                 self._prepare(name, group, self._decays.get(name))
-        self._optimizer.step()
-        for name, update in self._stepped.items():
+        pytorch.step(self._optimizer)
+        for name, update in self._stepped.items() if self._scaled else ():
             if update.grad is not None:
                 self._leaves[name].addcmul_(update, self._factors[name])
                 update.grad = None

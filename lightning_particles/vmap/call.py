@@ -37,6 +37,7 @@ class Host:
         self._tensors: dict[str, Tensor] = {name: slots[0][0][slots[0][1]] for name, slots in self._slots.items()}
         self._tuned: list[tuple[Slot, Tensor]] = []
         self._tuned_items: list[list[str]] = []
+        self._tuned_paths: list[str] = []
         self._edits: Edits | None = None
         self._level: Level | None = None
         self.metrics = MetricRouter(module, twins)
@@ -47,7 +48,7 @@ class Host:
     def tune(self, values: Mapping[str, list[float]]) -> None:
         """Give each row its own value of the attributes at these paths."""
         holders, self._tuned = attributes.holders(self._module) if values else {}, []
-        self._tuned_items = [items.split(path)[1] for path in values]
+        self._tuned_items, self._tuned_paths = [items.split(path)[1] for path in values], list(values)
         for path, column in values.items():
             prefix, dot, key = items.split(path)[0].rpartition(".")
             numbers = torch.tensor(column, dtype=torch.get_default_dtype(), device=self._device)
@@ -59,6 +60,15 @@ class Host:
 
     def searched_slots(self) -> list[Slot]:
         return [slot for slot, _ in self._tuned]
+
+    def beside_searched(self) -> dict[str, Any]:
+        """The other items of the containers that hold searched values, by path."""
+        return {
+            inner: value
+            for path, (table, key) in zip(self._tuned_paths, self.searched_slots(), strict=True)
+            for inner, value, is_leaf in items.walk(items.split(path)[0], table[key])
+            if is_leaf and inner not in self._tuned_paths
+        }
 
     def forget_agreement(self) -> None:
         """Buffers were edited outside a call."""

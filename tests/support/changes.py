@@ -170,6 +170,20 @@ FREQUENT_CHANGES = {
 COUNTER = itertools.count()
 
 
+class Weighted(Net):
+    """One of its weights is searched, and the other annealed."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = {"fit": 1.0, "size": 0.1}
+
+    def loss(self, batch):
+        return self.weights["fit"] * super().loss(batch) + self.weights["size"] * self.head.weight.square().sum()
+
+    def on_train_epoch_start(self):
+        self.weights["fit"] = level(self)
+
+
 def changing(name):
     CONFIG.scale, os.environ["SCALE"] = 1.0, "1"
     return built(scaled(*RARE_CHANGES[name]) if name in RARE_CHANGES else scaled(FREQUENT_CHANGES[name]))

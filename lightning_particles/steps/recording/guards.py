@@ -92,9 +92,8 @@ class Guards:
         self._contents: list[tuple[str, Callable[[], Any], Any]] = []
         self._content("a setting of torch", tracing.settings)
         self._seen[id(Tensor)] = Tensor
-        for key in vars(Tensor):  # all of them now, since a metric's stand-ins come and go during a step
-            self._watch("Tensor.", vars(Tensor), key, follow=False)
-        self._size("Tensor", vars(Tensor))
+        # All of it, and now, since a metric's stand-ins come and go during a step.
+        self._watch_items("torch.Tensor", vars(Tensor).values())
         for path, root in {"self": module, **others}.items():
             self._visit(path, root)
 
@@ -126,6 +125,13 @@ class Guards:
                 self._revisit()
             for path, function in self._functions.pop(code, ()):
                 self._visit_closure(path, function)
+
+    def watch_scalars(self, read: Callable[[], Mapping[str, Any]], refuse: Callable[[str], None]) -> None:
+        """For what lies beside an input in a container, which is itself replaced whenever the input changes."""
+        if values := read():
+            self._content(next(iter(values)), lambda: repr(read()))
+        for path in (path for path, value in values.items() if type(value) not in SCALARS):
+            refuse(f"reads a searched value that shares its container with {path!r}, which is no number")
 
     def call_into_torch(self, module: str) -> None:
         """The user's code calls a Python function of that module."""
@@ -275,15 +281,17 @@ class Guards:
                     self._slot(f"{path}.{key}", partial(getattr, value, key, _ABSENT))
 
     def _visit_items(self, path: str, *views: Any) -> None:
+        for item in self._watch_items(path, *views):
+            self._visit(path, item)
+
+    def _watch_items(self, path: str, *views: Any) -> list[Any]:
         self._size(path, views[0])
-        for view in views if len(views[0]) else ():
-            paths, watched, items = self._items
-            now = list(view)
-            watched.append(view)
-            paths += [path] * len(now)
-            items += now
-            for item in now:
-                self._visit(path, item)
+        paths, watched, items = self._items
+        now = list(chain.from_iterable(views))
+        watched += views if now else ()
+        paths += [path] * len(now)
+        items += now
+        return now
 
     def _visit_closure(self, path: str, function: FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
