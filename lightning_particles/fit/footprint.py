@@ -12,7 +12,7 @@ from lightning_particles.rules import PSO
 # The Python objects of one layer of one particle, measured roughly.
 _LAYER_BYTES = 3000
 # Copies of one particle's weights that a rank holds at its peak whatever the population, from
-# `benchmarks/peak_memory.py`: the face, bests, means and proposals; and what steps and the trial step leave in the heap.
+# `benchmarks/peak_memory.py`: the face, bests, means and proposals; and what steps leave in the heap.
 _COMMON_COPIES, _TRAINING_COPIES = 8, 18
 
 
