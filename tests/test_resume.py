@@ -35,8 +35,9 @@ class Annealed(Noisy):
 
     def configure_optimizers(self):
         optimizers, schedulers = super().configure_optimizers()
+        by_epoch = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[0], "max", factor=0.7, patience=0)
-        return optimizers, [*schedulers, {"scheduler": plateau, "monitor": "val_loss"}]
+        return optimizers, [*schedulers, by_epoch, {"scheduler": plateau, "monitor": "val_loss"}]
 
 
 class Stream(IterableDataset):

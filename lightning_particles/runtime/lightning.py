@@ -51,7 +51,7 @@ _PRIVATE_PATHS = (
     *(f"fit_loop.epoch_loop._results.{name}" for name in ("update_metrics", "_extract_batch_size")),
     *(f"_logger_connector.{name}" for name in ("_first_loop_iter", "_current_fx", "_callback_metrics")),
     *(f"_accelerator_connector.{name}" for name in ("use_distributed_sampler", "_layer_sync")),
-    *("_checkpoint_connector._get_loops_state_dict", "strategy._lightning_optimizers"),
+    *("fit_loop._restarting", "_checkpoint_connector._get_loops_state_dict", "strategy._lightning_optimizers"),
 )
 # The same for other objects. These are checked on import, since the package sets some before it meets a Trainer.
 _PRIVATE_NAMES = {
@@ -316,9 +316,11 @@ def settle_resumed_loops(trainer: Trainer, mid_epoch: bool, stepped_batches: int
     # Lightning counts the last batch once more if it resumes at a validation.
     counted_again = mid_epoch and validation_is_due(trainer) and not is_accumulating(trainer)
     loop._batches_that_stepped = stepped_batches - counted_again
-    validated = not loop.val_loop.batch_progress.total.ready
-    # 2.4 cannot tell that the validation was over, and would repeat it.
-    if mid_epoch and validated and validation_is_due(trainer) and not hasattr(loop, "restarted_on_last"):
+    if hasattr(loop, "restarted_on_last"):
+        return
+    # 2.4 would step the epoch's schedulers twice, and repeat a validation that was over.
+    trainer.fit_loop._restarting = False
+    if mid_epoch and not loop.val_loop.batch_progress.total.ready and validation_is_due(trainer):
         own = vars(loop.val_loop)
         own["run"] = lambda: own.pop("run")
 
