@@ -8,7 +8,18 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_particles import PBT, PSO, LogUniform, PullToBest, PullToMean, Schedule, SwarmModule, SwarmRule, rules
+from lightning_particles import (
+    PBT,
+    PSO,
+    LogUniform,
+    PullToBest,
+    PullToMean,
+    Schedule,
+    SwarmModule,
+    SwarmRule,
+    Uniform,
+    rules,
+)
 from lightning_particles.fit.report import SwarmObserver
 from lightning_particles.rules import SwarmView, tuning
 from tests.support.basics import Bowl, Noisy, assert_same, built, distance, loader, particles, val_loader, val_loss
@@ -174,21 +185,46 @@ def search_target(*islands, **settings):
     tables = [torch.tensor(rows).T for rows in islands]
     peers = [(table[0], dict(zip(("rate", "decay", "dropout"), table[1:], strict=True))) for table in tables]
     view = SimpleNamespace(cost=peers[0][0], searched=peers[0][1], peers=peers, settings=settings)
-    return pytest.approx(tuning.target(view).tolist())
+    return pytest.approx(tuning.target(view).tolist(), abs=1e-5)
 
 
 def test_a_search_follows_bold_values_that_keep_up_on_any_island():
-    near = [[1, 0.1, 0.0, 0.5], [2, 0.3, 0.2, 0.6], [3, 0.9, 1.0, 0.7], [4, 0.8, 1.0, 0.8]]
-    far = [[torch.inf, 1.0, 1.0, 0.1], [12, 0.6, 0.4, 0.2], [11, 0.2, 0.8, 0.3], [13, 0.7, 0.9, 0.4]]
-    # The upper quartile of 0, 0.2, 0.4 and 0.8 is 0.5.
-    assert search_target(near, far, lr="rate", weight_decay="decay") == [0.6, 0.5, 0.2]
-    assert search_target(near, lr="rate", weight_decay="decay") == [0.3, 0.15, 0.6]
-    assert search_target(far, near) == [0.1, 0.0, 0.5]
+    near = [[1, 0.1, 0.0, 0.4], [2, 0.3, 0.2, 0.5], [3, 0.9, 1.0, 0.6], [4, 0.8, 1.0, 0.5]]
+    far = [[torch.inf, 1.0, 1.0, 0.0], [12, 0.6, 0.4, 0.5], [11, 0.2, 0.8, 0.5], [13, 0.7, 0.9, 0.5]]
+    # The upper quartile of 0, 0.2, 0.4 and 0.8 is 0.5. The mean dropout is 0.5, and 0.475 in the fitter halves.
+    assert search_target(near, far, lr="rate", weight_decay="decay") == [0.6, 0.5, 0.5 - 8 * 0.025]
+    assert search_target(near, lr="rate", weight_decay="decay") == [0.3, 0.15, 0.5 - 8 * 0.05]
+    assert search_target(near, **{"lr": "rate", "lr#2": "decay", "momentum": "dropout"}) == [0.3, 0.2, 0.45]
+    assert search_target(near) == [0, 0, 0.5 - 8 * 0.05]
 
 
 def test_islands_of_one_particle_are_ranked_against_each_other():
     islands = [[[cost, cost / 10, 0.5, 0.5]] for cost in (4, 1, 2, 3)]
     assert search_target(*islands, lr="rate") == [0.2, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("islands", [1, 4])
+def test_a_search_reaches_a_value_near_the_end_of_its_range(islands):
+    class Aims(Bowl):
+        def __init__(self):
+            super().__init__()
+            self.goal = 0.5
+
+        def training_step(self, batch):
+            return (self.x - self.goal).square().sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    def fitness(module, batch):
+        return (module.x - 0.9).square().sum()
+
+    swarm = SwarmModule(
+        Aims(), 16, islands=islands, every_n_steps=1, fitness=fitness, search={"goal": Uniform(0, 1)}, seed=0
+    )
+    trainer(max_steps=30, max_epochs=-1).fit(swarm, loader())
+    goals = torch.tensor([row["goal"] for row in swarm.results])
+    assert (goals - 0.9).abs().median() < 0.02
 
 
 @pytest.mark.parametrize(("size", "averaged"), [(2, 1), (4, 3), (10, 5)])

@@ -102,9 +102,8 @@ def _model(setup: Setup, options: Options, seed: int, settings: Mapping[str, Any
 
 def _search(setup: Setup, options: Options, seed: int, **arguments: Any) -> tuple[lp.SwarmModule, Outcome]:
     data, clock = setup.load(options), Clock()
-    search = {name: lp.Choice(each) if isinstance(each, list) else each for name, each in SPACE.items()}
     with clock.running():
-        fitted = fit_swarm(_model(setup, options, seed, {}), data, PARTICLES, search=search, **arguments)
+        fitted = fit_swarm(_model(setup, options, seed, {}), data, PARTICLES, search=SPACE, **arguments)
     return fitted, clock.outcome(held_out_error(fitted.best_module(), data))
 
 

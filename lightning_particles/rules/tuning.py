@@ -5,22 +5,27 @@ from torch import Tensor
 
 from lightning_particles.rules.view import SwarmView, lowest
 
-# A decay that is too high takes many moves to show, so following the very highest would overshoot.
-_DECAY_QUANTILE = 0.75
+# Where in the fitter half a setting of the optimizer aims. A decay that is too high takes many moves to show, so
+# following the very highest would overshoot.
+_QUANTILES = {"lr": 1.0, "weight_decay": 0.75}
+# Other values aim this many times as far from the mean as the fitter half's mean lies. Aiming at a particle, the swarm
+# would close in before it had left the middle of the range.
+_REACH = 8.0
 
 
 def target(swarm: SwarmView) -> Tensor:
-    """The highest rate that keeps up on any island, with that particle's other values and a high decay that does."""
-    peers = swarm.peers or [(swarm.cost, swarm.searched)]
-    costs = [cost for cost, _ in peers]
-    fit = _keeping_up(costs)
-    values = {name: torch.cat([searched[name] for _, searched in peers])[fit] for name in swarm.searched}
-    # A view that was given no settings has them under the optimizer's own names.
-    rate, decay = (swarm.settings.get(key, key) for key in ("lr", "weight_decay"))
-    row = values[rate].argmax() if rate in values else torch.cat(costs)[fit].argmin()
-    return torch.stack(
-        [each.quantile(_DECAY_QUANTILE) if name == decay else each[row] for name, each in values.items()]
-    )
+    """One point for all islands, from the particles that keep up on any of them."""
+    costs = [cost for cost, _ in swarm.peers]
+    fit, healthy = _keeping_up(costs), torch.cat(costs).isfinite()
+    settings = {name: key.partition("#")[0] for key, name in swarm.settings.items()}
+
+    def aim(name: str) -> Tensor:
+        values = torch.cat([searched[name] for _, searched in swarm.peers])
+        if name in settings:
+            return values[fit].quantile(_QUANTILES.get(settings[name], 0.5))
+        return values[healthy].mean().lerp(values[fit].mean(), _REACH).clamp(0, 1)
+
+    return torch.stack([aim(name) for name in swarm.searched])
 
 
 def _keeping_up(costs: list[Tensor]) -> Tensor:
