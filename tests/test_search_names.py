@@ -84,6 +84,16 @@ class ChangesLater(Scheduled):
         return [optimizer], [{"scheduler": optim.lr_scheduler.LambdaLR(optimizer, factor), "interval": "step"}]
 
 
+class CountsSteps(Scheduled):
+    def factor(self, step):
+        return self.hparams.gamma if self.current_epoch else 1.0
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == 10
+        optimizer = optim.SGD(self.parameters(), self.hparams.rate)
+        return [optimizer], [optim.lr_scheduler.LambdaLR(optimizer, self.factor)]
+
+
 @dataclass(frozen=True)
 class Options:
     lr: float = 0.05
@@ -157,6 +167,7 @@ CASES = {
         {"gamma": Uniform(0.5, 1), "warm_up": Uniform(1, 9)},
         lambda values: ChangesLater(**values),
     ),
+    "a method": (CountsSteps, {"rate": RATE, "gamma": Uniform(0, 1)}, lambda values: CountsSteps(**values)),
     "a dataclass": (lambda: HasOptions(Options()), {"lr": RATE}, lambda values: HasOptions(Options(**values))),
     "a warm-up by hand": (WarmsUpByHand, {"learning_rate": RATE}, lambda values: WarmsUpByHand(**values)),
     "a rate that the step reads": (AlsoInTheStep, {"learning_rate": RATE}, lambda values: AlsoInTheStep(**values)),
@@ -218,6 +229,28 @@ def test_a_layer_that_the_model_leaves_out_for_zero_is_there_for_every_searched_
     swarm = fitted(built(Optional), {"dropout": Uniform(0, 0.5)})
     assert [swarm.particle(i).head[0].p for i in range(4)] == [row_of(swarm, i)["dropout"] for i in range(4)]
     assert len({row["island"] for row in swarm.results}) == 1
+
+
+def test_a_value_that_is_only_reported_elsewhere_still_evolves():
+    class Labelled(Usual):
+        def __init__(self, dropout=0.1):
+            super().__init__(dropout=dropout)
+            self.label = f"run-{dropout}"
+
+        def on_train_start(self):
+            self.print(self.hparams.dropout)
+
+    assert {row["island"] for row in fitted(built(Labelled), {"dropout": Uniform(0, 0.5)}).results} == {0}
+
+
+def test_an_argument_that_was_not_saved_reaches_the_layers_of_a_deeper_model():
+    class Unsaved(Net):
+        def __init__(self, depth=1, dropout=0.1):
+            super().__init__()
+            self.drops = nn.Sequential(*(nn.Dropout(dropout) for _ in range(depth)))
+
+    swarm = fitted(built(Unsaved, dropout=0.4), {"depth": [1, 3]}, 2)
+    assert [layer.p for layer in swarm.particle(1).drops] == [0.4] * 3
 
 
 def test_a_glob_ties_the_attributes_of_layers():

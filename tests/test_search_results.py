@@ -3,6 +3,7 @@
 import json
 import pickle
 from dataclasses import dataclass
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -82,12 +83,16 @@ def test_shapes_are_few_enough_to_stack_and_cover_the_choices(search, count, sha
 
 @pytest.mark.parametrize("islands", [1, 3])
 def test_a_shape_that_clearly_loses_gives_up_its_particles(islands, lines):
-    callbacks = [monitor := LearningRateMonitor()]
+    sizes = set()
+    counts = L.pytorch.callbacks.LambdaCallback(
+        on_train_epoch_end=lambda _, swarm: sizes.add(len([*swarm.parameters()]))
+    )
+    callbacks = [monitor := LearningRateMonitor(), counts]
     swarm = searched(trainer(max_epochs=4, callbacks=callbacks, logger=CSVLogger(".")), islands=islands)
     assert swarm.vectorized and len(widths(swarm)) == 6 and 1 not in widths(swarm)
     assert any("the particles of 'model#0' go to" in line for line in lines)
     assert {row["hidden"] for row in swarm.results} == {1, 16, 24}
-    assert len(swarm.ensemble().members) >= islands
+    assert len(swarm.ensemble().members) >= islands and sizes == {12} and len([*swarm.parameters()]) < 12
     assert {swarm.particle(index).validations for index in range(6)} == {4}
     assert min(map(len, monitor.lrs.values())) < 4 == max(map(len, monitor.lrs.values()))
 
@@ -209,6 +214,19 @@ def test_replaying_the_schedule_in_a_plain_fit_gives_the_best_again(rule):
     assert plain.hparams.head_lr == schedule[-1][1]["head_lr"]
 
 
+def test_a_replays_checkpoint_has_the_rate_in_use_and_resumes_exactly():
+    def replayed(model, steps, path=None, *callbacks):
+        replay = ScheduleReplay([(0, {"learning_rate": 0.05, "decay": 1}), (7, {"learning_rate": 0.01, "decay": 2})])
+        fit = trainer(max_epochs=steps // 5, callbacks=[replay, *callbacks], enable_checkpointing=bool(callbacks))
+        fit.fit(model, loader(), ckpt_path=path)
+        return dict(model.state_dict())
+
+    replayed(built(Usual, dropout=0.0), 5, None, ModelCheckpoint(".", "half"))
+    half = Usual.load_from_checkpoint("half.ckpt")
+    assert (half.hparams.learning_rate, half.hparams.decay) == (0.05, 1)
+    assert_same(replayed(half, 10, "half.ckpt"), replayed(built(Usual, dropout=0.0), 10))
+
+
 def test_a_replay_sets_layers_and_needs_a_model_of_the_winners_shape():
     swarm = searched(trainer(max_steps=5))
 
@@ -228,3 +246,20 @@ def test_a_replay_sets_layers_and_needs_a_model_of_the_winners_shape():
 def test_a_schedule_of_another_form_is_refused(schedule):
     with pytest.raises(ValueError, match="schedule must be"):
         ScheduleReplay(schedule)
+
+
+def with_shapes_and_islands(fit, path=None):
+    return searched(fit, path, 4, search=SEARCH | {"hidden": [1, 3]}, islands=2, execution="loop")
+
+
+def test_a_released_checkpoint_with_shapes_and_islands_opens_whole_and_resumes():
+    """`with_shapes_and_islands` wrote the file at step 9, when one shape had dropped out. Never write it again."""
+    path = Path(__file__).parent / "fixtures" / "format_2_search.ckpt"
+    swarm = SwarmModule.load_from_checkpoint(path, model=Counting())
+    assert widths(swarm) == [3] * 4 and {row["hidden"] for row in swarm.results} == {1, 3}
+    assert swarm.best_schedule[0][0] == 0 and swarm.best_schedule[-1][1] == swarm.best_hyperparameters
+    bests = [min(row["fitness"] for row in swarm.results if row["island"] == island) for island in (1, 2)]
+    assert [val_loss(each) for each in swarm.ensemble().members] == pytest.approx(sorted(bests), rel=1e-5)
+    assert val_loss(load_best(path, Counting).eval()) == pytest.approx(swarm.best_fitness, rel=1e-5)
+    resumed = with_shapes_and_islands(fit := trainer(max_steps=14), path)
+    assert fit.global_step == 14 and resumed.best_fitness < swarm.best_fitness

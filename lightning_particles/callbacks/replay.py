@@ -4,13 +4,14 @@ import numbers
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_particles.replica import attributes
+from lightning_particles.replica import attributes, items
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime.lightning import LightningModule, Trainer, callbacks
 from lightning_particles.runtime.namespaces import EitherCallback, both
@@ -51,6 +52,8 @@ class ScheduleReplay(EitherCallback):
             self._values.append((self._values[-1] if self._values else {}) | dict(values))
         self._space: SearchSpace | None = None
         self._tuning, self._place = Tuning(), -1
+        self._bases: dict[str, float] = {}
+        self._resumed = False
         self._for_fit, self._for_step = ExitStack(), ExitStack()
 
     @override
@@ -65,6 +68,7 @@ class ScheduleReplay(EitherCallback):
         if not self._values:
             return
         self._space, self._place = self._study(trainer, pl_module), -1
+        attributes.assign(pl_module, self._space.at_base(), pl_module.device)
         for optimizer in trainer.optimizers:
             self._for_fit.callback(optimizer.register_step_post_hook(lambda *_: self._for_step.close()).remove)
         for monitor in trainer.callbacks:  # type: ignore[attr-defined]
@@ -94,6 +98,23 @@ class ScheduleReplay(EitherCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
 
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._space and isinstance(saved := checkpoint.get(key := pl_module.CHECKPOINT_HYPER_PARAMS_KEY), dict):
+            for path, value in self._tuning.reported_of(0).items():
+                base, keys = items.split(path)
+                if base.startswith("hparams."):
+                    checkpoint[key] = saved = items.with_item(saved, [base.removeprefix("hparams."), *keys], value)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        """The values with which the optimizer was built. The checkpoint's hyperparameters have the ones in use."""
+        return {"bases": self._bases}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._bases, self._resumed = dict(state_dict["bases"]), True
+
     def _close(self) -> None:
         self._for_step.close()
         self._for_fit.close()
@@ -120,16 +141,19 @@ class ScheduleReplay(EitherCallback):
             own = blueprint.current(name)
             if len(values) == 1 and own is not None and attributes.same(Choice([own]).values[0], values[0]):
                 continue
-            if not all(map(is_number, values)) or (own is not None and not any(type(each) is float for each in values)):
+            if not all(map(is_number, values)) or (own is not None and len(values) == 1 and type(values[0]) is int):
                 if values == [None] and own is None:
                     continue
                 raise ValueError(f"schedule has {name}={values[-1]!r}, which shapes {kind}; build the model with that.")
             search[name] = Choice([float(values[0]), *(values[1:] or [values[0] / 2 or 0.1])])
-        study = Study(blueprint, search, partial(shaping.try_optimizers, trainer), trainer.datamodule)  # type: ignore[attr-defined]
+        study = Study(blueprint, search, shaping.optimizer_trial(trainer, module), trainer.datamodule)  # type: ignore[attr-defined]
         (shape,) = study.plan(1, 0, [Shape({}, None)])
         if shape.needs_building:
             name = shape.needs_building[0]
             raise ValueError(
                 f"schedule has {name}={self._values[-1][name]!r}, which shapes {kind}; build the model with that."
             )
-        return SearchSpace(search, shape.effects, {}, {})
+        bases = {name: each.base for name, each in shape.effects.items() if each.settings}
+        self._bases, self._resumed = bases | (self._bases if self._resumed else {}), False
+        effects = {name: replace(each, base=self._bases.get(name)) for name, each in shape.effects.items()}
+        return SearchSpace(search, effects, {}, {})

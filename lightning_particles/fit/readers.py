@@ -99,11 +99,9 @@ def find_readers(trainer: Any, face: Face, loader: Any, world: World) -> Readers
 
 def point_at_face(roots: list[Any], face: Face) -> list[Callable[[], None]]:
     """Give the face's parts to what holds those of the user's own model, which never trains. Return the undo."""
-    original = face.table.original()
-    if original is None:
-        return []
     ours = _parts(face.module)
-    twins = {id(each): ours[path] for path, each in _parts(original).items() if path in ours and ours[path] is not each}
+    theirs = (item for original in face.table.originals() for item in _parts(original).items())
+    twins = {id(each): ours[path] for path, each in theirs if path in ours and ours[path] is not each}
     undo: list[Callable[[], None]] = []
     for holder, key, value in list(_reach(roots)):
         part = value.__self__ if isinstance(value, MethodType) else value
@@ -116,7 +114,7 @@ def point_at_face(roots: list[Any], face: Face) -> list[Callable[[], None]]:
             undo.append(functools.partial(put, key, value))
         elif isinstance(part, nn.Module | nn.Parameter) and not isinstance(holder, MethodType):
             rank_zero_warn(
-                f"A loader or callback reaches the {type(original).__name__} that was passed to SwarmModule through "
+                f"A loader or callback reaches the {type(face.module).__name__} that was passed to SwarmModule through "
                 f"{key!r}, but only copies of that model train. Give it swarm.{face.name} in its place."
             )
     return undo

@@ -80,9 +80,9 @@ class SwarmSpecies(Species):
             vars(config).update(new)
             self.given[name] = vars(earlier) | new
 
-    def original(self) -> nn.Module | None:
-        """The model that the user passed, while it lives."""
-        return self.modules[-1]() if self.modules else None
+    def originals(self) -> list[nn.Module]:
+        """The models that never train, of which the face is a copy or another shape, while they live."""
+        return [module for each in self.modules[1:] if (module := each()) is not None]
 
     def clamp(self, tensors: dict[str, Tensor], in_place: bool = True) -> None:
         """Bring these parameters within their bounds."""

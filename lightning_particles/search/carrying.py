@@ -10,6 +10,7 @@ import torch
 from lightning_particles.population.keys import derive
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import attributes
+from lightning_particles.replica.packing import ABSENT
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import provenance
@@ -59,6 +60,10 @@ class Carrier:
         start = attributes.changes(self._again, {})
         searched = attributes.without_modes(attributes.changes(module, start)).keys() | recipe.attributes.keys()
         edits = {path: value for path, value in attributes.changes(self._model, start).items() if path not in searched}
+        # An argument that was not saved has its default in the layers that only this model has.
+        known = {path: edits.get(path, ABSENT) for path in start}
+        added = {path: counterpart(path, known) for path in searched - start.keys() - recipe.attributes.keys()}
+        edits |= {path: value for path, value in added.items() if type(value) in (bool, int, float, str)}
         attributes.assign(module, edits, module.device)
         if weights:
             self._check_hooks()

@@ -1,6 +1,7 @@
 """What a searched name does in a model, found by building the model with two values and comparing."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from lightning_particles.search.distributions import is_number
 from lightning_particles.search.traits import ATTRIBUTE, GROUP, OPTIMIZER, SCHEDULER, Described, Key
 from lightning_particles.search.tuning import RATES, Setting
+
+_NUMBER = re.compile(r"[\d.]+(e[-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,9 @@ def effect_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key
     elif all(key[0] == GROUP and key[3] not in RATES and holds(key) for key in optimizing):
         for key in optimizing:
             settings.setdefault(key[3], set()).add(key[1:3])
-    # What makes the optimizer, such as a partial, has done its work.
+    # What makes the optimizer, such as a partial, has done its work. A label does none.
     makers = described if settings else set()
+    makers |= {key for key in changed if type(values[0]) is float and _is_label(one.get(key), other.get(key))}
     return Effect(
         tuple(sorted(key[1] for key in paths)),
         tuple(Setting(key, frozenset(groups)) for key, groups in sorted(settings.items())),
@@ -69,6 +73,11 @@ def effect_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key
 
 def _start_of(traits: Mapping[Key, Any], key: Key) -> str:
     return "initial_lr" if (*key[:3], "initial_lr") in traits else "lr"
+
+
+def _is_label(one: Any, other: Any) -> bool:
+    """Texts that differ only in a number, as the name of a run does."""
+    return isinstance(one, str) and isinstance(other, str) and _NUMBER.sub("", one) == _NUMBER.sub("", other)
 
 
 def _is(found: Any, value: Any) -> bool:

@@ -24,11 +24,27 @@ def methods_naming(owner: object, paths: Iterable[str], which: Callable[[str], b
 
 
 def named_by_a_schedule(owner: object, paths: Iterable[str]) -> bool:
-    """Whether a function that `configure_optimizers` defines names one."""
-    codes = [each.__code__ for name, each in own_methods(type(owner)) if name == "configure_optimizers"]
+    """Whether a function that `configure_optimizers` defines or refers to names one."""
+    methods = list(own_methods(type(owner)))
+    codes = [each.__code__ for name, each in methods if name == "configure_optimizers"]
     inner = [each for code in codes for each in code.co_consts if isinstance(each, CodeType)]
+    words = {word for code in codes for word in _words(code)} - {"configure_optimizers"}
+    inner += [each.__code__ for name, each in methods if name in words]
     functions = [each for each in inner if not each.co_name.endswith(("comp>", "<genexpr>"))]
     return any(set(map(key_of, paths)) & set(_words(each)) for each in functions)
+
+
+def kept_at_the_start(owner: object, paths: Iterable[str]) -> bool:
+    """Whether a hook that runs once names one, and seems to do more than report it."""
+    keys = set(map(key_of, paths))
+    for code in (
+        each.__code__ for name, each in own_methods(type(owner)) if name in ("on_fit_start", "on_train_start")
+    ):
+        stores = any(each.opname in ("STORE_ATTR", "STORE_SUBSCR") for each in dis.get_instructions(code))
+        reports = any(word.startswith(("print", "log", "info")) for word in code.co_names)
+        if keys & set(_words(code)) and (stores or not reports):
+            return True
+    return False
 
 
 def runs_in_training(method: str) -> bool:

@@ -102,7 +102,9 @@ class Study:
         for name in names:
             paths = blueprint.argument_paths(name) or blueprint.attribute_paths(name)
             if name in arguments and blueprint.constructor is None and readers.uses_in_constructor(self._model, name):
-                raise refusals.not_rebuilt(name, blueprint)
+                if name in shaping or not readers.methods_naming(self._model, paths, readers.runs_in_training):
+                    raise refusals.not_rebuilt(name, blueprint)
+                rank_zero_warn(f"{refusals.not_rebuilt(name, blueprint)} Until then, only the attribute is set.")
             if not paths:
                 raise refusals.unknown(name, blueprint, self._settings, self._data)
             loaders = readers.methods_naming(self._model, filter(readers.is_on_root, paths), _builds_a_loader)
@@ -170,7 +172,7 @@ class Study:
             return Effect(shapes=True)
         # A hook that reads the value once would keep it, and one scheduler serves a whole stack.
         own = list(filter(readers.is_on_root, effect.paths))
-        once = readers.methods_naming(self._model, own, _runs_once) or readers.named_by_a_schedule(self._model, own)
+        once = readers.kept_at_the_start(self._model, own) or readers.named_by_a_schedule(self._model, own)
         if effect.is_rate and (floor := _floor(reference, effect)):
             rank_zero_warn(
                 f"The scheduler's lowest rate, {floor:.3g}, scales with the searched {name!r}, so a model built "
@@ -241,7 +243,3 @@ def _can_evolve(distribution: Distribution) -> bool:
 
 def _builds_a_loader(method: str) -> bool:
     return method.endswith("_dataloader")
-
-
-def _runs_once(method: str) -> bool:
-    return method in ("on_fit_start", "on_train_start")

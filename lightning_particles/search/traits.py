@@ -3,6 +3,7 @@
 import gc
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -25,7 +26,7 @@ ATTRIBUTE, LAYER, TENSOR, GROUP, OPTIMIZER, SCHEDULER = (
     "scheduler",
 )
 # The steps at which a scheduler's function is looked at.
-_STEPS = (0, 1, 2, 3, 5, 10, 20, 50, 100, 200, 500, 900)
+_STEPS = (0, *(round(1.5**power) for power in range(32)))
 
 
 @dataclass(frozen=True)
@@ -90,11 +91,10 @@ def _scheduler_state(scheduler: Any) -> dict[str, Any]:
         if hasattr(value, "optimizer") and hasattr(value, "step"):
             return _scheduler_state(value)
         if callable(value) and not isinstance(value, nn.Module | type):
-            try:
-                # What it holds may matter only in a later epoch.
-                return [_comparable(value), *(float(value(step)) for step in _STEPS)]
-            except Exception:  # not a function of the step
-                return value
+            values = [_comparable(value)]  # what it holds may matter only in a later epoch
+            with suppress(Exception):  # past the last step, or no function of the step
+                values.extend(float(value(step)) for step in _STEPS)
+            return values
         return value
 
     return {key: seen(value) for key, value in vars(scheduler).items() if key != "optimizer" and key != "step"}

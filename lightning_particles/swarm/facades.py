@@ -79,7 +79,9 @@ def _facade_for(optimizers: Sequence[Optimizer], shown: Mapping[int, Any]) -> Op
     """One facade over these optimizers, under their class name, which `LearningRateMonitor` logs."""
     name = "+".join(dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)) or "NoOptimizer"
     groups = [shown[id(group)] for optimizer in optimizers for group in optimizer.param_groups]
-    return type(name, (OptimizerFacade,), {})(groups, dict(optimizers[0].defaults) if len(optimizers) == 1 else {})
+    return type(name, (OptimizerFacade,), {})(
+        groups, dict(optimizers[0].defaults) if len(set(map(type, optimizers))) == 1 else {}
+    )
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -70,7 +71,7 @@ class Origin:
         for name, recipe in recipes.items():
             carrier.carry(module := blueprint.build(recipe), recipe, with_weights)
             faces.append(face := Face(name, module))
-            face.table.modules = face.table.modules[0], table.modules[-1] if table.modules else face.table.modules[0]
+            face.table.modules = face.table.modules[0], ref(self.face.module), *table.modules[1:]
             for own, config in zip(face.table.names, face.table.configs, strict=True):
                 if (saved := counterpart(own, configs)) is not None:
                     config.load_dict(saved)

@@ -72,13 +72,19 @@ class Results:
         )
         self.faces = {face.name: face for face in joined}
         self.modules[:] = [face.module for face in joined]
-        self._registry.clear()
+        for name in [each for each in self._registry if each.partition("#")[0] in self.origins]:
+            del self._registry[name]
         self._registry.update({face.name: face.module for face in joined})
 
     def retire(self, face: str) -> None:
-        del self.faces[face], self._registry[face]
+        """It stays a submodule until the fit ends, since callbacks may count on the swarm's parameters."""
+        del self.faces[face]
         self.variants.pop(face, None)
         self.modules[:] = [each.module for each in self.faces.values()]
+
+    @property
+    def retired(self) -> list[str]:
+        return [name for name in self._registry if name not in self.faces and name.partition("#")[0] in self.origins]
 
     def set_records(self, species: str, records: Sequence[Record]) -> None:
         others = [each for each in self.records if each.species != species]
@@ -171,6 +177,8 @@ class Results:
         if self.fit:
             self.fit.close()
         self.fit = self._copy = None
+        for name in self.retired:
+            del self._registry[name]
         for face in self.every_face:
             face.leave_fit()
 

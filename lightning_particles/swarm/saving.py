@@ -34,6 +34,8 @@ def show_best_weights(results: Results, state_dict: dict[str, Any], prefix: str)
             for key, tensor in face.module.state_dict(keep_vars=True).items():
                 if isinstance(tensor, Tensor) and id(tensor) in values:
                     state_dict[f"{prefix}{name}.{key}"] = values[id(tensor)].to(tensor.device)
+    for key in [key for name in results.retired for key in state_dict if key.startswith(f"{prefix}{name}.")]:
+        del state_dict[key]
     for species in (each for each in results.origins if each not in results.faces):
         own = f"{prefix}{results.leading_face(species).name}."
         state_dict |= {

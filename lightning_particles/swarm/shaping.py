@@ -14,15 +14,16 @@ from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.seat import Seat, unseat
 from lightning_particles.runtime.lightning import Trainer, overrides
 from lightning_particles.runtime.process import alone, console, heard
-from lightning_particles.search import shapes
+from lightning_particles.search import readers, shapes
 from lightning_particles.search.blueprint import Blueprint, Recipe
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.search.study import Shape, Study
 from lightning_particles.swarm.origin import Variant
 from lightning_particles.swarm.results import Results
 
-# What a trial of `configure_optimizers` is told. The real number would start the loader of a face that may not train.
-_SOME_STEPS = 1000
+# What a trial of `configure_optimizers` is told, unless the model's code shows that it needs the real number.
+_SOME_STEPS = 100_000
+_STEPS = "estimated_stepping_batches"
 
 
 def set_up(trainer: Trainer | None, stage: str, module: Any) -> None:
@@ -83,7 +84,7 @@ def _study(results: Results, species: str, supply: Supply) -> dict[str, SearchSp
     settings, origin, trainer = results.settings, results.origins[species], supply.trainer
     origin.face.show_start()
     blueprint, names = _blueprint(results, species, supply), results.faces_of(species)
-    optimize = partial(try_optimizers, trainer) if settings.gradient else lambda module: Optimization()
+    optimize = optimizer_trial(trainer, origin.face.module) if settings.gradient else lambda module: Optimization()
     given = [Shape(each.fixed, each.values) for name in names if (each := results.variants.get(name))]
     # A checkpoint's particles are what they are, even if they would be given shapes today.
     given = given or ([Shape({}, None)] if supply.resumed else [])
@@ -116,10 +117,16 @@ def _space(results: Results, face: str, effects: dict[str, Any]) -> SearchSpace:
     return SearchSpace(results.settings.search, effects, fixed, assigned)
 
 
-def try_optimizers(trainer: Trainer, module: Any) -> Optimization:
-    Seat(trainer, module, False, rehearsal=True).estimated_stepping_batches = _SOME_STEPS
-    with heard(False):
-        return Optimization.of(module)
+def optimizer_trial(trainer: Trainer, model: Any) -> Callable[[Any], Optimization]:
+    """Gives the optimizers of a module like this one, unheard. This is collective, since counting steps is."""
+    steps = getattr(trainer, _STEPS) if readers.methods_naming(model, [_STEPS], bool) else _SOME_STEPS
+
+    def optimize(module: Any) -> Optimization:
+        setattr(Seat(trainer, module, False, rehearsal=True), _STEPS, steps)
+        with heard(False):
+            return Optimization.of(module)
+
+    return optimize
 
 
 def _describe(species: str, found: list[Shape], possible: float) -> str:
