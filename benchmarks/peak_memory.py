@@ -17,7 +17,7 @@ from benchmarks.speed.timing import make_trainer, prepare_process
 from lightning_particles import SwarmModule
 from lightning_particles.population import memory
 
-# The layers' width, their number and the swarm's arguments. Each has about 10 million weights.
+# The layers' width, their number and the swarm's arguments. The first six have about 10 million weights.
 CASES: dict[str, tuple[int, int, dict[str, Any]]] = {
     "4 particles": (1000, 10, {"particles": 4}),
     "16 particles": (1000, 10, {"particles": 16}),
@@ -25,6 +25,9 @@ CASES: dict[str, tuple[int, int, dict[str, Any]]] = {
     "8, looped": (1000, 10, {"particles": 8, "execution": "loop"}),
     "8, no rule": (1000, 10, {"particles": 8, "rule": None}),
     "8, no gradient": (1000, 10, {"particles": 8, "gradient": False}),
+    "32 of 1M weights": (500, 4, {"particles": 32}),
+    "256 of 100k weights": (160, 4, {"particles": 256}),
+    "2 of 30M weights": (2240, 6, {"particles": 2}),
 }
 
 
@@ -57,12 +60,14 @@ def measure(width: int, depth: int, options: dict[str, Any]) -> tuple[int, int]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.peak_memory", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peak_memory", description=__doc__)
+    parser.add_argument("--only", nargs="+", metavar="CASE", choices=list(CASES), default=CASES, help="of %(choices)s")
+    names = parser.parse_args().only
     print(describe_machine("cpu"), flush=True)
     # A new process for each, because the peak remembers what ran before.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name, case in CASES.items():
-            estimate, peak = pool.apply(measure, case)
+        for name in names:
+            estimate, peak = pool.apply(measure, CASES[name])
             print(f"{name:<20}estimate {estimate / 1e6:6.0f} MB   peak {peak / 1e6:6.0f} MB   {estimate / peak:.2f}")
 
 

@@ -92,7 +92,10 @@ def test_modules_as_people_write_them_are_replayed(name, replays, lines, monkeyp
     "options",
     [
         {"size": 36, "swarm": {"search": SEARCH}},
-        {"swarm": {"batches": "shared", "param_config": {"head.*": {"clone": False}}}, "gradient_clip_val": 0.1},
+        {
+            "swarm": {"batches": "shared", "param_config": {"head.*": {"clone": False, "operational": False}}},
+            "gradient_clip_val": 0.1,
+        },
         {"accumulate_grad_batches": 3, "gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"},
         {"callbacks": [GradientAccumulationScheduler({1: 2})]},
         {"precision": "64-true", "tolerance": 1e-6},

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from lightning_particles import LogUniform, SwarmModule
+from lightning_particles.runtime import tracing
+from lightning_particles.steps import replayed
 from tests.support import ranks, zoo
 from tests.support.basics import Noisy, assert_same, built, loader, particles, trainer, val_loader, val_loss
 
@@ -22,6 +24,30 @@ def test_a_particle_ends_where_a_plain_fit_ends(name):
         trainer(accelerator="cuda", devices=1).fit(model, loader(), val_loader())
     assert swarm.vectorized == (plain.why is None)
     assert_same(particles(swarm)[0], plain.state_dict(), exact=False, tolerance=2e-3)
+
+
+def noisy_fit(execution):
+    swarm = SwarmModule(built(Noisy), 3, every_n_steps=4, execution=execution, seed=0)
+    trainer(accelerator="cuda", devices=1).fit(swarm, loader(shuffle=True), val_loader())
+    return particles(swarm)
+
+
+def test_a_replay_gives_the_vectorized_result(monkeypatch):
+    replays, replay = [], replayed.Replayed._replay
+    monkeypatch.setattr(replayed, "PAYBACK", 1)
+    monkeypatch.setattr(replayed.Replayed, "_replay", lambda *args: replays.append(1) or replay(*args))
+    assert_same(noisy_fit("auto"), noisy_fit("vectorized"), exact=False)
+    assert len(replays) == 8
+
+
+def test_a_compiled_step_is_captured_and_gives_the_vectorized_result(lines):
+    from torch._dynamo.utils import counters
+
+    if missing := tracing.missing_compiler(torch.device("cuda")):
+        pytest.skip(f"needs {missing}")
+    counters.clear()
+    assert_same(noisy_fit("compiled"), noisy_fit("vectorized"), exact=False, tolerance=2e-3)
+    assert not counters["inductor"]["cudagraph_skips"] and not [line for line in lines if "because" in line]
 
 
 def run(resume=None, **options):

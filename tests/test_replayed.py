@@ -59,7 +59,13 @@ def test_modules_as_people_write_them_are_replayed(name, replays):
     ("options", "count"),
     [
         ({"swarm": {"search": {"body.3.p": Uniform(0.1, 0.5)}, "chunk_size": 2}}, 16),
-        ({"swarm": {"batches": "shared", "param_config": {"head.*": {"clone": False}}}, "precision": "bf16-mixed"}, 8),
+        (
+            {
+                "swarm": {"batches": "shared", "param_config": {"head.*": {"clone": False, "operational": False}}},
+                "precision": "bf16-mixed",
+            },
+            8,
+        ),
         ({"size": 68, "accumulate_grad_batches": 2, "gradient_clip_val": 0.05}, 12),
     ],
 )

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.speed.curve import curve
 from benchmarks.speed.features import extras, own_batches
-from benchmarks.speed.gradient import against_nytorch, against_peers
+from benchmarks.speed.gradient import against_nytorch, against_peers, overview
 from benchmarks.speed.machine import describe_machine
 from benchmarks.speed.moves import against_evox
 from benchmarks.speed.options import Options
@@ -89,12 +89,16 @@ def main() -> int:
     if options.quick:
         print("This is a quick run: its figures mean nothing.")
     faults: list[str] = []
+    steps: dict[str, Table] = {}
     began = time.perf_counter()
     for name in groups:
         start = time.perf_counter()
         table = GROUPS[name](options)
         print(f"\n### {name} ({time.perf_counter() - start:.0f} s)\n\n{table.markdown()}", flush=True)
         faults += [f"- Results differ in {name}: {row.measure}" for row in table.rows if not row.met]
+        steps |= {name.partition("-")[2]: table} if _family(name) in ("steps", "crowd") else {}
+    if len(steps) > 1:
+        print(f"\n### {overview(steps).markdown()}")
     print(f"\nDone in {time.perf_counter() - began:.0f} s.", *faults, sep="\n")
     return int(bool(faults))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from benchmarks.speed.agreement import agreement
@@ -16,6 +16,19 @@ from benchmarks.speed.workloads import Workload
 
 _LOOP, _UNIT, _RATE = "fused loop", "one plain fit of one model", "rate"
 _COLUMNS = ("contender", "ms a step", "speed-up", "cost in plain fits", "share of the matrix rate", "first step, s")
+_AUTO, _COMPILED = 'execution="auto"', 'execution="compiled"'
+# For each column, the contender and the place among its cells.
+_OVERVIEW = {
+    "loop, ms a step": (_LOOP, 1),
+    "auto": (_AUTO, 2),
+    "compiled": (_COMPILED, 2),
+    "`vmap`": ("vmap", 2),
+    "`vmap`, compiled": ("vmap, compiled", 2),
+    "cost, auto": (_AUTO, 3),
+    "cost, compiled": (_COMPILED, 3),
+    "share, auto": (_AUTO, 4),
+    "compiling, s": (_COMPILED, 5),
+}
 
 
 def against_peers(workload: Workload, options: Options) -> Table:
@@ -36,12 +49,22 @@ def against_peers(workload: Workload, options: Options) -> Table:
     return Table(f"Gradient steps on {workload}", rows, note, grid)
 
 
+def overview(tables: Mapping[str, Table]) -> Table:
+    """One line for each workload, as in docs/performance.md."""
+    grid = [("workload", *_OVERVIEW)]
+    for name, table in tables.items():
+        cells = {line[0]: line for line in table.grid}
+        picked = (cells[each][column] if each in cells else "" for each, column in _OVERVIEW.values())
+        grid.append((name, *(cell.replace("x", "×") for cell in picked)))
+    return Table("All workloads", grid=grid)
+
+
 def _contenders(workload: Workload, options: Options) -> dict[str, Callable[[int, str], Timing]]:
     ours = partial(swarm_with_own_batches, workload)
-    contenders = {_LOOP: partial(fused_loop, workload), 'execution="auto"': ours}
+    contenders = {_LOOP: partial(fused_loop, workload), _AUTO: ours}
     if workload.vectorized:
         if "compiled" not in options.without:
-            contenders['execution="compiled"'] = partial(ours, execution="compiled")
+            contenders[_COMPILED] = partial(ours, execution="compiled")
         contenders["vmap"] = Stacked(workload, compiled=False)
         if "compiled-peers" not in options.without:
             contenders["vmap, compiled"] = Stacked(workload, compiled=True)

@@ -36,7 +36,7 @@ class Table:
 
     def markdown(self) -> str:
         rows = [("measure", "value"), *((row.measure, figure(row.value, row.unit)) for row in self.rows)]
-        return "\n\n".join(filter(None, [self.title, _markdown(self.grid), _markdown(rows), self.note]))
+        return "\n\n".join(filter(None, [self.title, _markdown(self.grid), self.rows and _markdown(rows), self.note]))
 
 
 def _markdown(lines: Sequence[Sequence[str]]) -> str:

@@ -146,8 +146,8 @@ def _branching(workload: Workload) -> Workload:
     return replace(workload, name=f"{workload.name}.looped", network=network, module=Branching)
 
 
-SMALL = mlp_workload("S", (16, 32, 32, CLASSES), particles=64, batch_size=32, steps=40)
-MEDIUM = mlp_workload("M", (40, 64, 64, CLASSES), particles=16, batch_size=64, steps=50)
+SMALL = mlp_workload("S", (16, 32, 32, CLASSES), particles=64, batch_size=32, steps=80)
+MEDIUM = mlp_workload("M", (40, 64, 64, CLASSES), particles=16, batch_size=64, steps=100)
 LARGE = mlp_workload("L", (784, 128, CLASSES), particles=16, batch_size=64, steps=20)
 CONV = Workload("C", "conv 1-10 5x5, pool, conv 10-20 3x3, linear, on 28x28", networks.conv_net, (1, 28, 28), 12, 64, 4)
 _REGULARISED = replace(
@@ -155,7 +155,7 @@ _REGULARISED = replace(
     name="M.F1",
     network=f"{MEDIUM.network} with BatchNorm, dropout and a macro F1",
     build=partial(networks.regularised_mlp, 40, 64, 64, CLASSES),
-    steps=30,
+    steps=60,
     module=ClassifierWithF1,
     random=True,
 )
@@ -166,13 +166,23 @@ WORKLOADS = (
     LARGE,
     CONV,
     _REGULARISED,
-    Workload("Conv1d", "three 1-D convolutions of 16 channels on 40 points, linear", networks.conv1d_net, (1, 40)),
+    Workload(
+        "Conv1d", "three 1-D convolutions of 16 channels on 40 points, linear", networks.conv1d_net, (1, 40), steps=40
+    ),
     _recurrent(nn.GRU),
     _LSTM,
     Workload(
         "Transformer", "one layer of width 32 over 16 padded steps", networks.Encoder, (16, 8), 16, 32, 10, padded=True
     ),
-    Workload("VAE", "16-32-4-32-16, torch.distributions", networks.Autoencoder, (16,), module=Generative, random=True),
+    Workload(
+        "VAE",
+        "16-32-4-32-16, torch.distributions",
+        networks.Autoencoder,
+        (16,),
+        steps=60,
+        module=Generative,
+        random=True,
+    ),
     _branching(MEDIUM),
     _branching(_LSTM),
 )

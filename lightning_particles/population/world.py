@@ -113,7 +113,8 @@ class World:
         wide = widest_float(self.device)
         peaks = torch.stack([_peak(table, chosen).to(wide) for table in tables])
         exponents = self.all_reduce(peaks, dist.ReduceOp.MAX).clamp(min=2.0**-60).log2().ceil()
-        bits = exponents.new_tensor([52 if _sums_in_float64(table) else 61 for table in tables])
+        widths = [52 if _sums_in_float64(table) else 61 for table in tables]
+        bits = exponents.new_tensor(widths) if exponents.is_cpu else max(widths)  # a copy would wait for the device
         scales = torch.exp2(bits - math.ceil(math.log2(total)) - exponents)
         sizes = [table.shape[1] for table in tables]
         packed = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=self.device)
