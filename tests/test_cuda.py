@@ -26,8 +26,8 @@ def test_a_particle_ends_where_a_plain_fit_ends(name):
     assert_same(particles(swarm)[0], plain.state_dict(), exact=False, tolerance=2e-3)
 
 
-def noisy_fit(execution):
-    swarm = SwarmModule(built(Noisy), 3, every_n_steps=4, execution=execution, seed=0)
+def fitted(kind, execution):
+    swarm = SwarmModule(built(kind), 3, every_n_steps=4, execution=execution, seed=0)
     trainer(accelerator="cuda", devices=1).fit(swarm, loader(shuffle=True), val_loader())
     return particles(swarm)
 
@@ -36,7 +36,7 @@ def test_a_replay_gives_the_vectorized_result(monkeypatch):
     replays, replay = [], replayed.Replayed._replay
     monkeypatch.setattr(replayed, "PAYBACK", 1)
     monkeypatch.setattr(replayed.Replayed, "_replay", lambda *args: replays.append(1) or replay(*args))
-    assert_same(noisy_fit("auto"), noisy_fit("vectorized"), exact=False)
+    assert_same(*(fitted(zoo.MaskedTransformer, each) for each in ("auto", "vectorized")), exact=False)
     assert len(replays) == 8
 
 
@@ -46,7 +46,7 @@ def test_a_compiled_step_is_captured_and_gives_the_vectorized_result(lines):
     if missing := tracing.missing_compiler(torch.device("cuda")):
         pytest.skip(f"needs {missing}")
     counters.clear()
-    assert_same(noisy_fit("compiled"), noisy_fit("vectorized"), exact=False, tolerance=2e-3)
+    assert_same(fitted(Noisy, "compiled"), fitted(Noisy, "vectorized"), exact=False, tolerance=2e-3)
     assert not counters["inductor"]["cudagraph_skips"] and not [line for line in lines if "because" in line]
 
 

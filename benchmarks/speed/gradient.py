@@ -55,7 +55,7 @@ def overview(tables: Mapping[str, Table]) -> Table:
     for name, table in tables.items():
         cells = {line[0]: line for line in table.grid}
         picked = (cells[each][column] if each in cells else "" for each, column in _OVERVIEW.values())
-        grid.append((name, *(cell.replace("x", "×") for cell in picked)))
+        grid.append((name, *(cell.replace("x", "\N{MULTIPLICATION SIGN}") for cell in picked)))
     return Table("All workloads", grid=grid)
 
 
