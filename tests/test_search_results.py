@@ -116,8 +116,10 @@ def test_other_ranges_leave_an_earlier_best_its_values():
         trainer().fit(swarm, loader(), val_loader())
 
 
-def test_without_a_rule_every_shape_stays():
-    assert widths(searched(trainer(max_epochs=4), rule=None)) == [1, 1, 16, 16, 24, 24]
+def test_without_a_rule_every_shape_stays_and_hears_of_each_validation():
+    swarm = searched(trainer(max_epochs=4), rule=None)
+    assert widths(swarm) == [1, 1, 16, 16, 24, 24]
+    assert [swarm.particle(index).validations for index in range(6)] == [4] * 6
 
 
 def outcome(path=None):
