@@ -3,7 +3,6 @@
 import re
 import runpy
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -74,13 +73,6 @@ def test_tuning_in_one_fit_learns_and_leaves_the_values_that_were_drawn(example)
 def test_the_optuna_objective_learns(example):
     (loss,) = figures("Best validation loss", example("optuna_objective"))
     assert loss < 0.6, "guessing costs 2.3"
-
-
-@pytest.mark.skipif(not find_spec("transformers"), reason="needs the bench extra, and downloads a model")
-def test_heads_learn_vectorized_over_the_frozen_backbone(example):
-    printed = example("frozen_backbone")
-    (loss,) = figures("Best validation loss:", printed)
-    assert "Path: vectorized" in printed and loss < 1.8, "guessing costs 2.3"
 
 
 def test_the_readmes_code_trains_on_two_ranks(start):

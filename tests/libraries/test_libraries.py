@@ -88,3 +88,12 @@ def test_the_example_beats_its_librarys_default_rate(monkeypatch, capsys):
     runpy.run_path(str(path), run_name="__main__")
     default, tuned = map(float, re.findall(r"validation loss ([\d.]+)", capsys.readouterr().out))
     assert tuned < 0.8 * default
+
+
+def test_heads_learn_vectorized_over_the_frozen_backbone(monkeypatch, capsys):
+    """It downloads a model."""
+    monkeypatch.setattr(sys, "argv", ["frozen_backbone.py", "--quick"])
+    runpy.run_path(str(ROOT / "examples/frozen_backbone.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    loss = float(re.search(r"Best validation loss: ([\d.]+)", printed)[1])
+    assert "Path: vectorized" in printed and loss < 1.8, "guessing costs 2.3"
