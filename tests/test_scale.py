@@ -13,7 +13,7 @@ from lightning_particles.particles import ParamConfig, Species, copying
 from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import Role
 from lightning_particles.population.start import scatter
-from lightning_particles.population.storage import Storage
+from lightning_particles.population.storage import Storage, named_tensors, parameters_by_name
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import configured_optimizers
 from lightning_particles.runtime.trees import on_cpu
@@ -52,6 +52,18 @@ def test_the_noise_and_the_zeros_of_the_start_are_each_particles_own(apart):
         free = before[row] != 0
         noise = torch.randn(4, 4, generator=torch.Generator().manual_seed(derive(5, "init", row)))
         torch.testing.assert_close(weights[row], before[row] + free * noise * 0.1 * before[row][free].std(correction=0))
+
+
+def test_the_quick_lists_of_tensors_are_pytorchs():
+    class Hides(nn.Sequential):
+        def named_parameters(self, *args, **kwargs):
+            return list(super().named_parameters(*args, **kwargs))[1:]
+
+    first, tied, norm = nn.Linear(2, 2), nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2)
+    tied.weight = first.weight
+    for module in (norm, nn.Sequential(first, nn.Sequential(norm, tied), first), Hides(first, norm)):
+        assert list(parameters_by_name(module).items()) == list(module.named_parameters())
+        assert list(named_tensors(module)) == [*module.named_parameters(), *module.named_buffers()]
 
 
 def test_an_ordinary_fit_stacks_its_optimizers_once(monkeypatch):

@@ -11,7 +11,7 @@ from lightning_particles.particles import Species, copy_module
 from lightning_particles.population.held import Held
 from lightning_particles.population.keys import derive, kept_random_state, keyed, seed_all, seed_torch
 from lightning_particles.population.roles import Role
-from lightning_particles.population.storage import Storage
+from lightning_particles.population.storage import Storage, parameters_by_name
 from lightning_particles.population.world import as_real
 
 INITS = ("perturb", "copy", "reset", "uniform")
@@ -78,12 +78,12 @@ class _Mover:
         self._noises: dict[str, float] = {}
 
     def move(self, module: nn.Module, first: bool) -> None:
-        init, parameters = self._init, dict(module.named_parameters())
+        init, parameters = self._init, parameters_by_name(module)
         masks = {name: self._mask(name, parameters[name]) for name in self._bounds}
         kept = {name: as_real(parameters[name])[mask] for name, mask in masks.items() if mask is not None}
         if init == "reset":
             reset_layers(module, [*masks])
-            parameters = dict(module.named_parameters())
+            parameters = parameters_by_name(module)
         for name, mask in masks.items():
             value, bounds = as_real(parameters[name]), self._bounds[name]
             free = value if mask is None else value[~mask]

@@ -1,8 +1,9 @@
 """A shard's weights, stacked along a leading particle axis, and modules that are views of the rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +11,37 @@ from torch import Tensor, nn
 from lightning_particles.particles.copying import copies
 from lightning_particles.population.roles import Role
 from lightning_particles.population.world import as_real, as_rows
+from lightning_particles.runtime.pytorch import tensor_tables
 
 _ALIGNMENT = 64
 _ODD = 0x2545F4914F6CDD1D
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return chain(module.named_parameters(), module.named_buffers())
+    if _lists_its_own(module):
+        return chain(module.named_parameters(), module.named_buffers())
+    layers = list(module.named_modules())
+    return chain(_members(layers, 0).items(), _members(layers, 1).items())
+
+
+def parameters_by_name(module: nn.Module) -> dict[str, Any]:
+    """`dict(module.named_parameters())`, in half the time. Setting up calls this several times for each particle."""
+    return dict(module.named_parameters()) if _lists_its_own(module) else _members(module.named_modules(), 0)
+
+
+def _lists_its_own(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind.named_parameters is not nn.Module.named_parameters or kind.named_buffers is not nn.Module.named_buffers
+
+
+def _members(layers: Iterable[tuple[str, nn.Module]], table: int) -> dict[str, Any]:
+    found, seen = {}, {id(None)}
+    for prefix, layer in layers:
+        for key, tensor in tensor_tables(layer)[table].items():
+            if id(tensor) not in seen:
+                seen.add(id(tensor))
+                found[f"{prefix}.{key}" if prefix else key] = tensor
+    return found
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -68,12 +93,17 @@ class Storage:
                 ):
                     self.finite_names.append(name)
         originals = dict(named_tensors(prototype))
-        self.modules = list(copies(prototype, (_stand_ins(originals, self.row(row)) for row in range(count))))
+        self.modules = list(copies(prototype, (_stand_ins(originals, views) for views in self._rows())))
         self._shapes = {name: tensor.shape for name, tensor in originals.items()}
 
     def row(self, row: int) -> dict[str, Tensor]:
         """Views of one particle's tensors."""
         return {name: stack[row] for name, stack in self.stacked.items()} | self.shared
+
+    def _rows(self) -> Iterator[dict[str, Tensor]]:
+        """Each `row` in turn. Unbinding is faster than indexing."""
+        columns = {name: stack.unbind() for name, stack in self.stacked.items()}
+        return ({name: views[row] for name, views in columns.items()} | self.shared for row in range(self.count))
 
     def healthy(self) -> Tensor:
         """Which particles hold finite numbers only."""
@@ -83,8 +113,8 @@ class Storage:
 
     def collect(self) -> None:
         """Take in the values of tensors that the model rebound, and make them views again."""
-        for row, module in enumerate(self.modules):
-            moved = [pair for pair in self._pairs(row) if pair[1].data_ptr() != pair[2].data_ptr()]
+        for module, views in zip(self.modules, self._rows(), strict=True):
+            moved = [pair for pair in self._pairs(module, views) if pair[1].data_ptr() != pair[2].data_ptr()]
             # One tensor may have been rebound to another's row, so all are read before any is written.
             values = [tensor.detach().clone() for _, tensor, _ in moved]
             for (name, tensor, view), value in zip(moved, values, strict=True):
@@ -99,11 +129,11 @@ class Storage:
                 padded = stack.new_zeros(self.count, size + -size % line)
                 self.stacked[name] = padded[:, :size].view(stack.shape).copy_(stack)
         for row, module in enumerate(self.modules):
-            for name, tensor, view in self._pairs(row):
+            for name, tensor, view in self._pairs(module, self.row(row)):
                 _point_at(module, name, tensor, view)
 
-    def _pairs(self, row: int) -> Iterator[tuple[str, Tensor, Tensor]]:
-        tensors, views = dict(named_tensors(self.modules[row])), self.row(row)
+    def _pairs(self, module: nn.Module, views: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
+        tensors = dict(named_tensors(module))
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         if shapes != self._shapes:
             name = min(name for name in shapes | self._shapes if shapes.get(name) != self._shapes.get(name))

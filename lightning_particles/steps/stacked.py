@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
+from lightning_particles.population.storage import parameters_by_name
 from lightning_particles.replica.optimizers import rebuilt, settings_of
 from lightning_particles.runtime import pytorch
 from lightning_particles.search.tuning import Tuning
@@ -71,7 +72,7 @@ class RowOptimizers:
         tuning: Tuning,
     ) -> None:
         self._members, self._leaves, self._tuning = optimizers, leaves, tuning
-        self._parameters = [dict(module.named_parameters()) for module in modules]
+        self._parameters = [parameters_by_name(module) for module in modules]
         self.names_by_group = _names_by_group(optimizers[0], self._parameters[0])
 
     def tune(self, tuning: Tuning) -> None:
@@ -114,7 +115,7 @@ class StackedOptimizer:
     ) -> None:
         self._stacking = _stacking(optimizers[0])
         self._members, self._leaves = optimizers, leaves
-        self._parameters = [dict(module.named_parameters()) for module in modules]
+        self._parameters = [parameters_by_name(module) for module in modules]
         self.names_by_group = _names_by_group(optimizers[0], self._parameters[0])
         self._scaled = bool(tuning.settings)
         self._stepped = {

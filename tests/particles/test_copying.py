@@ -175,7 +175,10 @@ def test_a_copy_made_in_inference_mode_trains():
         lambda: parametrizations.spectral_norm(nn.Linear(2, 2)).eval(),
         lambda: nn.utils.weight_norm(nn.Linear(2, 2)),
         lambda: nn.TransformerEncoderLayer(2, 1, 4, dropout=0.0),
-        lambda: torch.jit.script(nn.Linear(2, 2)),
+        pytest.param(
+            lambda: torch.jit.script(nn.Linear(2, 2)),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"),
+        ),
     ],
 )
 def test_layers_with_derived_weights_train_the_replacements(make):
