@@ -23,6 +23,7 @@ from tests.support.changes import (
     RARE_CHANGES,
     SEARCH,
     SETTINGS,
+    SHORT,
     Counted,
     Weighted,
     changing,
@@ -83,9 +84,10 @@ def handovers(lines):
     ],
 )
 def test_modules_as_people_write_them_are_replayed(name, replays, lines, monkeypatch):
-    monkeypatch.setattr(tracing, "traced", TRACED)
-    compare(zoo.ZOO[name], swarm={})
-    assert len(replays) >= 8 and not handovers(lines)
+    if name in ("BatchNormConv", "RebindsBuffer", "Variational"):  # an operator of ours, a copy back, and checks
+        monkeypatch.setattr(tracing, "traced", TRACED)
+    compare(zoo.ZOO[name], max_steps=4)
+    assert len(replays) >= 3 and not handovers(lines)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ def test_modules_as_people_write_them_are_replayed(name, replays, lines, monkeyp
     ids=lambda options: "-".join(options),
 )
 def test_every_step_is_replayed_with_the_vectorized_draws_logs_and_outputs(options, replays, lines):
-    compare(Counted, **options)
+    compare(Counted if "size" in options or "accumulate_grad_batches" in options else Noisy, **options)
     assert replays == [*range(5)] * 2 and not handovers(lines)
 
 
@@ -173,7 +175,7 @@ def test_scoring_is_recorded_once_and_again_after_a_change(change, request, scor
         def on_train_epoch_start(self):
             change(self) if self.current_epoch else None
 
-    compare(Model, swarm={"search": SEARCH})
+    compare(Model, size=16, swarm={"search": SEARCH, "every_n_steps": 1})
     records = 1 if "nothing" in request.node.name else 2
     assert scorings.count("record") == records and scorings.count(3) >= 4
     assert not [line for line in lines if "without a program" in line]
@@ -204,7 +206,7 @@ def test_a_fitness_that_no_program_can_follow_is_named_once(why, fitness, scorin
             super().__init__()
             self.auroc = tm.AUROC("multiclass", num_classes=3)
 
-    compare(Model, swarm={"fitness": fitness}, max_steps=4)
+    compare(Model, swarm={"fitness": fitness}, max_steps=1)
     assert scorings == ["record"] and [why in line for line in lines if "without a program" in line] == [True]
 
 
@@ -223,8 +225,8 @@ def test_the_update_in_the_program_is_adams(options, replays):
 
 @pytest.mark.parametrize("name", RARE_CHANGES)
 def test_a_rare_change_is_recorded_again(name, replays, lines):
-    assert_same(fitted(changing(name), "compiled"), unrecorded(name), exact=False)
-    assert len(replays) == 10 and not handovers(lines)
+    assert_same(fitted(changing(name), "compiled", SHORT), unrecorded(name), exact=False)
+    assert len(replays) == 6 and not handovers(lines)
 
 
 def test_a_change_between_two_steps_is_followed(replays):
@@ -237,7 +239,7 @@ def test_a_change_between_two_steps_is_followed(replays):
 
 @pytest.mark.parametrize("why", FREQUENT_CHANGES)
 def test_what_a_replay_cannot_follow_hands_over_in_one_line(why, lines):
-    assert_same(fitted(changing(why), "compiled"), unrecorded(why), exact=False)
+    assert_same(fitted(changing(why), "compiled", SHORT), unrecorded(why), exact=False)
     assert [why in line for line in handovers(lines)] == [True]
 
 

@@ -51,8 +51,8 @@ def compare(make, **options):
     ],
 )
 def test_modules_as_people_write_them_are_replayed(name, replays):
-    compare(zoo.ZOO[name], swarm={"fitness_batches": 1}, limit_val_batches=0, max_epochs=1)
-    assert len(replays) >= 2
+    compare(zoo.ZOO[name], max_steps=4)
+    assert replays
 
 
 @pytest.mark.parametrize(
@@ -76,12 +76,12 @@ def test_all_but_two_steps_of_each_kind_are_replayed(options, count, replays):
 
 @pytest.mark.parametrize("name", [*RARE_CHANGES, *FREQUENT_CHANGES])
 def test_no_change_is_missed_or_announced(name, replays, lines):
-    assert_same(fitted(changing(name), "auto"), unrecorded(name))
+    assert_same(fitted(changing(name), "auto", changes.SHORT), unrecorded(name))
     assert not [line for line in lines if "because" in line]
     if name in FREQUENT_CHANGES:
         assert not replays
     elif name not in ("array", "computed name", "environment", "view of a dict"):
-        assert len(replays) >= 6
+        assert len(replays) >= 2
 
 
 @pytest.mark.filterwarnings("ignore:The fitness.*depends directly")

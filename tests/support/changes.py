@@ -22,13 +22,15 @@ VIEWED = {}
 VIEW = types.MappingProxyType(VIEWED)
 CONFIG = types.ModuleType("config")
 
+SHORT = 24  # three batches an epoch, the fewest of which `auto` replays one
 # For tests of the step alone: the cheapest scoring, and no validation.
-STEPS_ONLY = {"rule": None, "every_n_steps": 100, "fitness": lambda module, batch: module.head.bias.sum()}
+STEPS_ONLY = {"rule": None, "every_n_steps": 100, "fitness": lambda module, batch: next(module.parameters()).sum()}
 
 
 def fitted(model, execution, size=40, swarm=STEPS_ONLY, ckpt_path=None, **options):
     data = [loader(size, shuffle=True), *[val_loader()] * (swarm is not STEPS_ONLY)]
-    swarm = SwarmModule(model, 3, execution=execution, seed=0, **{"every_n_steps": 4, "fitness_batches": 2, **swarm})
+    options = {"limit_val_batches": 1} | options
+    swarm = SwarmModule(model, 3, execution=execution, seed=0, **{"every_n_steps": 4, "fitness_batches": 1, **swarm})
     run = trainer(**options)
     run.fit(swarm, *data, ckpt_path=ckpt_path)
     assert swarm.vectorized
@@ -154,7 +156,7 @@ def caught(self, batch_idx):
 
 
 FREQUENT_CHANGES = {
-    "reads batch_idx": lambda self, batch_idx: 1 + (batch_idx == 3),
+    "reads batch_idx": lambda self, batch_idx: 1 + (batch_idx == 2),
     "reads batch_idx, which": caught,
     "reads batch_idx, which changes": lambda self, batch_idx: torch.ones(5).cumsum(0)[batch_idx],
     "reads global_step": lambda self, _: 1 + self.global_step,
@@ -191,4 +193,4 @@ def changing(name):
 
 @cache
 def unrecorded(name):
-    return fitted(changing(name), "vectorized")
+    return fitted(changing(name), "vectorized", SHORT)

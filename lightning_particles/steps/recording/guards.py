@@ -111,18 +111,19 @@ class Guards:
                     self._visit(name, sys.modules.get(name))
         widened = kind is not Origin.LIGHTNING and not self._any_attribute and not _ANY_ATTRIBUTE.isdisjoint(names)
         if widened or not names <= self._names:
+            new = names - self._names
             self._names |= names
             self._any_attribute |= widened
-            self._revisit()
+            self._revisit(None if widened or new & _OPTIMIZERS else new)
         for path, function in self._functions.pop(code, ()):
             self._visit_closure(path, function)
 
     def name_in_torch(self, code: CodeType) -> None:
         if code not in self._codes:
             self._codes.add(code)
-            if not (names := _names_in(code)) <= self._torch_names:
-                self._torch_names |= names
-                self._revisit()
+            if new := _names_in(code) - self._torch_names:
+                self._torch_names |= new
+                self._revisit(new)
             for path, function in self._functions.pop(code, ()):
                 self._visit_closure(path, function)
 
@@ -167,12 +168,14 @@ class Guards:
                     return path
         return next((path for path, read, value in self._contents if not _alike(read(), value)), None)
 
-    def _revisit(self) -> None:
-        for holder in self._holders[:]:
-            self._watch_named(*holder)
+    def _revisit(self, new: set[str] | None) -> None:
+        """Those holders that have one of the new names, or all."""
+        for path, owner, table in self._holders[:]:
+            if new is None or not table.keys().isdisjoint(new):
+                self._watch_named(path, owner, table)
 
     def _watch_named(self, path: str, owner: Any, table: Mapping[str, Any]) -> None:
-        keys = self._names.intersection(table)
+        keys = table.keys() & self._names
         if isinstance(owner, Metric | MetricCollection):  # the rest is its state, or stands in for it during a step
             keys = {key for key in table if key in keys or (type(table[key]) in SCALARS and key[0] != "_")}
             keys |= {"_modules"} if isinstance(owner, MetricCollection) else set()
@@ -180,7 +183,7 @@ class Guards:
         elif not isinstance(owner, ModuleType):
             kind = origin((owner if isinstance(owner, type) else type(owner)).__module__)
             if kind is Origin.TORCH or isinstance(owner, nn.Module | type):
-                keys |= self._torch_names.intersection(table)
+                keys |= table.keys() & self._torch_names
             if isinstance(owner, type):  # no code names the methods behind operators
                 keys |= {key for key, value in table.items() if key[:2] == "__" and isinstance(value, FunctionType)}
             if type(owner) is SimpleNamespace:
@@ -308,6 +311,7 @@ class Guards:
         self._watch_named(path, owner, table)
 
 
+@lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> set[str]:
     return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
 
