@@ -20,6 +20,7 @@ from lightning_particles import (
     Uniform,
     rules,
 )
+from lightning_particles.fit.contest import losers
 from lightning_particles.fit.report import SwarmObserver
 from lightning_particles.rules import SwarmView, tuning
 from tests.support.basics import Bowl, Noisy, assert_same, built, distance, loader, particles, val_loader, val_loss
@@ -374,3 +375,20 @@ def test_a_rule_that_only_pulls_says_once_that_it_is_on_a_plateau(rule):
     with pytest.warns(UserWarning, match="cannot leave such a plateau") as caught:
         plateau_run(rule, None, 5)
     assert sum("plateau" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("mark", "cost", "leaving"), [(1.3, 1.2, ["late"]), (1.6, 1.2, []), (torch.inf, torch.inf, ["late"])]
+)
+def test_a_shape_that_is_overtaking_a_stalled_leader_stays(mark, cost, leaving):
+    @dataclass(eq=False)
+    class Entry:
+        face: str
+        mark: float
+        judged: int = 2
+
+    def island(face, mark, cost):
+        champion = SimpleNamespace(best=SimpleNamespace(cost=cost))
+        return SimpleNamespace(record=Entry(face, mark), moves=4, champion=champion)
+
+    assert losers([island("stalled", 1.0, 1.0), island("late", mark, cost)]) == leaving

@@ -21,7 +21,8 @@ _FIRST_ROUND = 2
 def losers(islands: Sequence[Island]) -> list[str]:
     """The faces, among those of one species, whose best has not reached what the winner had in half the time.
 
-    At most half go in one round. This notes the marks for the next.
+    One stays if it would lead once both had gained as much again. At most half go in one round. This notes the marks
+    for the next.
     """
     records, moves = [each.record for each in islands], islands[0].moves
     if moves < max(_FIRST_ROUND, 2 * records[0].judged):
@@ -29,11 +30,14 @@ def losers(islands: Sequence[Island]) -> list[str]:
     costs = {each.record: each.champion.best.cost if each.champion.best else math.inf for each in islands}
     ranked = sorted(records, key=costs.__getitem__)
     faces = list(dict.fromkeys(each.face for each in ranked))
-    marks = [each.mark for each in records if each.face == faces[0] and each.mark is not None]
-    best = {face: min(costs[each] for each in records if each.face == face) for face in faces}
+    marks = [(each.face, each.mark) for each in records if each.mark is not None]
+    then = {face: min((mark for owner, mark in marks if owner == face), default=math.inf) for face in faces}
+    now = {face: min(costs[each] for each in records if each.face == face) for face in faces}
     for record in records:
         record.mark, record.judged = costs[record], moves
-    return [face for face in faces[(len(faces) + 1) // 2 :] if marks and best[face] > min(marks)]
+    winner, ahead = faces[0], {face: 2 * now[face] - then[face] for face in faces}
+    trailing = [face for face in faces[(len(faces) + 1) // 2 :] if now[face] > then[winner]]
+    return [face for face in trailing if not ahead[face] < ahead[winner]]
 
 
 def succession(
