@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.distributions import Distribution, Normal
 
@@ -199,3 +199,12 @@ def test_a_debugger_sees_every_step(replays, monkeypatch):
     monkeypatch.setattr(sys, "gettrace", lambda: print)
     fitted(built(Net), "auto", max_steps=4)
     assert not replays
+
+
+def test_a_resume_is_exact(tmp_path, replays):
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6, save_top_k=-1)
+    whole = fitted(built(Noisy), "auto", swarm={}, callbacks=[saver], enable_checkpointing=True)
+    assert replays[-2:] == [3, 4]
+    replays.clear()
+    assert_same(fitted(built(Noisy), "auto", swarm={}, ckpt_path=tmp_path / "step=6.ckpt")[0], whole[0])
+    assert replays == [3, 4]
