@@ -187,6 +187,15 @@ def test_a_change_beside_a_searched_item_is_followed(replays, scorings):
     assert len(replays) == 10 and scorings.count("record") == 2
 
 
+def test_the_compilers_files_are_not_blamed_on_the_model(monkeypatch, scorings, recwarn):
+    def writing(graph, cuda):
+        return lambda *inputs: open("header.hpp", "w").close() or graph(*inputs)
+
+    monkeypatch.setattr(program, "compiled", writing)
+    fitted(built(Net), "compiled", swarm={}, max_steps=1)
+    assert 3 in scorings and not [each for each in recwarn if "header.hpp" in str(each.message)]
+
+
 def by_rows(module, batch):
     module.auroc.update(module(batch[0]), batch[1])
     return module.loss(batch)

@@ -30,6 +30,7 @@ class _Recording:
     guards: Guards
     sources: list[Any]
     run: Program
+    runs: int = 0
 
 
 class _CopyGuards(Guards):
@@ -72,7 +73,9 @@ class CompiledScoring:
             return None
         if not all(holds):
             return None
-        self._misses.pop((source, size), None)
+        recording.runs += 1
+        if recording.runs > 1:  # the first repeats the scoring that was recorded
+            self._misses.pop((source, size), None)
         return scores
 
     def record(
@@ -110,12 +113,8 @@ class CompiledScoring:
                 run = program(graph, plan, _arguments(tape.sources, inputs), tape.checked)
             except Exception as error:
                 self._refuse(failure(error))
-                return scores
-            self._recordings[place] = _Recording(guards, tape.sources, run)
-            # The program's numbers count, so that a resumed fit rounds as the first one did.
-            replayed = self.replay(source, len(scores), inputs)
-            self._misses[place] = misses
-            return scores if replayed is None else replayed
+            else:
+                self._recordings[place] = _Recording(guards, tape.sources, run)
         return scores
 
 

@@ -171,6 +171,10 @@ class Scorer:
                     scores = evaluate()
             except Exception as error:
                 raise NotVectorizable(reason_for(error, "the fitness")) from error
+        # The program's numbers count, so that a resumed fit rounds as the first one did. It compiles in this call,
+        # outside the model's turn, since Inductor's files are not the model's.
+        if compiled and self._compiled and (replayed := compiled.replay(source, size, inputs)) is not None:
+            scores = replayed
         return scores.detach().reshape(size).cpu().double()
 
     @contextmanager
