@@ -27,7 +27,7 @@ from tests.support.basics import (
     val_loader,
     val_loss,
 )
-from tests.support.tunable import Starts, Usual
+from tests.support.tunable import Starts, Usual, Weighted
 
 INPUTS = tensors(5, 2)[0]
 
@@ -56,12 +56,12 @@ def test_a_rule_sees_the_scores_and_searched_values_of_the_other_islands():
         def move(self, swarm):
             seen.append((swarm.cost, swarm.searched, swarm.peers, swarm.settings))
 
-    fitted(
-        built(Usual), 5, trainer(max_steps=3), islands=2, rule=Looks(), search={"learning_rate": LogUniform(0.01, 1)}
-    )
+    search = dict.fromkeys(("body_lr", "head_lr"), LogUniform(0.01, 1))
+    fitted(built(Weighted), 5, trainer(max_steps=3), islands=2, rule=Looks(), search=search)
+    assert len(seen) == 2
     for *_, peers, settings in seen:
         assert_same(peers, [own[:2] for own in seen])
-        assert [len(cost) for cost, _ in peers] == [3, 2] and settings == {"lr": "learning_rate"}
+        assert [len(cost) for cost, _ in peers] == [3, 2] and settings == {"lr": "body_lr", "lr#2": "head_lr"}
 
 
 def pretrained():

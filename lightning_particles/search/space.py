@@ -45,8 +45,13 @@ class SearchSpace:
 
     @property
     def settings(self) -> dict[str, str]:
-        """The first name that sets each setting of the optimizer."""
-        return {each.key: name for name in reversed(self._bases) for each in self.effects[name].settings}
+        """The name that sets each setting of the optimizer. A second one is under `lr#2`, and so on."""
+        found: dict[str, str] = {}
+        for name in self._bases:
+            for key in dict.fromkeys(each.key for each in self.effects[name].settings):
+                count = sum(each.partition("#")[0] == key for each in found)
+                found[f"{key}#{count + 1}" if count else key] = name
+        return found
 
     @cached_property
     def signature(self) -> str:

@@ -30,7 +30,7 @@ def test_each_config_learns_and_its_rule_moves_the_particles(name, capsys):
 
     species = [tag.removesuffix("/best_fitness") for tag in events.scalars if re.match("species_.*/best_fitness", tag)]
     assert species
-    for each in species:
+    for each in (each for each in species if f"{each}_island_0" not in species):  # moves are logged by island
         speeds = [speed for _, speed in events.scalars.get(f"{each}/speed", [])]
         assert (max(speeds, default=0) > 1e-4) == (settings.get("rule", "PSO") is not None), each
 
