@@ -33,6 +33,13 @@ def swarm(setup: Setup, options: Options, seed: int, **arguments: Any) -> Outcom
     return clock.outcome(held_out_error(model, setup.load(options)))
 
 
+def pull_to_mean(setup: Setup, options: Options, seed: int) -> Rows:
+    """It cannot search, since it only draws the values to the middle of their ranges. So it is given good ones."""
+    clock = Clock()
+    fitted = _fit(setup, options, seed, clock, {"lr": 0.01, "weight_decay": 0.01}, rule=PullToMean())
+    return {"PullToMean, rate 0.01": clock.outcome(held_out_error(fitted.best_module(), setup.load(options)))}
+
+
 def independent(setup: Setup, options: Options, seed: int) -> Rows:
     """Models that never mix, stacked as the swarm's are. The last row trains anew with the search's best setting."""
     data, clock = setup.load(options), Clock()
@@ -87,7 +94,7 @@ def _task(name: str, setup: Setup) -> Task:
     methods = {
         "large batch": partial(large_batch.tuned, setup),
         "independent": partial(independent, setup),
-        "PullToMean": partial(swarm, setup, rule=PullToMean()),
+        "PullToMean": partial(pull_to_mean, setup),
         "swarm": partial(swarm, setup),
         "islands": partial(swarm, setup, islands=ISLANDS),
     }
