@@ -97,6 +97,25 @@ def test_a_shape_that_clearly_loses_gives_up_its_particles(islands, lines):
     assert min(map(len, monitor.lrs.values())) < 4 == max(map(len, monitor.lrs.values()))
 
 
+@pytest.mark.parametrize("adds_a_group", [False, True])
+def test_hooks_that_change_what_is_trained_do_not_break_the_contest(adds_a_group):
+    class Staged(Usual):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 5 and adds_a_group:
+                self.optimizers().optimizer.add_param_group({"params": [self.head.bias]})
+            elif self.global_step == 5:
+                self.body[0][0].bias.requires_grad_(False)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(
+                [each for each in self.parameters() if each.requires_grad][: 4 - adds_a_group], 0.05
+            )
+
+    swarm = SwarmModule(built(Staged), 4, search={"hidden": [1, 16]}, every_n_steps=2, seed=0)
+    trainer(max_epochs=4).fit(swarm, loader(shuffle=True), val_loader())
+    assert widths(swarm) == ([1, 1, 16, 16] if adds_a_group else [16] * 4)
+
+
 def test_each_species_has_a_contest_of_its_own():
     swarm = SwarmModule({"a": Usual(), "b": Usual(depth=2)}, 6, search=SEARCH, every_n_steps=2, seed=0)
     trainer(max_epochs=4).fit(swarm, loader(shuffle=True), val_loader())

@@ -7,6 +7,7 @@ from lightning_particles.fit.island import Island
 from lightning_particles.fit.layout import Record
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fit.supply import Supply
+from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import overrides
 from lightning_particles.runtime.process import console
@@ -16,7 +17,7 @@ from lightning_particles.runtime.process import console
 def regroup(
     islands: Sequence[Island], leaving: Sequence[str], records: list[Record], settings: Settings, supply: Supply
 ) -> list[Island] | None:
-    """For the islands of one species: those that follow them, or None if memory is short. This is collective.
+    """For the islands of one species: those that follow them, or None if they cannot be made. This is collective.
 
     It edits `records`. The rule begins anew, since what it keeps may depend on the size of an island.
     """
@@ -27,7 +28,9 @@ def regroup(
     new = [record for record, _ in heirs]
     faces = {name: each.group.face for name, each in steppers.items()}
     roles = {name: each.group.storage.roles for name, each in steppers.items()}
-    if plan.memory_for(faces, roles, new, settings, supply)[1]:
+    # New optimizers lack the groups that a hook has added.
+    grown = any(_sizes(own) != _sizes(each.shown) for each in steppers.values() for own in each.group.optimizations)
+    if world.maximum(grown) or plan.memory_for(faces, roles, new, settings, supply)[1]:
         return None
     state = resume.export(islands, accumulating=False)
     sources = [index for _, indices in heirs for index in indices]
@@ -40,6 +43,7 @@ def regroup(
         followed = stepper.shard.first_index + stepper.leader
         own_sources = sources[groups[name].first_index - supply.shards[species].first_index :]
         state["species"][name]["followed"] = own_sources.index(followed) if followed in own_sources else 0
+        faces[name].thaw()
         stepper.adopt(plan.new_group(faces[name], roles[name], groups[name], stepper.space, supply.seed), groups[name])
         if overrides(faces[name].module, "on_train_start"):
             with stepper.as_particles():
@@ -59,3 +63,7 @@ def regroup(
         names = " and ".join(map(repr, leaving))
         console.info(f"At step {supply.trainer.global_step}, the particles of {names} go to the shapes that lead.")
     return result
+
+
+def _sizes(optimization: Optimization) -> list[int]:
+    return [len(group["params"]) for group in optimization.groups]

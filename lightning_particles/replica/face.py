@@ -114,10 +114,13 @@ class Face:
         self._own = {id(value): value for value in attributes.entries(self.module).values()}
         self.start()
 
+    def thaw(self) -> None:
+        """What hooks froze is the particles' business. It would otherwise decide how new ones are made."""
+        State(trainable=list(self._trainable)).write(self.module)
+
     def leave_fit(self) -> None:
-        """What hooks froze is the particles' business. It would otherwise decide how the next fit stores them."""
         if self._own:
-            State(trainable=list(self._trainable)).write(self.module)
+            self.thaw()
         self.baseline, self._own, self.table.roles = State(), {}, None
         unseat(self.module)
 

@@ -192,9 +192,7 @@ class Study:
             lacking += [name] * (effect.shapes or no_rate or bool(passed and effect.touched - passed.keys()))
         followed = set().union(self._noise or (), *(each.touched for each in effects.values()))
         if passed and not lacking and differing(passed, reference) - followed:
-            return tuple(name for name, effect in effects.items() if effect.built and not current[name]) or tuple(
-                effects
-            )
+            lacking = [name for name, effect in effects.items() if effect.built and not current[name]] or list(effects)
         return tuple(lacking)
 
     def _current(self, name: str) -> Any:
