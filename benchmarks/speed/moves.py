@@ -108,6 +108,7 @@ def _evox(size: int, count: int, device: str, compiled: bool = False) -> Moves:
     algorithm = EvoxPSO(PARTICLES, -bound, bound, classic.inertia, classic.cognitive, classic.social, device=device)
     workflow = StdWorkflow(algorithm, Noise(), device=device)
     workflow.init_step()
+    torch.compiler.reset()  # or earlier runs use up its recompilations, and it runs eagerly
     step, times = torch.compile(workflow.step) if compiled else workflow.step, []
     # The compiled step compiles again after its first call, which must not count against it.
     warm_up = 4 if compiled else 1
