@@ -18,11 +18,11 @@ from benchmarks.quality.models import ACTIVATIONS, Tunable
 from benchmarks.quality.report import table
 from benchmarks.quality.setups import FLAT, PARTICLES, Setup
 from benchmarks.quality.task import Clock, Options, Outcome, Results, Rows, Summary, Task
-from benchmarks.quality.training import fit_plain, fit_swarm, held_out_error
+from benchmarks.quality.training import BATCH_SIZE, fit_plain, fit_swarm, held_out_error
 from benchmarks.quality.trials import OTHER_START, RATE_AND_DECAY, Prune, suggest
 
 SPACE = RATE_AND_DECAY | {"dropout": lp.Uniform(0.0, 0.5), "width": [32, 64, 128], "activation": list(ACTIVATIONS)}
-TRIALS, STEPS = 80, 750
+TRIALS, STEPS = 160, 750
 OPTUNA, SWARM, NO_RULE = "Optuna", "swarm", "rule=None"
 
 
@@ -46,8 +46,11 @@ def optuna_study(setup: Setup, options: Options, seed: int) -> Rows:
 
 def swarm(setup: Setup, options: Options, seed: int) -> Rows:
     fitted, outcome = _search(setup, options, seed)
-    replay = _refit(setup, options, seed, fitted.best_hyperparameters, [lp.ScheduleReplay(fitted.best_schedule)])
-    return {SWARM: outcome, "plain fit, the swarm's schedule": replay}
+    rows, name = {SWARM: outcome}, "plain fit, the swarm's schedule"
+    for row, size in ((name, BATCH_SIZE), (f"{name}, {PARTICLES} times the batch", PARTICLES * BATCH_SIZE)):
+        replay = lp.ScheduleReplay(fitted.best_schedule)
+        rows[row] = _refit(setup, options, seed, fitted.best_hyperparameters, [replay], size)
+    return rows
 
 
 def no_rule(setup: Setup, options: Options, seed: int) -> Outcome:
@@ -108,12 +111,17 @@ def _search(setup: Setup, options: Options, seed: int, **arguments: Any) -> tupl
 
 
 def _refit(
-    setup: Setup, options: Options, seed: int, settings: Mapping[str, Any], callbacks: Sequence[Callback] = ()
+    setup: Setup,
+    options: Options,
+    seed: int,
+    settings: Mapping[str, Any],
+    callbacks: Sequence[Callback] = (),
+    batch_size: int = BATCH_SIZE,
 ) -> Outcome:
     data, clock = setup.load(options), Clock()
     with clock.running():
         model = _model(setup, options, seed + OTHER_START, settings)
-        fit_plain(model, data, callbacks=callbacks)
+        fit_plain(model, data, batch_size, callbacks)
     return clock.outcome(held_out_error(model, data))
 
 

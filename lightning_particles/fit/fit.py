@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.fit import contest, layout, plan, resume, unused
+from lightning_particles.fit.averaging import average
 from lightning_particles.fit.champion import fittest
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.islands import Islands
@@ -25,6 +26,7 @@ from lightning_particles.fit.supply import Position, Supply
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.face import Face
+from lightning_particles.rules.averaging import AveragingPSO, is_due
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
@@ -101,6 +103,17 @@ class Fit:
         self.islands.fresh = self.settings.gradient
         self._tell("on_after_move")
 
+    def _average(self) -> bool:
+        """Return whether any island's weights were averaged, on whichever rank."""
+        moment = self._last_step, self.trainer.global_step, self.settings.every_n_steps
+        due = [
+            each for each in self.islands if is_due(each.moves, *moment) and isinstance(each.acting_rule, AveragingPSO)
+        ]
+        for island in due:
+            if island.is_here:
+                average(island)
+        return bool(due)
+
     # The rest of a batch and of an epoch
 
     def start_batch(self, batch: Any, batch_idx: int) -> bool:
@@ -122,10 +135,11 @@ class Fit:
         self.supply.position = Position(trainer.current_epoch, batch_idx + 1, total, last, validated=False)
         if due := trainer.global_step // interval > self._last_step // interval:
             self.swarm_step()
+        averaged = not due and self._average()
         self._last_step = trainer.global_step
         if last or trainer.should_stop or trainer.global_step == trainer.max_steps:
             self.mirrors.follow("epoch")
-        elif due or self.mirrors.overridden("on_train_batch_end"):
+        elif due or averaged or self.mirrors.overridden("on_train_batch_end"):
             self.mirrors.follow("batch")
         self._signals.deliver(ask=not self.settings.gradient)
 

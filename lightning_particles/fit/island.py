@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from lightning_particles.population.world import as_real
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT
+from lightning_particles.rules.averaging import for_search
+from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.plateau import warn_if_stuck
 from lightning_particles.rules.view import SEARCH, Block, SwarmView
 from lightning_particles.runtime.code import FRAMEWORKS
@@ -94,6 +97,7 @@ class Island:
         self._key = derive(self.group.seed, "rule", shard.first_index)
         self._trails = torch.zeros(0)
         self._peers: list[tuple[Tensor, dict[str, Tensor]]] = []
+        self._search_rule = for_search(self.rule, settings.every_n_steps)
 
     def gather(self, own: Tensor, errors: Mapping[int, Exception], scheduled: bool) -> None:
         """Take the scores of this rank's rows of the group, and what those raised. All ranks learn everyone's."""
@@ -125,13 +129,13 @@ class Island:
         elif self.is_here:
             first = self._particle(self.leading, float(cost.min()))
             self.view = self.view_of(first, first, fittest(self._on_device(champion.best), first))
-        return self.rule.propose(self.view) if self.rule and self.view else []
+        return rule.propose(self.view) if (rule := self.acting_rule) and self.view else []
 
     def view_of(self, best_particle: Candidate, leader: Candidate, best: Candidate) -> SwarmView:
         return SwarmView(
             self.moves, self.cost(self.fitness), self.blocks(), best_particle, leader, best, self.positions,
             self.memory, self.shard, self._key, self.rule_state, self._mean, self._replace,
-            peers=self._peers, settings=self.space.settings,
+            partial(self.world.gather_rows, shard=self.shard), peers=self._peers, settings=self.space.settings,
         )  # fmt: skip
 
     @torch.no_grad()
@@ -144,9 +148,9 @@ class Island:
         view.best = fittest(view.best, view.leader)
         if scheduled:
             champion.best = view.best
-        if scheduled and self.rule and self.unbegun:
+        if scheduled and self.unbegun and (rule := self.acting_rule):
             self.unbegun = False
-            self.rule.begin(view)
+            rule.begin(view)
 
     @torch.no_grad()
     def move(self) -> None:
@@ -158,16 +162,24 @@ class Island:
             self._revive_all()
         elif self.is_here:
             self._replace(dead)
-            if self.rule:
-                if not type(self.rule).__module__.startswith(FRAMEWORKS):  # ours explore, or say so themselves
-                    warn_if_stuck(self.view, f"{type(self.rule).__name__}, unless it explores,")
-                self.rule.move(self.view)
+            if rule := self.acting_rule:
+                if not type(rule).__module__.startswith(FRAMEWORKS):  # ours explore, or say so themselves
+                    warn_if_stuck(self.view, f"{type(rule).__name__}, unless it explores,")
+                rule.move(self.view)
         self.moves += 1
 
     @property
     def leading_row(self) -> int:
         """That of the fittest particle, in the group."""
         return self.shard.first_index + self.leading - self.stepper.shard.first_index
+
+    @property
+    def acting_rule(self) -> SwarmRule | None:
+        """The user's rule or, in a search whose weights can be averaged, what that stands for."""
+        table, searching = self.face.table, self.space.search and self._gradient and self.shard.total > 1
+        moved = (name for name, config in zip(table.names, table.configs, strict=True) if config.operational)
+        can_average = searching and self.admits_proposals and not self.trained.isdisjoint(moved)
+        return self._search_rule if can_average else self.rule
 
     @property
     def admits_proposals(self) -> bool:

@@ -68,8 +68,9 @@ def steppers(
         space, shard = spaces[name], groups[name]
         group = new_group(face, roles[name], shard, space, supply.seed)
         if space.search:
-            whole = supply.shards[next(each.species for each in records if each.face == name)]
-            starts = space.starts(whole.total, derive(supply.seed, "rule", whole.first_index))
+            whole = supply.shards[species := next(each.species for each in records if each.face == name)]
+            sizes = [each.count for each in records if each.species == species and each.count]
+            starts = space.starts(sizes, derive(supply.seed, "rule", whole.first_index))
             group.storage.stacked[SEARCH].copy_(starts[[index - whole.first_index for index in shard.indices]])
         result.append(Stepper(group, shard, space, world, log, settings.execution, settings.chunk_size))
         face.table.roles = roles[name]

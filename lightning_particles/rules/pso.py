@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +36,8 @@ class PSO(SwarmRule):
     pushed ahead along its own momentum as far as it stays at least as fit as the median particle. The whole swarm
     follows that push. Personal bests travel with the mean, so that they do not drag particles back behind the
     gradient's progress.
+
+    In a search, and with these defaults only, the weights are also averaged between swarm steps.
 
     Args:
         inertia: The share of the velocity that remains.
@@ -77,7 +79,7 @@ class PSO(SwarmRule):
         blocks = self._weights(swarm)
         if not blocks or len(swarm.cost) == 1:
             return []
-        centre = _centre(swarm)
+        centre = self._centre(swarm)
         momenta = {block.name: self._travel(swarm, block, centre)[1] for block in blocks}
         return [centre] + [
             swarm.moved(
@@ -95,18 +97,18 @@ class PSO(SwarmRule):
         leader, reach = _boldest(swarm)
         for block in swarm.blocks:
             if self.textbook:
-                _fly(swarm, block, improved, mild, block.of(swarm.best))
+                fly(swarm, block, improved, mild, block.of(swarm.best))
             elif block.searched:
-                _fly(swarm, block, improved, mild, tuning.target(swarm).to(block.position))
+                self._move_searched(swarm, block, improved)
             elif not block.trained:
                 # While weights train, what was best for older weights is stale.
                 guide = swarm.best_particle if self._weights(swarm) else swarm.best
-                _fly(swarm, block, improved, self.explore, block.of(guide))
+                fly(swarm, block, improved, self.explore, block.of(guide))
             elif swarm.proposals:
                 centre = swarm.proposals[0]
                 travel, momentum = self._travel(swarm, block, centre)
                 push = reach * momentum
-                _fly(swarm, block, improved, mild, block.of(leader), (travel + push, push))
+                fly(swarm, block, improved, mild, block.of(leader), (travel + push, push))
                 swarm.memory[f"momentum/{block.name}"] = momentum
         if swarm.proposals:
             self._anchor(swarm)
@@ -116,7 +118,7 @@ class PSO(SwarmRule):
     def _anchor(self, swarm: SwarmView) -> None:
         """Note where the mean is. Guessing it would save a collective, but let the pulls leak into the momentum."""
         if blocks := self._weights(swarm):
-            centre = _centre(swarm)
+            centre = self._centre(swarm)
             swarm.memory.update({f"anchor/{block.name}": block.of(centre) for block in blocks})
 
     def _weights(self, swarm: SwarmView) -> list[Block]:
@@ -130,11 +132,20 @@ class PSO(SwarmRule):
         kept = default if self.momentum is None else swarm.coefficient(self.momentum)
         return travel, travel if earlier is None else kept * earlier + travel
 
+    def _centre(self, swarm: SwarmView) -> Candidate:
+        """In a search, hopeless values would spoil the mean, so it takes the fitter half. A small island spares one."""
+        size = len(swarm.cost)
+        return swarm.mean(swarm.fittest(max(1, size // 2, min(size - 1, 3))) if swarm.searched else None)
 
-def _centre(swarm: SwarmView) -> Candidate:
-    """In a search, hopeless settings would spoil the mean, so it takes the fitter half. A small island spares one."""
-    size = len(swarm.cost)
-    return swarm.mean(swarm.fittest(max(1, size // 2, min(size - 1, 3))) if swarm.searched else None)
+    def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
+        mild = (self.inertia, self.cognitive, self.social)
+        fly(swarm, block, improved, mild, tuning.target(swarm).to(block.position))
+
+
+def anchors(memory: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Where the mean of each trained weight was after the latest move that had it."""
+    keys = sorted(key for key in memory if key.startswith("anchor/") and memory[key].numel())
+    return {key.removeprefix("anchor/"): memory[key] for key in keys}
 
 
 def _boldest(swarm: SwarmView) -> tuple[Candidate, float]:
@@ -148,7 +159,7 @@ def _boldest(swarm: SwarmView) -> tuple[Candidate, float]:
     return min([swarm.best_particle, *swarm.proposals[:1]], key=lambda candidate: candidate.cost), 0.0
 
 
-def _fly(
+def fly(
     swarm: SwarmView,
     block: Block,
     improved: Tensor,

@@ -15,21 +15,29 @@ _REACH = 8.0
 
 def target(swarm: SwarmView) -> Tensor:
     """One point for all islands, from the particles that keep up on any of them."""
-    costs = [cost for cost, _ in swarm.peers]
-    fit, healthy = _keeping_up(costs), torch.cat(costs).isfinite()
     settings = {name: key.partition("#")[0] for key, name in swarm.settings.items()}
 
     def aim(name: str) -> Tensor:
-        values = torch.cat([searched[name] for _, searched in swarm.peers])
         if name in settings:
-            return values[fit].quantile(_QUANTILES.get(settings[name], 0.5))
-        return values[healthy].mean().lerp(values[fit].mean(), _REACH).clamp(0, 1)
+            return _everyone(swarm, name)[_keeping_up(swarm)].quantile(_QUANTILES.get(settings[name], 0.5))
+        return beyond_the_mean(swarm, name, _REACH)
 
     return torch.stack([aim(name) for name in swarm.searched])
 
 
-def _keeping_up(costs: list[Tensor]) -> Tensor:
+def beyond_the_mean(swarm: SwarmView, name: str, reach: float) -> Tensor:
+    """The value `reach` times as far from the mean as that of the particles that keep up."""
+    values, healthy = _everyone(swarm, name), torch.cat([cost for cost, _ in swarm.peers]).isfinite()
+    return values[healthy].mean().lerp(values[_keeping_up(swarm)].mean(), reach).clamp(0, 1)
+
+
+def _everyone(swarm: SwarmView, name: str) -> Tensor:
+    return torch.cat([searched[name] for _, searched in swarm.peers])
+
+
+def _keeping_up(swarm: SwarmView) -> Tensor:
     """Each island's fitter half, since islands differ in more than their values. A lone particle ranks among all."""
+    costs = [cost for cost, _ in swarm.peers]
     everyone = torch.cat(costs)
     overall = lowest(everyone, max(1, len(everyone) // 2)).split([len(cost) for cost in costs])
     return torch.cat(

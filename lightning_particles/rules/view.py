@@ -72,6 +72,7 @@ class SwarmView:
     _state: dict[str, Tensor]
     _mean: Callable[[Tensor], Candidate]
     _replace: Callable[[Tensor], None]
+    _gather: Callable[[Tensor], Tensor]
     proposals: list[Candidate] = field(default_factory=list)
     peers: list[tuple[Tensor, dict[str, Tensor]]] = field(default_factory=list)
     settings: dict[str, str] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,13 @@ def hypercube(names: list[str], total: int, key: int) -> Tensor:
         strata = torch.randperm(total, generator=generator)
         columns.append((strata + torch.rand(total, generator=generator, dtype=torch.float32)) / total)
     return torch.stack(columns, dim=1)
+
+
+def sliced_hypercube(names: list[str], sizes: Sequence[int], key: int) -> Tensor:
+    """A `hypercube` in which each run of rows covers the ranges too, so that shapes and islands start level."""
+    runs = [hypercube(names, size, derive(key, place) if place else key) for place, size in enumerate(sizes)]
+    ranks = torch.cat(runs).argsort(dim=0, stable=True).argsort(0)
+    return hypercube(names, sum(sizes), key).sort(0).values.gather(0, ranks)
 
 
 def combinations(search: Mapping[str, Distribution]) -> float:

@@ -1,6 +1,6 @@
 """A search as it applies to one group of particles."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from lightning_particles.replica.items import split
 from lightning_particles.search.distributions import Distribution
 from lightning_particles.search.effects import Effect
 from lightning_particles.search.history import signature
-from lightning_particles.search.shapes import hypercube
+from lightning_particles.search.shapes import sliced_hypercube
 from lightning_particles.search.tuning import Setting, Tuning
 
 
@@ -62,8 +62,8 @@ class SearchSpace:
         """The attributes with which the optimizers must be built."""
         return {path: base for name, base in self._bases.items() for path in self.effects[name].paths}
 
-    def starts(self, total: int, key: int) -> Tensor:
-        return hypercube(list(self.search), total, key)
+    def starts(self, islands: Sequence[int], key: int) -> Tensor:
+        return sliced_hypercube(list(self.search), islands, key)
 
     def clamp(self, positions: Tensor) -> Tensor:
         floors = [self.effects[name].floor for name in self.search]

@@ -1,0 +1,84 @@
+"""What the default rule becomes in a search: the rate closes in early, and the particles then train nearly as one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.world import as_rows
+from lightning_particles.rules import tuning
+from lightning_particles.rules.base import SwarmRule
+from lightning_particles.rules.pso import PSO, anchors, fly
+from lightning_particles.rules.view import Block, SwarmView
+
+# The swarm steps in which the optimizer's settings close in. Averaged weights would hide which of them are good.
+_OPENING = 3
+# Optimizer steps between averages, and before a scoring. Those last ones let each particle's values show in its score.
+_EVERY, _APART = 5, 15
+_SHORTEST_INTERVAL = _APART + 2 * _EVERY
+# Inertia, cognitive and social for the optimizer's settings. They reach rates that only averaged weights can bear.
+_COEFFICIENTS = (0.2, 0.2, 0.7)
+# Other values are drawn around a point twice as far from the mean as the fitter half's mean is. They lie within a
+# width of it that has halved after this many swarm steps, and goes on to a third, a quarter and so on.
+_REACH, _WIDTH, _NARROWING = 2.0, 0.5, 6
+# A particle that has gone this many times as far as the median one may be blowing up, and would take the others along.
+_TOO_FAR = 4.0
+
+
+@dataclass(frozen=True)
+class AveragingPSO(PSO):
+    """It keeps the state that `PSO` keeps, so either may follow the other. `fit/averaging.py` takes the averages."""
+
+    def move(self, swarm: SwarmView) -> None:
+        if (
+            swarm.step >= _OPENING - 1
+        ):  # with the mean's weights alone, their optimizer state would throw them off again
+            swarm.replace(_astray(swarm))
+        super().move(swarm)
+
+    def _centre(self, swarm: SwarmView) -> Candidate:
+        return super()._centre(swarm) if swarm.step < _OPENING else swarm.mean(~_astray(swarm))
+
+    def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
+        """Values outside the optimizer are drawn anew. Flying, they would close in while the rate hides them."""
+        fly(swarm, block, improved, _COEFFICIENTS, tuning.target(swarm).to(block.position))
+        width = _WIDTH / (1 + swarm.step / _NARROWING)
+        for column, name in enumerate(swarm.searched):
+            if name not in swarm.settings.values():
+                offsets = (2 * swarm.uniform(f"around/{name}") - 1).to(block.position) * width
+                block.position[:, column] = offsets + float(tuning.beyond_the_mean(swarm, name, _REACH))
+                swarm.state(f"velocity/{block.name}", block.position, 0)[:, column] = 0
+
+
+def for_search(rule: SwarmRule | None, interval: int) -> SwarmRule | None:
+    """Any other arguments keep their meaning, and a short interval has no room for averages."""
+    return AveragingPSO() if rule == PSO() and interval >= _SHORTEST_INTERVAL else rule
+
+
+def is_due(moves: int, earlier_step: int, step: int, interval: int) -> bool:
+    """Whether to average after a batch that took the optimizer from one step to the other, and to no swarm step."""
+    since, before = step % interval, earlier_step % interval
+    return moves >= _OPENING and since // _EVERY > before // _EVERY and since <= interval - _APART
+
+
+def ways_from(starts: Sequence[Tensor], stacks: Sequence[Tensor]) -> Tensor:
+    """Each row's largest change of a weight. Unlike a sum, it has the same bits on any shard."""
+    changes = ((as_rows(stack) - start.reshape(-1)).abs_() for start, stack in zip(starts, stacks, strict=True))
+    return torch.stack([each.amax(1).float() for each in changes]).amax(0)
+
+
+def within_reach(ways: Tensor) -> Tensor:
+    ways = ways.nan_to_num(torch.inf, torch.inf)
+    return ways.isfinite() & (ways <= _TOO_FAR * ways.sort().values[len(ways) // 2])
+
+
+def _astray(swarm: SwarmView) -> Tensor:
+    """The particles that have gone far for nothing."""
+    starts = anchors(swarm.memory)
+    blocks = [block for block in swarm.blocks if block.trained and block.name in starts]
+    if not blocks:
+        return torch.zeros(len(swarm.cost), dtype=torch.bool)
+    ways = ways_from([starts[each.name] for each in blocks], [each.position for each in blocks])
+    return ~within_reach(swarm._gather(ways)) & ~swarm.fittest((len(swarm.cost) + 1) // 2)
