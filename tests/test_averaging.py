@@ -49,7 +49,7 @@ class Maintains(Net):
         (Net, {}, 2, [80, 85, 105, 110]),
         (Net, {"every_n_steps": 32}, 1, [101, 106, 111]),
         (Net, {"every_n_steps": 24}, 1, []),
-        (Net, {"rule": PSO(momentum=0.7)}, 1, []),
+        (Net, {"rule": PSO(momentum=0.5)}, 1, []),
         (Net, {"search": None}, 1, []),
         (Maintains, {}, 1, []),
     ],

@@ -169,24 +169,25 @@ def test_the_default_pso_matches_a_case_worked_by_hand(monkeypatch):
     assert swarm.best_fitness == 93.5
 
 
-def test_the_momentum_is_higher_in_a_search_unless_it_is_given():
-    def head(momentum, **options):
-        swarm = SwarmModule(built(Noisy), 4, rule=PSO(momentum=momentum), every_n_steps=2, seed=0, **options)
+def test_only_the_default_rule_adapts_to_a_search():
+    def head(rule, **options):
+        swarm = SwarmModule(built(Noisy), 6, rule=rule, every_n_steps=2, seed=0, **options)
         trainer(max_steps=6).fit(swarm, loader(shuffle=True), val_loader())
         return swarm.particle(0).head.weight
 
     search = {"lr": LogUniform(5e-3, 5e-2)}
-    assert torch.equal(head(None), head(0.5))
-    assert torch.equal(head(None, search=search), head(0.7, search=search))
-    assert not torch.equal(head(None, search=search), head(0.5, search=search))
+    assert torch.equal(head(PSO()), head(PSO(momentum=0.5)))
+    assert torch.equal(head(PSO(), search=search), head(PSO(momentum=0.7), search=search))
+    assert not torch.equal(head(PSO(), search=search), head(PSO(momentum=0.5), search=search))
+    assert torch.equal(head(PSO(social=0.2), search=search), head(PSO(social=0.2, momentum=0.5), search=search))
 
 
-def search_target(*islands, **settings):
+def search_target(*islands, aim=tuning.target, **settings):
     """An island is a row of cost, rate, decay and dropout for each particle."""
     tables = [torch.tensor(rows).T for rows in islands]
     peers = [(table[0], dict(zip(("rate", "decay", "dropout"), table[1:], strict=True))) for table in tables]
     view = SimpleNamespace(cost=peers[0][0], searched=peers[0][1], peers=peers, settings=settings)
-    return pytest.approx(tuning.target(view).tolist(), abs=1e-5)
+    return pytest.approx(aim(view).tolist(), abs=1e-5)
 
 
 def test_a_search_follows_bold_values_that_keep_up_on_any_island():
@@ -197,6 +198,8 @@ def test_a_search_follows_bold_values_that_keep_up_on_any_island():
     assert search_target(near, lr="rate", weight_decay="decay") == [0.3, 0.15, 0.5 - 8 * 0.05]
     assert search_target(near, **{"lr": "rate", "lr#2": "decay", "momentum": "dropout"}) == [0.3, 0.2, 0.45]
     assert search_target(near) == [0, 0, 0.5 - 8 * 0.05]
+    assert search_target(near, far, aim=tuning.boldest, lr="rate") == [0.6, 0.4, 0.5]
+    assert search_target(far, near, aim=tuning.boldest) == [0.1, 0.0, 0.4]
 
 
 def test_islands_of_one_particle_are_ranked_against_each_other():
@@ -228,16 +231,17 @@ def test_a_search_reaches_a_value_near_the_end_of_its_range(islands):
     assert (goals - 0.9).abs().median() < 0.02
 
 
-@pytest.mark.parametrize(("size", "averaged"), [(2, 1), (4, 3), (10, 5)])
-def test_in_a_search_the_mean_leaves_out_the_worst(size, averaged):
-    @dataclass(frozen=True)
-    class Watched(PSO):
-        def move(self, swarm):
-            block = swarm.blocks[0]
-            gaps.append(block.of(swarm.proposals[0]) - block.position[swarm.cost.argsort()[:averaged]].mean(0))
+@pytest.mark.parametrize(
+    ("rule", "size", "averaged"), [(PSO(), 2, 1), (PSO(), 4, 3), (PSO(), 10, 5), (PSO(social=0.2), 4, 2)]
+)
+def test_in_a_search_the_mean_leaves_out_the_worst(rule, size, averaged, monkeypatch):
+    def watch(self, swarm):
+        block = swarm.blocks[0]
+        gaps.append(block.of(swarm.proposals[0]) - block.position[swarm.cost.argsort()[:averaged]].mean(0))
 
+    monkeypatch.setattr(PSO, "move", watch)
     gaps, search = [], {"lr": LogUniform(5e-3, 5e-2)}
-    swarm = SwarmModule(built(Noisy), size, rule=Watched(), every_n_steps=2, search=search, seed=0)
+    swarm = SwarmModule(built(Noisy), size, rule=rule, every_n_steps=2, search=search, seed=0)
     trainer(max_steps=2).fit(swarm, loader(shuffle=True), val_loader())
     assert len(gaps) == 1 and gaps[0].abs().max() < 1e-6
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_particles.fit.island import Island
 from lightning_particles.population.world import as_real, as_rows
-from lightning_particles.rules.averaging import ways_from, within_reach
+from lightning_particles.rules.default_search import ways_from, within_reach
 from lightning_particles.rules.pso import anchors
 
 # Tensors up to this size are joined into one table, since a copy of them costs less than their own kernels would.

@@ -26,7 +26,7 @@ from lightning_particles.fit.supply import Position, Supply
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.face import Face
-from lightning_particles.rules.averaging import AveragingPSO, is_due
+from lightning_particles.rules.default_search import AveragingPSO, is_due
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu

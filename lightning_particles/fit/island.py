@@ -24,8 +24,8 @@ from lightning_particles.population.world import as_real
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT
-from lightning_particles.rules.averaging import for_search
 from lightning_particles.rules.base import SwarmRule
+from lightning_particles.rules.default_search import for_search
 from lightning_particles.rules.plateau import warn_if_stuck
 from lightning_particles.rules.view import SEARCH, Block, SwarmView
 from lightning_particles.runtime.code import FRAMEWORKS
@@ -97,7 +97,7 @@ class Island:
         self._key = derive(self.group.seed, "rule", shard.first_index)
         self._trails = torch.zeros(0)
         self._peers: list[tuple[Tensor, dict[str, Tensor]]] = []
-        self._search_rule = for_search(self.rule, settings.every_n_steps)
+        self._interval = settings.every_n_steps
 
     def gather(self, own: Tensor, errors: Mapping[int, Exception], scheduled: bool) -> None:
         """Take the scores of this rank's rows of the group, and what those raised. All ranks learn everyone's."""
@@ -175,11 +175,13 @@ class Island:
 
     @property
     def acting_rule(self) -> SwarmRule | None:
-        """The user's rule or, in a search whose weights can be averaged, what that stands for."""
-        table, searching = self.face.table, self.space.search and self._gradient and self.shard.total > 1
+        """The user's rule or, in a search, what that stands for."""
+        if not self.space.search:
+            return self.rule
+        table, trains_several = self.face.table, self._gradient and self.shard.total > 1
         moved = (name for name, config in zip(table.names, table.configs, strict=True) if config.operational)
-        can_average = searching and self.admits_proposals and not self.trained.isdisjoint(moved)
-        return self._search_rule if can_average else self.rule
+        can_average = trains_several and self.admits_proposals and not self.trained.isdisjoint(moved)
+        return for_search(self.rule, self._interval, can_average)
 
     @property
     def admits_proposals(self) -> bool:

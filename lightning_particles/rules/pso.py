@@ -18,8 +18,7 @@ from lightning_particles.runtime.trees import as_python
 
 # How far ahead of the mean the proposals lie, in units of its momentum.
 _REACHES = (0.0, 0.5, 1.0)
-# In a search the mean is over fewer particles, and others at each move, so its course is averaged for longer.
-_MOMENTUM, _MOMENTUM_IN_A_SEARCH = 0.5, 0.7
+_MOMENTUM = 0.5
 # The numbers moved at a time: on a CPU, few enough to stay in the cache.
 _TILE_ON_CPU, _TILE_ELSEWHERE = 1 << 17, 1 << 24
 # From this width on, a CPU tile is one row.
@@ -37,13 +36,13 @@ class PSO(SwarmRule):
     follows that push. Personal bests travel with the mean, so that they do not drag particles back behind the
     gradient's progress.
 
-    In a search, and with these defaults only, the weights are also averaged between swarm steps.
+    With all its defaults, it adapts to a search, and there averages the weights between swarm steps too.
 
     Args:
         inertia: The share of the velocity that remains.
         cognitive: The pull to the particle's own best.
         social: The pull to the global best.
-        momentum: The share of the mean's earlier movement that remains. None is 0.5, and 0.7 in a search.
+        momentum: The share of the mean's earlier movement that remains. None is 0.5.
         explore: Inertia, cognitive and social for parameters that only the swarm moves.
         textbook: Use the plain algorithm, with the first three coefficients, for everything. See `classic`.
     """
@@ -128,18 +127,16 @@ class PSO(SwarmRule):
         """How far the mean went since the last move, and its momentum with that added."""
         travel = block.of(centre) - swarm.memory.get(f"anchor/{block.name}", block.of(centre))
         earlier = swarm.memory.get(f"momentum/{block.name}")
-        default = _MOMENTUM_IN_A_SEARCH if swarm.searched else _MOMENTUM
-        kept = default if self.momentum is None else swarm.coefficient(self.momentum)
+        kept = _MOMENTUM if self.momentum is None else swarm.coefficient(self.momentum)
         return travel, travel if earlier is None else kept * earlier + travel
 
     def _centre(self, swarm: SwarmView) -> Candidate:
-        """In a search, hopeless values would spoil the mean, so it takes the fitter half. A small island spares one."""
-        size = len(swarm.cost)
-        return swarm.mean(swarm.fittest(max(1, size // 2, min(size - 1, 3))) if swarm.searched else None)
+        """In a search, hopeless values would spoil the mean, so it takes the fitter half."""
+        return swarm.mean(swarm.fittest(max(1, len(swarm.cost) // 2)) if swarm.searched else None)
 
     def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
         mild = (self.inertia, self.cognitive, self.social)
-        fly(swarm, block, improved, mild, tuning.target(swarm).to(block.position))
+        fly(swarm, block, improved, mild, tuning.boldest(swarm).to(block.position))
 
 
 def anchors(memory: Mapping[str, Tensor]) -> dict[str, Tensor]:

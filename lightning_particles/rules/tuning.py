@@ -13,8 +13,17 @@ _QUANTILES = {"lr": 1.0, "weight_decay": 0.75}
 _REACH = 8.0
 
 
+def boldest(swarm: SwarmView) -> Tensor:
+    """The values of the particle with the highest rate that keeps up on any island or, with no rate, of the best."""
+    if "lr" in swarm.settings:
+        row = _everyone(swarm, swarm.settings["lr"]).masked_fill(~_keeping_up(swarm), -1).argmax()
+    else:
+        row = torch.cat([cost for cost, _ in swarm.peers]).argmin()
+    return torch.stack([_everyone(swarm, name)[row] for name in swarm.searched])
+
+
 def target(swarm: SwarmView) -> Tensor:
-    """One point for all islands, from the particles that keep up on any of them."""
+    """A value for each name on its own, from all the particles that keep up on any island."""
     settings = {name: key.partition("#")[0] for key, name in swarm.settings.items()}
 
     def aim(name: str) -> Tensor:

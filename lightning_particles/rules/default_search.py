@@ -11,6 +11,7 @@ from lightning_particles.population.world import as_rows
 from lightning_particles.rules import tuning
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.pso import PSO, anchors, fly
+from lightning_particles.rules.schedule import Coefficient
 from lightning_particles.rules.view import Block, SwarmView
 
 # The swarm steps in which the optimizer's settings close in. Averaged weights would hide which of them are good.
@@ -25,11 +26,28 @@ _COEFFICIENTS = (0.2, 0.2, 0.7)
 _REACH, _WIDTH, _NARROWING = 2.0, 0.5, 6
 # A particle that has gone this many times as far as the median one may be blowing up, and would take the others along.
 _TOO_FAR = 4.0
+_DEFAULT = PSO()
 
 
 @dataclass(frozen=True)
-class AveragingPSO(PSO):
-    """It keeps the state that `PSO` keeps, so either may follow the other. `fit/averaging.py` takes the averages."""
+class SearchPSO(PSO):
+    """The mean is over fewer particles, and others at each move, so its course is averaged for longer."""
+
+    momentum: Coefficient | None = 0.7
+
+    def _centre(self, swarm: SwarmView) -> Candidate:
+        """A small island spares only its worst."""
+        size = len(swarm.cost)
+        return swarm.mean(swarm.fittest(max(1, size // 2, min(size - 1, 3))))
+
+    def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
+        mild = (self.inertia, self.cognitive, self.social)
+        fly(swarm, block, improved, mild, tuning.target(swarm).to(block.position))
+
+
+@dataclass(frozen=True)
+class AveragingPSO(SearchPSO):
+    """Its state is that of `SearchPSO`, so either may follow the other. `fit/averaging.py` takes the averages."""
 
     def move(self, swarm: SwarmView) -> None:
         if (
@@ -52,9 +70,11 @@ class AveragingPSO(PSO):
                 swarm.state(f"velocity/{block.name}", block.position, 0)[:, column] = 0
 
 
-def for_search(rule: SwarmRule | None, interval: int) -> SwarmRule | None:
-    """Any other arguments keep their meaning, and a short interval has no room for averages."""
-    return AveragingPSO() if rule == PSO() and interval >= _SHORTEST_INTERVAL else rule
+def for_search(rule: SwarmRule | None, interval: int, can_average: bool) -> SwarmRule | None:
+    """Any other arguments keep their meaning. A short interval has no room for averages."""
+    if rule != _DEFAULT:
+        return rule
+    return AveragingPSO() if can_average and interval >= _SHORTEST_INTERVAL else SearchPSO()
 
 
 def is_due(moves: int, earlier_step: int, step: int, interval: int) -> bool:
