@@ -178,17 +178,14 @@ class Island:
         """The user's rule or, in a search, what that stands for."""
         if not self.space.search:
             return self.rule
-        table, trains_several = self.face.table, self._gradient and self.shard.total > 1
-        moved = (name for name, config in zip(table.names, table.configs, strict=True) if config.operational)
-        can_average = trains_several and self.admits_proposals and not self.trained.isdisjoint(moved)
+        trains_several = self._gradient and self.shard.total > 1
+        can_average = trains_several and self.admits_proposals and not self.trained.isdisjoint(self._operational())
         return for_search(self.rule, self._interval, can_average)
 
     @property
     def admits_proposals(self) -> bool:
         """Whether a point that no particle has been at may lead. It would break what the model's own code maintains."""
-        table, maintained = self.face.table, self.stepper.maintained
-        moved = (name for name, config in zip(table.names, table.configs, strict=True) if config.operational)
-        return not self.scorer.reads_optimizer and not any(name in maintained for name in moved)
+        return not self.scorer.reads_optimizer and self.stepper.maintained.isdisjoint(self._operational())
 
     def recheck(self, scheduled: bool) -> None:
         """An older best may owe its lead to a fitness that has changed since, as an annealed loss does."""
@@ -261,6 +258,10 @@ class Island:
             if name not in self.rule_state:
                 self.rule_state[name] = value.new_zeros(len(self.shard.rows), *value.shape)
             self.rule_state[name][row] = value
+
+    def _operational(self) -> list[str]:
+        table = self.face.table
+        return [name for name, config in zip(table.names, table.configs, strict=True) if config.operational]
 
     def _stacked(self) -> dict[str, Tensor]:
         return {name: stack[self.rows] for name, stack in self.group.storage.stacked.items()}

@@ -40,9 +40,8 @@ class SearchPSO(PSO):
         size = len(swarm.cost)
         return swarm.mean(swarm.fittest(max(1, size // 2, min(size - 1, 3))))
 
-    def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
-        mild = (self.inertia, self.cognitive, self.social)
-        fly(swarm, block, improved, mild, tuning.target(swarm).to(block.position))
+    def _search_target(self, swarm: SwarmView) -> Tensor:
+        return tuning.target(swarm)
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,8 @@ class AveragingPSO(SearchPSO):
     """Its state is that of `SearchPSO`, so either may follow the other. `fit/averaging.py` takes the averages."""
 
     def move(self, swarm: SwarmView) -> None:
-        if (
-            swarm.step >= _OPENING - 1
-        ):  # with the mean's weights alone, their optimizer state would throw them off again
+        if swarm.step >= _OPENING - 1:
+            # Given only the mean's weights, their optimizer state would throw them off again.
             swarm.replace(_astray(swarm))
         super().move(swarm)
 
@@ -61,7 +59,7 @@ class AveragingPSO(SearchPSO):
 
     def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
         """Values outside the optimizer are drawn anew. Flying, they would close in while the rate hides them."""
-        fly(swarm, block, improved, _COEFFICIENTS, tuning.target(swarm).to(block.position))
+        fly(swarm, block, improved, _COEFFICIENTS, self._search_target(swarm).to(block.position))
         width = _WIDTH / (1 + swarm.step / _NARROWING)
         for column, name in enumerate(swarm.searched):
             if name not in swarm.settings.values():

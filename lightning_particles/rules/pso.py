@@ -136,7 +136,10 @@ class PSO(SwarmRule):
 
     def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
         mild = (self.inertia, self.cognitive, self.social)
-        fly(swarm, block, improved, mild, tuning.boldest(swarm).to(block.position))
+        fly(swarm, block, improved, mild, self._search_target(swarm).to(block.position))
+
+    def _search_target(self, swarm: SwarmView) -> Tensor:
+        return tuning.boldest(swarm)
 
 
 def anchors(memory: Mapping[str, Tensor]) -> dict[str, Tensor]:

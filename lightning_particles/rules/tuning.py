@@ -24,11 +24,12 @@ def boldest(swarm: SwarmView) -> Tensor:
 
 def target(swarm: SwarmView) -> Tensor:
     """A value for each name on its own, from all the particles that keep up on any island."""
+    fit = _keeping_up(swarm)
     settings = {name: key.partition("#")[0] for key, name in swarm.settings.items()}
 
     def aim(name: str) -> Tensor:
         if name in settings:
-            return _everyone(swarm, name)[_keeping_up(swarm)].quantile(_QUANTILES.get(settings[name], 0.5))
+            return _everyone(swarm, name)[fit].quantile(_QUANTILES.get(settings[name], 0.5))
         return beyond_the_mean(swarm, name, _REACH)
 
     return torch.stack([aim(name) for name in swarm.searched])
