@@ -21,7 +21,7 @@ bench: $(VENV)/.bench
 
 # It needs none of the bench extras, and so downloads nothing once `make test` has run.
 bench-gpu: $(VENV)/.installed
-	$(BIN)/pytest tests/test_cuda.py
+	$(BIN)/pytest tests/steps/test_cuda.py
 	$(BIN)/python -m benchmarks.speed --device cuda --only steps crowd --without compiled-peers
 
 bench-quality: $(VENV)/.bench

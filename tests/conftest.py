@@ -65,7 +65,7 @@ def start():
 @pytest.fixture
 def without_inductor(monkeypatch):
     """The programs of `execution="compiled"` run as they were recorded, which saves tracing and compiling each."""
-    from lightning_particles.steps.recording import program
+    from lightning_particles.trace import program
 
     monkeypatch.setattr(program, "compiled", lambda graph, cuda: graph)
     monkeypatch.setattr(program.tracing, "traced", lambda function, inputs: function)

@@ -11,17 +11,17 @@ from typing import Any
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_particles.fit import architectures as shaping
 from lightning_particles.replica import attributes, items
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime.lightning import LightningModule, Trainer, callbacks
 from lightning_particles.runtime.namespaces import EitherCallback, both
 from lightning_particles.runtime.trees import as_python
-from lightning_particles.search.blueprint import Blueprint
+from lightning_particles.search.analysis import Shape, Study
 from lightning_particles.search.distributions import Choice, distinct, is_number
+from lightning_particles.search.factory import Blueprint
 from lightning_particles.search.space import SearchSpace
-from lightning_particles.search.study import Shape, Study
-from lightning_particles.search.tuning import Tuning
-from lightning_particles.swarm import shaping
+from lightning_particles.search.values import Tuning
 from lightning_particles.swarm.module import SwarmModule
 
 

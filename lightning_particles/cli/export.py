@@ -5,9 +5,9 @@ import pickle
 import sys
 from pathlib import Path
 
+from lightning_particles.checkpoint import files
+from lightning_particles.checkpoint.best import stored_bests
 from lightning_particles.cli.errors import PROGRAM, UsageError
-from lightning_particles.swarm import checkpoint as files
-from lightning_particles.swarm.best import stored_bests
 
 
 def run(command: str, args: list[str]) -> None:

@@ -17,14 +17,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 import lightning_particles.demos  # noqa: F401 - a short class name is looked up among the imported subclasses
+from lightning_particles.checkpoint.files import SafeCheckpointIO
 from lightning_particles.cli import limits, table
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
 from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO
 from lightning_particles.runtime.parsing import PlainCLI
-from lightning_particles.search.blueprint import Constructor, builder_paths
-from lightning_particles.swarm.checkpoint import SafeCheckpointIO
+from lightning_particles.search.factory import Constructor, builder_paths
 from lightning_particles.swarm.module import SwarmModule
 
 _PRINTED_ROWS = 20

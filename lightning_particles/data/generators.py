@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_particles.population.keys import derive
-from lightning_particles.replica.seat import Seat
+from lightning_particles.replica.trainer_proxy import Seat
 from lightning_particles.runtime.namespaces import TRAINERS
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_particles.population.world import World
-from lightning_particles.replica.seat import loading
 from lightning_particles.replica.slots import placed
+from lightning_particles.replica.trainer_proxy import loading
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.process import alone

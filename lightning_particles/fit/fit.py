@@ -9,30 +9,32 @@ import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.fit import contest, layout, plan, resume, unused
+from lightning_particles.fit import layout, plan, unused
+from lightning_particles.fit import pruning as contest
+from lightning_particles.fit import saved as resume
 from lightning_particles.fit.averaging import average
-from lightning_particles.fit.champion import fittest
+from lightning_particles.fit.feed import Position, Supply
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.islands import Islands
 from lightning_particles.fit.layout import Record
-from lightning_particles.fit.mirrors import Mirrors, When
 from lightning_particles.fit.regroup import regroup
 from lightning_particles.fit.report import Report, SwarmObserver, log_scoring
-from lightning_particles.fit.resume import Saved
+from lightning_particles.fit.result import fittest
+from lightning_particles.fit.saved import Saved
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fit.signals import Signals
 from lightning_particles.fit.start import Draws, Start, prepare, set_apart
-from lightning_particles.fit.supply import Position, Supply
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.population.keys import derive, seed_all
-from lightning_particles.replica.face import Face
+from lightning_particles.replica.main_model import Face
 from lightning_particles.rules.default_search import AveragingPSO, is_due
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.space import SearchSpace
+from lightning_particles.steps.group import Stepper
 from lightning_particles.steps.logs import TrainingLog
-from lightning_particles.steps.stepper import Stepper
+from lightning_particles.sync.sync import Mirrors, When
 
 
 class Fit:

@@ -6,7 +6,7 @@ from torch import optim
 
 from lightning_particles.fit.settings import Settings
 from lightning_particles.population.roles import Role
-from lightning_particles.replica.face import Face
+from lightning_particles.replica.main_model import Face
 from lightning_particles.rules import PSO
 
 # The Python objects of one layer of one particle, measured roughly.

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_particles.fit.champion import Champion, fittest
 from lightning_particles.fit.layout import Record
+from lightning_particles.fit.result import Champion, fittest
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.particles.config import ParamConfig
@@ -31,9 +31,9 @@ from lightning_particles.rules.view import SEARCH, Block, SwarmView
 from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.trees import on_cpu
-from lightning_particles.steps.group import Group
-from lightning_particles.steps.probe import tolerance
-from lightning_particles.steps.stepper import Stepper
+from lightning_particles.steps.group import Stepper
+from lightning_particles.steps.particles import Group
+from lightning_particles.steps.trial import tolerance
 
 _UNIT_BOX = ParamConfig(bounds=(0.0, 1.0))
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from itertools import groupby
 
 from lightning_particles.fit import exchange
-from lightning_particles.fit.champion import fittest
 from lightning_particles.fit.island import Island, own_scores
+from lightning_particles.fit.result import fittest
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import World
 from lightning_particles.runtime.lightning import Trainer, rank_zero_warn
-from lightning_particles.steps.stepper import Stepper
+from lightning_particles.steps.group import Stepper
 
 
 class Islands(list[Island]):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_particles.fit.champion import Champion, fittest
+from lightning_particles.fit.result import Champion, fittest
 from lightning_particles.population.shard import Shard, spread
 
 

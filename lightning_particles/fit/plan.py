@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from lightning_particles.fit import layout
+from lightning_particles.fit.feed import Supply
 from lightning_particles.fit.footprint import needed_bytes
 from lightning_particles.fit.layout import Record
 from lightning_particles.fit.settings import Settings
-from lightning_particles.fit.supply import Supply
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.fitness.sources import resolve
@@ -21,7 +21,7 @@ from lightning_particles.population.shard import Shard
 from lightning_particles.population.start import check_init
 from lightning_particles.population.storage import checksums, named_tensors
 from lightning_particles.population.world import World
-from lightning_particles.replica.face import Face
+from lightning_particles.replica.main_model import Face
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.state import State
 from lightning_particles.rules.view import SEARCH
@@ -31,9 +31,9 @@ from lightning_particles.runtime.process import console, ranks_on_device
 from lightning_particles.search import readers
 from lightning_particles.search.history import Trail
 from lightning_particles.search.space import SearchSpace
-from lightning_particles.steps.group import Group
+from lightning_particles.steps.group import Stepper
 from lightning_particles.steps.logs import TrainingLog
-from lightning_particles.steps.stepper import Stepper
+from lightning_particles.steps.particles import Group
 
 
 @paused_collector()

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from lightning_particles.fit import contest, layout, plan, resume
+from lightning_particles.fit import layout, plan
+from lightning_particles.fit import pruning as contest
+from lightning_particles.fit import saved as resume
+from lightning_particles.fit.feed import Supply
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.layout import Record
 from lightning_particles.fit.settings import Settings
-from lightning_particles.fit.supply import Supply
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import overrides

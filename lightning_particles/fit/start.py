@@ -13,7 +13,7 @@ from lightning_particles.population.shard import Shard
 from lightning_particles.population.start import scatter
 from lightning_particles.replica.attributes import same
 from lightning_particles.runtime.process import alone
-from lightning_particles.steps.stepper import Stepper
+from lightning_particles.steps.group import Stepper
 
 # Other starts for the weights of a face, by key.
 Draws = Mapping[str, Callable[[int], dict[str, Tensor]]]

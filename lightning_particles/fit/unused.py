@@ -9,8 +9,8 @@ from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import alone
 from lightning_particles.search import readers, refusals
 from lightning_particles.search.distributions import Distribution
-from lightning_particles.steps.probe import step_reads
-from lightning_particles.steps.stepper import Stepper
+from lightning_particles.steps.group import Stepper
+from lightning_particles.steps.trial import step_reads
 
 
 def check_name(

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.attributes import derived
 from lightning_particles.runtime import pytorch
-from lightning_particles.steps.recording.guards import Guards
-from lightning_particles.steps.recording.inductor import InductorTape
-from lightning_particles.steps.recording.metrics import MetricCalls
-from lightning_particles.steps.recording.noise import Noise
-from lightning_particles.steps.recording.program import Plan, Program, failure, program
-from lightning_particles.steps.recording.reads import following
+from lightning_particles.trace.guards import Guards
+from lightning_particles.trace.inductor import InductorTape
+from lightning_particles.trace.metrics import MetricCalls
+from lightning_particles.trace.noise import Noise
+from lightning_particles.trace.program import Plan, Program, failure, program
+from lightning_particles.trace.reads import following
 from lightning_particles.vmap.call import Host
 from lightning_particles.vmap.reasons import reason_for
 

@@ -18,11 +18,11 @@ from lightning_particles.population.memory import PeakMeter, rows_that_fit
 from lightning_particles.population.storage import is_inexact, stand_ins
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization, load_optimizer
-from lightning_particles.replica.seat import Seat, plain_copy
 from lightning_particles.replica.state import State
+from lightning_particles.replica.trainer_proxy import Seat, plain_copy
 from lightning_particles.runtime.lightning import LightningModule, Trainer
 from lightning_particles.runtime.process import alone, console, ranks_on_device
-from lightning_particles.steps.probe import full_precision, jittered, tolerance
+from lightning_particles.steps.trial import full_precision, jittered, tolerance
 from lightning_particles.vmap.call import Host
 from lightning_particles.vmap.masks import OneParticle, masks_from
 from lightning_particles.vmap.reasons import NotVectorizable, reason_for

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.replica import attributes
-from lightning_particles.replica.seat import Entry, Seat
+from lightning_particles.replica.trainer_proxy import Entry, Seat
 from lightning_particles.runtime.lightning import (
     LightningModule,
     overrides,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import as_rows
-from lightning_particles.rules import tuning
+from lightning_particles.rules import targets as tuning
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.pso import PSO, anchors, fly
 from lightning_particles.rules.schedule import Coefficient

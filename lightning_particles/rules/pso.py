@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import as_rows
-from lightning_particles.rules import plateau, tuning
+from lightning_particles.rules import plateau
+from lightning_particles.rules import targets as tuning
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.schedule import Coefficient, Coefficients, check_coefficient
 from lightning_particles.rules.view import Block, SwarmView

@@ -1,4 +1,4 @@
-"""The private names of PyTorch and torchmetrics that the package uses. `tests/test_runtime.py` pins each."""
+"""The private names of PyTorch and torchmetrics that the package uses. `tests/runtime/test_runtime.py` pins each."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence

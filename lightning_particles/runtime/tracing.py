@@ -1,4 +1,4 @@
-"""The private names of PyTorch behind recording and compiling a step. `tests/test_compiled.py` pins each."""
+"""The private names of PyTorch behind recording and compiling a step. `tests/trace/test_compiled.py` pins each."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -14,7 +14,7 @@ from lightning_particles.replica.packing import ABSENT
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import provenance
-from lightning_particles.search.blueprint import OTHER_FORM, Blueprint, Recipe
+from lightning_particles.search.factory import OTHER_FORM, Blueprint, Recipe
 
 T = TypeVar("T")
 

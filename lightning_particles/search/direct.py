@@ -8,10 +8,10 @@ from lightning_particles.replica.items import dotted, split, walk
 from lightning_particles.replica.optimizers import Optimization, settings_of
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import readers
-from lightning_particles.search.blueprint import Blueprint, attribute_values
+from lightning_particles.search.bindings import Effect
 from lightning_particles.search.distributions import is_number
-from lightning_particles.search.effects import Effect
-from lightning_particles.search.tuning import Setting
+from lightning_particles.search.factory import Blueprint, attribute_values
+from lightning_particles.search.values import Setting
 
 Optimize = Callable[[Any], Optimization]
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from lightning_particles.replica.items import dotted
 from lightning_particles.runtime.lightning import Trainer
-from lightning_particles.search.blueprint import OTHER_FORM, Blueprint, attribute_values
 from lightning_particles.search.distributions import is_number
+from lightning_particles.search.factory import OTHER_FORM, Blueprint, attribute_values
 
 _SWEEP = "search it with a sweep, which runs one fit for each value (docs/sweeps.md)"
 _OF_THE_LOADER = ("batch_size", "num_workers", "shuffle", "drop_last")

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_particles.replica.items import split
+from lightning_particles.search.architectures import sliced_hypercube
+from lightning_particles.search.bindings import Effect
 from lightning_particles.search.distributions import Distribution
-from lightning_particles.search.effects import Effect
 from lightning_particles.search.history import signature
-from lightning_particles.search.shapes import sliced_hypercube
-from lightning_particles.search.tuning import Setting, Tuning
+from lightning_particles.search.values import Setting, Tuning
 
 
 class SearchSpace:

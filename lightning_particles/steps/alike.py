@@ -11,7 +11,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from lightning_particles.particles.internals import gradient_hooks
 from lightning_particles.replica.attributes import same
 from lightning_particles.runtime import pytorch
-from lightning_particles.steps.group import Group
+from lightning_particles.steps.particles import Group
 from lightning_particles.vmap.reasons import NotVectorizable
 
 

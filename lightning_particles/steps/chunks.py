@@ -9,12 +9,12 @@ from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.shard import spread
-from lightning_particles.replica.seat import Entry
+from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime.trees import map_tensors, zip_trees
 from lightning_particles.steps.alike import check_alike
-from lightning_particles.steps.group import Group
+from lightning_particles.steps.backend import Outcome, Path
 from lightning_particles.steps.loop import Loop
-from lightning_particles.steps.path import Outcome, Path
+from lightning_particles.steps.particles import Group
 from lightning_particles.vmap.reasons import NotVectorizable
 
 

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.runtime import tracing
-from lightning_particles.steps.group import Group
-from lightning_particles.steps.path import Outcome
-from lightning_particles.steps.recorded import Recorded, Recording, Result, Source, Take
-from lightning_particles.steps.recording import adam
-from lightning_particles.steps.recording.forms import flattened
-from lightning_particles.steps.recording.inductor import InductorTape
-from lightning_particles.steps.recording.program import Plan, Update, failure, program, signature
-from lightning_particles.steps.recording.reads import UnreadIndex
+from lightning_particles.steps.backend import Outcome
+from lightning_particles.steps.particles import Group
 from lightning_particles.steps.stacked import StackedOptimizer
+from lightning_particles.steps.traced import Recorded, Recording, Result, Source, Take
+from lightning_particles.trace import adam
+from lightning_particles.trace.forms import flattened
+from lightning_particles.trace.inductor import InductorTape
+from lightning_particles.trace.program import Plan, Update, failure, program, signature
+from lightning_particles.trace.reads import UnreadIndex
 from lightning_particles.vmap.reasons import NotVectorizable, reason_for
 
 # Beyond these, compiling costs more than it saves: steps in a row that had to be recorded, and programs in a fit.

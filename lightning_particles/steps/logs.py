@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_particles.population.world import World, widest_float
-from lightning_particles.replica.seat import Entry
+from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.process import alone

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from lightning_particles.data.batches import Batches
 from lightning_particles.runtime.lightning import overrides, split_output
 from lightning_particles.runtime.trees import fresh
-from lightning_particles.steps.group import Group
-from lightning_particles.steps.path import Outcome, Path
+from lightning_particles.steps.backend import Outcome, Path
+from lightning_particles.steps.particles import Group
 from lightning_particles.vmap.masks import OneParticle, masks_from
 
 # Watching for edits of weights slows a particle's every operation, so it is done in one batch out of this many.

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.runtime import tracing
-from lightning_particles.steps.group import Group
-from lightning_particles.steps.path import Outcome
-from lightning_particles.steps.recorded import Recorded, Recording, Take
-from lightning_particles.steps.recording.forms import flattened
-from lightning_particles.steps.recording.guards import Guards
-from lightning_particles.steps.recording.reads import UnreadIndex
-from lightning_particles.steps.recording.sure import SureGuards
-from lightning_particles.steps.recording.tape import Tape
+from lightning_particles.steps.backend import Outcome
+from lightning_particles.steps.particles import Group
+from lightning_particles.steps.traced import Recorded, Recording, Take
+from lightning_particles.trace.forms import flattened
+from lightning_particles.trace.guards import Guards
+from lightning_particles.trace.reads import UnreadIndex
+from lightning_particles.trace.sure import SureGuards
+from lightning_particles.trace.tracer import Tape
 from lightning_particles.vmap.reasons import NotVectorizable
 
 # About this many replays pay for following one step. A fit may follow a few before any has.

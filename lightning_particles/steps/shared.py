@@ -5,8 +5,8 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_particles.population.world import World, as_rows
 from lightning_particles.replica.optimizers import Optimization, rebuilt
-from lightning_particles.search.tuning import Tuning
-from lightning_particles.steps.group import Group
+from lightning_particles.search.values import Tuning
+from lightning_particles.steps.particles import Group
 
 
 def shared_optimizer(group: Group) -> Optimizer | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from lightning_particles.population.storage import parameters_by_name
 from lightning_particles.replica.optimizers import rebuilt, settings_of
 from lightning_particles.runtime import pytorch
-from lightning_particles.search.tuning import Tuning
+from lightning_particles.search.values import Tuning
 from lightning_particles.vmap.reasons import NotVectorizable
 
 
@@ -237,16 +237,3 @@ class StackedOptimizer:
         if isinstance(values[0], Tensor) and "fused" in self._forced:
             return values[0].to(tensor.device, torch.float32, copy=True)
         return values[0]
-
-
-@torch.no_grad()
-def clip_each(gradients: list[Tensor], limit: float, algorithm: str | None) -> None:
-    """Clip stacked gradients particle by particle, as `clip_grad_norm_` and `clip_grad_value_` clip one model's."""
-    if algorithm == "value":
-        for gradient in gradients:
-            gradient.clamp_(-limit, limit)
-    elif gradients:
-        norms = torch.stack([torch.linalg.vector_norm(each.reshape(len(each), -1), dim=1) for each in gradients])
-        factors = (limit / (torch.linalg.vector_norm(norms, dim=0) + 1e-6)).clamp_(max=1.0)
-        for gradient in gradients:
-            gradient.mul_(factors.view(-1, *[1] * (gradient.dim() - 1)))

@@ -8,22 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_particles.data.batches import Batches, Unstackable, stack_batches
+from lightning_particles.data.batches import Batches
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.memory import keep_freed_pages
 from lightning_particles.replica.attributes import derived
-from lightning_particles.replica.seat import Entry
 from lightning_particles.replica.slots import placed
+from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import LightningModule, overrides, split_output
 from lightning_particles.runtime.trees import fresh, tensors_in
 from lightning_particles.steps.alike import check_alike
-from lightning_particles.steps.group import Group
-from lightning_particles.steps.path import Outcome, Path
-from lightning_particles.steps.snapshot import Snapshot
-from lightning_particles.steps.stacked import RowOptimizers, StackedOptimizer, clip_each, needs_rows
+from lightning_particles.steps.backend import Outcome, Path
+from lightning_particles.steps.particles import Group
+from lightning_particles.steps.stacked import RowOptimizers, StackedOptimizer, needs_rows
+from lightning_particles.vmap.batches import stacked
 from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.clipping import clip_each
 from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_for
+from lightning_particles.vmap.snapshot import Snapshot
 
 _LOOPED_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", "optimizer_zero_grad")
 _FOLLOWED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -322,13 +324,3 @@ def _identities(*trees: Any) -> list[tuple[int, int]]:
 
 def _layout(optimizer: torch.optim.Optimizer) -> list[int]:
     return [len(group["params"]) for group in optimizer.param_groups]
-
-
-def stacked(batches: Batches) -> Any:
-    """A new batch with a particle axis, or None if the batch is shared."""
-    if batches.separate is None:
-        return None if batches.stacked is None else fresh(batches.stacked)
-    try:
-        return stack_batches(batches.separate)
-    except Unstackable as error:
-        raise NotVectorizable(f"the particles' batches {error}; batches='shared' avoids that") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_particles.steps.stepper import Stepper
+from lightning_particles.steps.group import Stepper
 from lightning_particles.swarm.rates import FollowedGroup
 
 

@@ -11,11 +11,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from lightning_particles.checkpoint import files, saving
 from lightning_particles.data.ranks import evaluating_on_all_data
+from lightning_particles.fit import architectures as shaping
+from lightning_particles.fit.feed import Supply, world_of
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, search_of, species_of
 from lightning_particles.fit.start import Draws
-from lightning_particles.fit.supply import Supply, world_of
+from lightning_particles.fit.state import Results
+from lightning_particles.fit.table import ranked
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.population.keys import derive, kept_random_state
 from lightning_particles.replica.table import SwarmSpecies, setting
@@ -32,18 +36,15 @@ from lightning_particles.runtime.namespaces import (
     let_wrapped_models_keep_their_hparams,
 )
 from lightning_particles.runtime.trees import as_python
-from lightning_particles.search.blueprint import Finish
 from lightning_particles.search.distributions import Distribution
+from lightning_particles.search.factory import Finish
 from lightning_particles.search.history import schedule
-from lightning_particles.swarm import checkpoint as files
-from lightning_particles.swarm import refusals, saving, shaping
+from lightning_particles.swarm import refusals
 from lightning_particles.swarm.ensemble import Ensemble
 from lightning_particles.swarm.facades import facades
 from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
-from lightning_particles.swarm.results import Results
 from lightning_particles.swarm.search_board import SearchBoard
-from lightning_particles.swarm.table import ranked
 
 _DEFAULT_RULE = PSO()
 Builder = Callable[..., Any]

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from lightning_particles.search.tuning import RATES
-from lightning_particles.steps.stepper import Stepper
+from lightning_particles.search.values import RATES
+from lightning_particles.steps.group import Stepper
 
 
 class FollowedGroup(MutableMapping[str, Any]):

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 from torchmetrics import Metric
 
+from lightning_particles.fit.state import Results
 from lightning_particles.fitness.batches import FitnessBatch, every_validation_batch
 from lightning_particles.population.keys import derive, seed_all
-from lightning_particles.replica.face import Face
-from lightning_particles.replica.seat import Entry, Seat
+from lightning_particles.replica.main_model import Face
+from lightning_particles.replica.trainer_proxy import Entry, Seat
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
 from lightning_particles.runtime.process import alone, never_distributed
-from lightning_particles.swarm.results import Results
 
 # Lightning does other things when a module lacks these, so the swarm has each only if the user's model does.
 _DATA_HOOKS = ("val_dataloader", "test_dataloader", "predict_dataloader", *TRANSFER_HOOKS)

@@ -1,0 +1,1 @@
+"""What a swarm writes into a checkpoint, and the ways back from one."""

@@ -1,0 +1,119 @@
+"""The checkpoint file: its format, and its safe writing and reading. docs/distributed.md lists its keys."""
+
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_particles.checkpoint.columns import join, split
+from lightning_particles.fit.saved import Saved
+from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO, load_file
+
+FORMAT = 2
+KEY = "swarm"
+SUMMARY = "_extra_state"
+# A key of the state dict. `MyModel.load_from_checkpoint` prints it among the keys that it did not expect.
+SIGNPOST = "(This is a SwarmModule's checkpoint: use lightning_particles.load_best(path, model), or the export command)"
+# A species with more particles is stored by columns.
+_MOST_ROWS = 64
+
+
+def check_format(checkpoint: Mapping[str, Any]) -> None:
+    if not isinstance(checkpoint, Mapping) or KEY not in checkpoint:
+        raise ValueError(
+            "The checkpoint was not written by a SwarmModule; load it into the plain model, and wrap that model."
+        )
+    if checkpoint[KEY]["format"] > FORMAT:
+        raise ValueError(
+            f"The checkpoint has format {checkpoint[KEY]['format']}, but this version reads formats up to {FORMAT}; "
+            "upgrade lightning-particles."
+        )
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Replaces a local file in one step, so that a kill leaves the old one whole, and explains a damaged one."""
+
+    def __init__(self, weights_only: bool | None = None if TAKES_WEIGHTS_ONLY else False) -> None:
+        """`weights_only` is for a Trainer that passes none, and follows that of its Lightning."""
+        self._weights_only = weights_only
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        target = Path(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.partial")
+        try:
+            with partial.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @override
+    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
+        weights_only = self._weights_only if weights_only is None else weights_only
+        if "://" in str(path) or not Path(path).is_file():
+            load: Any = super().load_checkpoint if TAKES_WEIGHTS_ONLY else load_file
+            return load(path, map_location, weights_only)
+        try:
+            # Mapped, so that a rank reads only its own particles. Windows could not replace a mapped file.
+            return torch.load(path, map_location=map_location, weights_only=weights_only, mmap=os.name != "nt")
+        except PermissionError:
+            raise
+        except (RuntimeError, OSError, EOFError) as error:
+            raise ValueError(f"The checkpoint {str(path)!r} is truncated or damaged; use an earlier one.") from error
+        except pickle.UnpicklingError as error:
+            error.add_note(
+                f"{str(path)!r} holds objects that a model, data module or callback put there. If you trust the file, "
+                "pass weights_only=False."
+            )
+            raise
+
+
+def read(path: str | os.PathLike[str], weights_only: bool | None = True) -> dict[str, Any]:
+    checkpoint = SafeCheckpointIO().load_checkpoint(path, weights_only=weights_only is not False)
+    check_format(checkpoint)
+    return checkpoint
+
+
+def islands(summary: Mapping[str, Any], particles: Mapping[str, int]) -> list[dict[str, Any]]:
+    """The islands' records. A file that lists none has one island for each species."""
+    return summary.get("islands") or [
+        {"name": name, "species": name, "number": 0, "face": name, "count": particles.get(name, 1), "champion": each}
+        for name, each in summary["species"].items()
+    ]
+
+
+def stored_population(population: Saved) -> Saved:
+    """As it goes into the file."""
+    particles, columns, first = dict(population["particles"]), {}, 0
+    for name, species in population["species"].items():
+        indices = range(first, first := first + species["count"])
+        if len(indices) > _MOST_ROWS and all(index in particles for index in indices):
+            columns[name] = join([particles.pop(index) for index in indices])
+    return population | {"particles": particles, "columns": columns}
+
+
+def read_population(saved: Mapping[str, Any]) -> Saved | None:
+    """From a checkpoint's `swarm` entry of any format."""
+    if (population := saved["population"]) is None:
+        return None
+    particles, species, first = dict(population["particles"]), population["species"], 0
+    for name, each in species.items():
+        indices = range(first, first := first + each["count"])
+        if name in population.get("columns", ()):
+            particles |= dict(zip(indices, split(population["columns"][name], len(indices)), strict=True))
+    if saved["format"] == 1:
+        particles = {index: each | {"metrics": {}} for index, each in particles.items()}
+        added = {"leading": 0, "followed": 0, "maintained": [], "hooks_apart": [], "unbegun": False}
+        species = {name: each | added for name, each in species.items()}
+    return population | {"particles": dict(sorted(particles.items())), "species": species}

@@ -1,0 +1,122 @@
+"""Where a fit's batches come from. It precedes the particles, whose `configure_optimizers` may count the steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from lightning_particles.data.batches import Batches
+from lightning_particles.data.loader import STEPS_WITHOUT_DATA, Feed
+from lightning_particles.data.ranks import as_only_rank
+from lightning_particles.fit.settings import Settings
+from lightning_particles.fitness.batches import FitnessBatch, digest, prepared, validation_batches
+from lightning_particles.population.keys import derive, keyed
+from lightning_particles.population.shard import split
+from lightning_particles.population.world import World
+from lightning_particles.replica import attributes
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, Trainer, overrides
+from lightning_particles.runtime.namespaces import as_new
+
+
+@dataclass
+class Position:
+    """`batch` batches of `epoch` are done, and `total` in all. `last` says that they were the whole epoch."""
+
+    epoch: int = 0
+    batch: int = 0
+    total: int = 0
+    last: bool = False
+    validated: bool = True
+
+
+def world_of(trainer: Trainer) -> World:
+    return World(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+
+
+class Supply:
+    """From its creation on Lightning asks the swarm for the training loader, and this asks the user's source.
+
+    Args:
+        module: The face whose loaders and transfer hooks stand for the swarm's.
+    """
+
+    def __init__(self, swarm: LightningModule, module: LightningModule, settings: Settings, seed: int) -> None:
+        self.trainer, self.world, self.seed = swarm.trainer, world_of(swarm.trainer), seed
+        self.shards = split(settings.particles, self.world.rank, self.world.size)
+        self.position, self.resumed = Position(self.trainer.current_epoch), False
+        self.feed: Feed | None = None
+        self._module, self._settings = module, settings
+        self._training_sample: list[Any] | None = None
+        source = lightning.train_source(self.trainer)
+        self._source = type(source)(module if source.instance is swarm else source.instance, source.name)
+        self.has_data = self._source.is_defined()
+        source.instance = swarm
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        self.seed, self.position, self.resumed = saved["seed"], Position(**saved["position"]), True
+
+    def use(self, module: LightningModule) -> None:
+        """Another face has taken the first one's place."""
+        if self._source.instance is self._module:
+            self._source.instance = module
+        self._module = module
+
+    def new_feed(self) -> Feed:
+        trainer, settings = self.trainer, self._settings
+        with as_only_rank(trainer):
+            loader = as_new(self._source.dataloader()) if self.has_data else range(STEPS_WITHOUT_DATA)
+        owners = [self._module, trainer.datamodule]  # type: ignore[attr-defined]
+        transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
+        own_batches = settings.batches == "own" and settings.gradient
+        streams = [index for shard in self.shards.values() for index in shard.indices] if own_batches else None
+        self.feed = Feed(trainer, loader, self.seed, streams, self._start, transforms, settings.fitness_batches)
+        if self.has_data and not self._validates() and self._training_sample is None:
+            # Now, since Lightning is about to start reading the loader, and a second reader would disturb it.
+            with attributes.unchanged(self._module):
+                self._training_sample = self.feed.sample()
+        return self.feed
+
+    def take(self, batch: Any, batch_idx: int, sizes: Sequence[int]) -> list[Batches]:
+        """The batches of this step, for groups with that many local particles."""
+        assert self.feed is not None
+        batches = self.feed.take(batch, batch_idx)
+        spans = [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
+        return [batches] if len(spans) == 1 else [batches.select(span) for span in spans]
+
+    def fitness_batches(self) -> tuple[list[FitnessBatch], str, str]:
+        """The batches, the kind of data that they are, and their digest. All ranks call this."""
+        with keyed(derive(self.seed, "fitness batches"), self.world.device):
+            batches, origin = self._fitness_batches()
+        if len(set(self.world.gather_objects(own := digest(batches)))) > 1:
+            raise RuntimeError(
+                "The ranks have different fitness batches, so their scores cannot be ranked. Give every rank the same "
+                f"{origin} data: call seed_everything before splitting it, and use no DistributedSampler."
+            )
+        return batches, origin, own
+
+    def close(self) -> None:
+        """The Trainer keeps the feed, which must not keep the population alive or stop a later spawn from pickling."""
+        if self.feed is not None:
+            self.feed.close()
+
+    def _start(self) -> tuple[int, int]:
+        if self.position.epoch >= self.trainer.current_epoch:
+            return self.position.epoch, self.position.batch
+        return self.trainer.current_epoch, 0
+
+    def _validates(self) -> bool:
+        return lightning.validation_source(self.trainer).is_defined() and bool(self.trainer.limit_val_batches)
+
+    def _fitness_batches(self) -> tuple[list[FitnessBatch], str]:
+        trainer = self.trainer
+        if not self._validates():
+            sample = self._training_sample
+            return ([FitnessBatch(None)], "") if sample is None else (prepared(trainer, sample), "training")
+        with as_only_rank(trainer):
+            loaders = as_new(lightning.validation_source(trainer).dataloader())
+        with attributes.unchanged(self._module):
+            batches = validation_batches(trainer, loaders, self._settings.fitness_batches)
+        if not batches:
+            raise ValueError("The validation loader is empty; give it data, or leave it out to score on training data.")
+        return batches, "validation"

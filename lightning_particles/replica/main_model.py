@@ -1,0 +1,148 @@
+"""The copy of a model that Lightning sees."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from lightning_particles.particles import Species, share_table
+from lightning_particles.particles.species import as_written, describe
+from lightning_particles.population.candidate import Candidate
+from lightning_particles.replica import attributes
+from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.packing import ABSENT
+from lightning_particles.replica.state import State
+from lightning_particles.replica.table import SwarmSpecies, check_structure
+from lightning_particles.replica.trainer_proxy import plain_copy, unseat
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.lightning import LightningModule, overrides
+
+# A copy counts as written more often than any constructor writes, so that another swarm takes its weights for trained.
+_MANY_WRITES = 16
+
+
+class Face:
+    """A group's one registered module. It takes no steps, and runs all else with the state that it is shown.
+
+    Attributes:
+        baseline: During a fit, its state when it last agreed with the particles.
+        vectorized: Whether the group's particles ran together in the latest fit.
+        from_arguments: The searched attributes that its constructor sets.
+    """
+
+    def __init__(self, name: str, model: LightningModule) -> None:
+        self.name = name
+        self.module: Any = plain_copy(model)
+        self.table = SwarmSpecies.from_module(model)
+        self.table.modules = weakref.ref(self.module), weakref.ref(model)
+        self.vectorized: bool | None = None
+        self.from_arguments: list[str] = []
+        self._start: Mapping[str, Any] | None = None
+        self.baseline = State()
+        self._result: Candidate | None = None
+        # The paths at which it differs from the start, and the objects with which it entered the fit.
+        self._held: set[str] = set()
+        self._own: dict[int, Any] = {}
+        self._trainable: set[str] = set()
+        share_table(self.module, self.table)
+
+    @property
+    def optimization(self) -> Optimization:
+        """During a fit: the optimizers whose settings Lightning and callbacks see."""
+        return self.module.trainer.optimization
+
+    @property
+    def builds_late(self) -> bool:
+        return overrides(self.module, "setup") or overrides(self.module, "configure_model")
+
+    def follow_structure(self) -> None:
+        """Extend the table to layers that `setup` or `configure_model` built."""
+        now = describe(self.module)
+        if (now.names, now.shapes, now.aliases) != (self.table.names, self.table.shapes, self.table.aliases):
+            new = Species.from_module(self.module)
+            old = dict(zip(map(as_written, self.table.names), self.table.configs, strict=True))
+            new.configs = [
+                old.get(as_written(name), config) for name, config in zip(new.names, new.configs, strict=True)
+            ]
+            vars(self.table).update(vars(new))
+            share_table(self.module, self.table)
+
+    def start(self) -> Mapping[str, Any]:
+        """The attributes before any training, against which candidates record theirs."""
+        if self._start is None:
+            self._start = attributes.changes(self.module, {})
+        return self._start
+
+    def show_result(self, candidate: Candidate | None) -> None:
+        """Outside a fit. What else was set on the face since then stays."""
+        if candidate is not None and candidate is not self._result:
+            State(candidate.tensors, self.attributes_for(candidate.attributes)).write(self.module)
+            self._result, self._held = candidate, set(candidate.attributes)
+
+    def show_start(self) -> None:
+        """Outside a fit: take back the attributes of the result on display."""
+        State(attributes=self.attributes_for({})).write(self.module)
+        self._result, self._held = None, set()
+
+    def show(self, state: State) -> None:
+        """During a fit: take on a particle's state, and measure changes from there."""
+        whole = replace(state, attributes=self.attributes_for(state.attributes))
+        whole.write(self.module, self.optimization, self._own)
+        self.mark(state.tensors)
+
+    def mark(self, tensors: Mapping[str, Tensor]) -> None:
+        """Make the state as it is the baseline. `tensors` are copies of those that changed since the last one."""
+        now, start = State.read(self.module, self.start(), self.optimization), self.start()
+        self.baseline = replace(
+            now, tensors={**self.baseline.tensors, **tensors}, attributes={**start, **now.attributes}
+        )
+        self._result, self._held = None, set(now.attributes)
+
+    def changes(self) -> State:
+        return self.baseline.difference(self.module, self.optimization)
+
+    def attributes_for(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """What to assign to the face, or a copy of it, to give it these changes and no others."""
+        start = self.start()
+        return attributes.without_modes({path: start.get(path, ABSENT) for path in self._held} | dict(changes))
+
+    def enter_fit(self) -> None:
+        self._trainable = {name for name, each in self.module.named_parameters() if each.requires_grad}
+        self._own = {id(value): value for value in attributes.entries(self.module).values()}
+        self.start()
+
+    def thaw(self) -> None:
+        """What hooks froze is the particles' business. It would otherwise decide how new ones are made."""
+        State(trainable=list(self._trainable)).write(self.module)
+
+    def leave_fit(self) -> None:
+        if self._own:
+            self.thaw()
+        self.baseline, self._own, self.table.roles = State(), {}, None
+        unseat(self.module)
+
+    def copy(self, tensors: Mapping[str, Tensor], changes: Mapping[str, Any], own: Any = None) -> Any:
+        """An independent plain module, in eval mode."""
+        module = plain_copy(self.module)
+        State(tensors, self.attributes_for(changes), own).write(module)
+        lightning.note_hyperparameters(module)
+        for _ in range(_MANY_WRITES):
+            increment_version(list(module.parameters()))
+        return module.eval()
+
+    def summary(self) -> dict[str, Any]:
+        return self.table.summary() | {
+            "dtype": self.module.dtype,
+            "vectorized": self.vectorized,
+            "from_arguments": self.from_arguments,
+        }
+
+    def load_summary(self, summary: Mapping[str, Any], keep_given: bool) -> None:
+        self.follow_structure()
+        check_structure(self.module, summary["parameters"], self.name)
+        self.table.load_summary(summary, keep_given)
+        self.from_arguments = summary.get("from_arguments", [])
+        self.vectorized, self._result = summary["vectorized"], None

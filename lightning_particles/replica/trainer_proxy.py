@@ -1,0 +1,324 @@
+"""What a copy of the user's module finds around it: a Trainer in which it is the only model, on the only rank."""
+
+import numbers
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric
+from torchmetrics.metric import jit_distributed_available
+
+from lightning_particles.particles import copy_module
+from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.shared_objects import Edits, Surroundings
+from lightning_particles.replica.slots import placed
+from lightning_particles.runtime import lightning, pytorch
+from lightning_particles.runtime.code import FRAMEWORKS, names_outside_loaders
+from lightning_particles.runtime.lightning import (
+    DummyLogger,
+    LightningModule,
+    LightningOptimizer,
+    Trainer,
+    overrides,
+)
+from lightning_particles.runtime.namespaces import MODULES, OLD, both, namespace_of
+from lightning_particles.runtime.process import heard, never_distributed, written_files
+
+_LOG_OPTIONS = (
+    *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
+    *("add_dataloader_idx", "batch_size", "metric_attribute", "rank_zero_only"),
+)
+# The swarm makes values equal on all ranks itself, and syncing them again would count them once for each rank.
+_DROPPED_OPTIONS = {"enable_graph", "sync_dist", "sync_dist_group", "metric_attribute", "rank_zero_only"}
+_SURROUNDINGS = frozenset({"datamodule", "train_dataloader", "callbacks", "fit_loop"})
+_LOADING = ContextVar("loading", default=False)
+_WARNED: WeakKeyDictionary[Trainer, set[str]] = WeakKeyDictionary()
+
+
+@dataclass
+class Entry:
+    """One call of `self.log`. For a metric object, `value` is its result on the last batch, if it has one."""
+
+    name: str
+    value: Any
+    options: dict[str, Any]
+    metric: Metric | None = None
+    metric_path: str | None = None
+
+
+class Seat:
+    """The `self.trainer` of one copy. What it does not define comes from the real Trainer.
+
+    Args:
+        trainer: The real Trainer.
+        module: The copy, which this attaches itself to.
+        speaks: Whether the copy gets the real loggers and counts as global rank zero.
+        optimization: Makes the copy's optimizers when it first asks for them, if none were assigned.
+        rehearsal: Whether assignments such as `should_stop` are kept from the real Trainer.
+
+    Attributes:
+        edits: What the copy's latest turn did to its surroundings, before that was undone.
+    """
+
+    world_size = num_devices = num_nodes = 1
+    node_rank = 0
+    _OWN = frozenset({"optimization", "publish", "entries", "edits", "is_global_zero", "_turn", "_watch"})
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        speaks: bool,
+        optimization: Callable[[LightningModule], Optimization] | None = None,
+        rehearsal: bool = False,
+    ) -> None:
+        self.entries: list[Entry] = []
+        self.publish: Callable[[Entry], None] = self.entries.append
+        vars(self).update(real=trainer, model=module, lightning_module=module, is_global_zero=speaks)
+        vars(self).update(strategy=SoloStrategy(self), _rehearsal=rehearsal, _make_optimization=optimization)
+        self.edits: Edits = {}
+        self._turn = False
+        self._watch: Surroundings | None = None
+        for part in _lightning_modules(module):
+            vars(part).update({lightning.TRAINER: self, "log": self.log})
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "real":
+            raise AttributeError(name)
+        if name in _SURROUNDINGS and self._turn and self._watch is None:
+            self._watch = self.surroundings()
+        return getattr(self.real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._OWN or self._rehearsal:
+            vars(self)[name] = value
+        else:
+            setattr(self.real, name, value)
+
+    @property
+    def global_rank(self) -> int:
+        """A loader must not shard by it, and any other code may ask it whether to speak."""
+        return int(not self.is_global_zero and not _LOADING.get())
+
+    local_rank = global_rank
+
+    @property
+    def loggers(self) -> list[Any]:
+        return (
+            self.real.loggers
+            if self.is_global_zero or not self.real.loggers
+            else [both(DummyLogger)[namespace_of(self.real) == OLD]()]
+        )
+
+    @property
+    def logger(self) -> Any:
+        return next(iter(self.loggers), None)
+
+    @property
+    def in_turn(self) -> bool:
+        return self._turn
+
+    @contextmanager
+    def turn(self, hook: str, watch_files: bool = False) -> Iterator[None]:
+        """Run user code that other copies run too. What it does to the surroundings is undone, and left in `edits`."""
+        self._turn, self.edits = True, {}
+        self._watch = self.surroundings() if self._data_in_use else None
+        try:
+            with heard(self.is_global_zero), written_files(watch_files) as files:
+                yield
+        finally:
+            watch, self._turn, self._watch = self._watch, False, None
+            self.edits, stuck = watch.undo() if watch else ({}, None)
+        if files or stuck:
+            what = f"writes {files[0]!r}" if files else f"edits the large {'.'.join(map(str, stuck or ()))} in place"
+            self._warn_of_repeats(hook, what)
+
+    @contextmanager
+    def unheard(self, validating: bool = False) -> Iterator[None]:
+        """Silence the copy for the block. With `validating`, it also finds a Trainer in that stage."""
+        stage = {"training": False, "validating": True, "evaluating": True} if validating else {}
+        with placed(((vars(self), key), value) for key, value in (stage | {"is_global_zero": False}).items()):
+            yield
+
+    def surroundings(self) -> Surroundings:
+        real, loader = self.real, self.real.train_dataloader
+        own = [each for each in real.callbacks if not type(each).__module__.startswith(FRAMEWORKS)]
+        roots = {"datamodule": real.datamodule, "train_dataloader": getattr(loader, "loader", loader), "callbacks": own}
+        return Surroundings(roots | self._shared_data())
+
+    def _shared_data(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self.model).items() if isinstance(value, Dataset | DataLoader)}
+
+    @cached_property
+    def _data_in_use(self) -> bool:
+        """Copies share a data set that the module holds. Most use it only to build loaders."""
+        return bool(self._shared_data().keys() & names_outside_loaders(self.model.__class__))
+
+    def _warn_of_repeats(self, hook: str, what: str) -> None:
+        warned = _WARNED.setdefault(self.real, set())
+        if hook not in warned:
+            warned.add(hook)
+            warnings.warn(
+                f"{type(self.model).__name__}.{hook} {what}, and a swarm runs it on many copies of the model. To do "
+                "that once, put it under `if self.trainer.is_global_zero:`, or into a Callback.",
+                stacklevel=1,
+            )
+
+    @cached_property
+    def optimization(self) -> Optimization:
+        if self._make_optimization is None:
+            return Optimization()
+        self.optimization = Optimization()  # `configure_optimizers` may itself ask for them
+        return self._make_optimization(self.model)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self.optimization.optimizers
+
+    @property
+    def lr_scheduler_configs(self) -> list[Any]:
+        return self.optimization.schedulers
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(
+            "The model called trainer.save_checkpoint, which every particle would repeat; call it from a Callback."
+        )
+
+    def take_entries(self) -> list[Entry]:
+        entries = self.entries.copy()
+        self.entries.clear()
+        return entries
+
+    @torch.compiler.disable
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if unknown := kwargs.keys() - _LOG_OPTIONS:
+            raise TypeError(f"self.log() got the unexpected keyword argument {min(unknown)!r}.")
+        given = dict(zip(_LOG_OPTIONS, args, strict=False)) | kwargs
+        options = {key: option for key, option in given.items() if key not in _DROPPED_OPTIONS}
+        if isinstance(value, Metric):
+            path = next((path for path, part in self.model.named_modules() if part is value), None)
+            if path is None:
+                raise ValueError(f"self.log({name!r}, ...) got a metric that is no submodule; assign it to self.")
+            self.publish(Entry(name, vars(value)[pytorch.FORWARD_CACHE], options, value, path))
+        elif isinstance(value, Tensor) and value.numel() == 1:
+            self.publish(Entry(name, value.detach().clone(), options))
+        elif isinstance(value, numbers.Real):
+            self.publish(Entry(name, float(value), options))
+        else:
+            raise ValueError(
+                f"self.log({name!r}, ...) needs a number, a one-element tensor or a metric, got {value!r}."
+            )
+
+
+class SoloStrategy:
+    """The `self.trainer.strategy` of one copy: no collectives, and the copy's own optimization hooks."""
+
+    world_size = 1
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self.model = self.lightning_module = seat.model
+        self._steps = 0
+        # Wraps each update. It yields a function to call once the gradients are final.
+        self.around_update: Callable[[Optimizer], AbstractContextManager[Callable[[], None]]] | None = None
+        self._wrapped: list[LightningOptimizer] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "seat":
+            raise AttributeError(name)
+        if name == lightning.WRAPPED_OPTIMIZERS:
+            return self.wrapped_optimizers()
+        return getattr(self.seat.real.strategy, name)
+
+    def wrapped_optimizers(self) -> list[LightningOptimizer]:
+        if [each.optimizer for each in self._wrapped] != self.seat.optimizers:
+            self._wrapped = [lightning.wrap_optimizer(optimizer, self) for optimizer in self.seat.optimizers]
+        return self._wrapped
+
+    def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
+        self.model.on_before_backward(loss)
+        self.model.backward(loss, *args, **kwargs)
+        self.model.on_after_backward()
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
+        module, trainer = self.model, self.seat.real
+        with self.around_update(optimizer) if self.around_update else nullcontext(lambda: None) as gradients_final:
+
+            def full_closure() -> Any:
+                loss = closure()
+                module.on_before_optimizer_step(optimizer)
+                clips = trainer.gradient_clip_val or overrides(module, "configure_gradient_clipping")
+                if clips and module.automatic_optimization:
+                    module.configure_gradient_clipping(
+                        optimizer,
+                        gradient_clip_val=trainer.gradient_clip_val,
+                        gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+                    )
+                gradients_final()
+                return loss
+
+            result = pytorch.step(optimizer, full_closure, **kwargs)
+        self._steps += 1
+        return result
+
+    def take_steps(self) -> int:
+        """The optimizer steps since the last call."""
+        steps, self._steps = self._steps, 0
+        return steps
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def reduce(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return value
+
+    all_gather = broadcast = reduce_boolean_decision = reduce
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """In the block every copy is rank 0, since every rank needs all the data."""
+    token = _LOADING.set(True)
+    try:
+        yield
+    finally:
+        _LOADING.reset(token)
+
+
+def unseat(module: nn.Module) -> None:
+    """Make the module plain again."""
+    for part in module.modules():
+        if isinstance(part, MODULES):
+            vars(part)[lightning.TRAINER] = None
+            vars(part).pop("log", None)
+        elif isinstance(part, Metric) and part.distributed_available_fn is never_distributed:
+            part.distributed_available_fn = jit_distributed_available
+
+
+@contextmanager
+def unseated(module: nn.Module) -> Iterator[None]:
+    """Take the module out of its seat for the block, so that a copy of it carries no Trainer."""
+    parts = _lightning_modules(module)
+    slots = [(vars(part), key) for part in parts for key in (lightning.TRAINER, "log") if key in vars(part)]
+    with placed((slot, None) for slot in slots):
+        yield
+
+
+def plain_copy(module: Any, replace: Mapping[int, Any] | None = None) -> Any:
+    with unseated(module):
+        copy = copy_module(module, replace)
+    unseat(copy)
+    return copy
+
+
+def _lightning_modules(module: nn.Module) -> list[LightningModule]:
+    return [part for part in module.modules() if isinstance(part, MODULES)]

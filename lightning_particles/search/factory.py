@@ -1,0 +1,204 @@
+"""Builds the user's model again, with other values."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_particles.particles import copy_module
+from lightning_particles.population.keys import keyed
+from lightning_particles.population.storage import stand_ins
+from lightning_particles.replica import attributes, items
+from lightning_particles.replica.trainer_proxy import plain_copy, unseated
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.namespaces import MODULES
+from lightning_particles.search.distributions import is_number
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_EMPTY = inspect.Parameter.empty
+OTHER_FORM = "pass as model the class, or a function that takes the searched names and returns the module"
+Finish = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Values by path: for the constructor, and for attributes that are set afterwards. Checkpoints hold the fields."""
+
+    arguments: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+class _NoModule(TypeError):
+    pass
+
+
+class Constructor:
+    """A class or function, and the arguments that it gets unless a search sets them.
+
+    Args:
+        whole: The argument that holds all the hyperparameters, if one does.
+    """
+
+    def __init__(self, function: Callable[..., Any], given: Mapping[str, Any], whole: str | None = None) -> None:
+        parameters = inspect.signature(function).parameters
+        named = {name: each.default for name, each in parameters.items() if each.kind in _NAMED}
+        self.function, self.takes_any = function, any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self.given = {name: value for name, value in given.items() if name in named or self.takes_any}
+        self.arguments, self._whole = named | self.given, whole
+        self.name = getattr(function, "__name__", None) or getattr(function, "func", type(function)).__name__
+
+    @classmethod
+    def of(cls, module: Any) -> "Constructor":
+        """From its saved hyperparameters. For an argument that is not among them, an attribute of that name serves."""
+        whole = lightning.checkpoint_of(module, None).get(module.CHECKPOINT_HYPER_PARAMS_NAME)
+        bare = cls(type(module), {})
+        whole = whole if whole in bare.arguments else None
+        given = {whole: module.hparams} if whole else dict(module.hparams)
+        for name, default in bare.arguments.items():
+            value = vars(module).get(name, dict(module.named_children()).get(name, _EMPTY))
+            if name not in given and value is not _EMPTY and (default is _EMPTY or type(value) is type(default)):
+                given[name] = value
+        return cls(type(module), given, whole)
+
+    def values(self) -> dict[str, Any]:
+        """Every argument, and all within it, by path."""
+        found = (items.walk(name, value, attributes.is_record) for name, value in self.arguments.items())
+        return {path: value for each in found for path, value, _ in each}
+
+    def paths(self, name: str) -> list[str]:
+        prefixes, name = ("", f"{self._whole}."), name.removeprefix("hparams.")
+        values = {path: value for path, value in self.values().items() if not isinstance(value, nn.Module)}
+        return _matching(name, values, prefixes)
+
+    def __call__(self, values: Mapping[str, Any], into: Any = None) -> Any:
+        """With `into`, that instance is initialised again."""
+        holder = nn.Module()  # whose copy shares data sets, and keeps what refers to a layer pointing at it
+        vars(holder)["given"] = self.given
+        arguments = vars(copy_module(holder))["given"]
+        for path, value in values.items():
+            name, keys = items.split(path)
+            old = arguments.get(name, self.arguments.get(name))
+            arguments[name] = items.with_item(old, keys, value) if keys else _like(old, value)
+        if into is not None:
+            vars(into).clear()
+            type(into).__init__(into, **arguments)
+        module = self.function(**arguments) if into is None else into
+        if not isinstance(module, MODULES):
+            raise _NoModule(
+                f"model must be a LightningModule, or a class or function that gives one, but {self.name} gave "
+                f"{type(module).__name__}; wrap that in one that defines training_step and configure_optimizers."
+            )
+        return module
+
+
+class Blueprint:
+    """One species' model as it was passed, and the way to build others like it.
+
+    Attributes:
+        constructor: None if the model cannot be built again, for which `obstacle` gives the reason.
+    """
+
+    def __init__(self, module: Any, builder: Constructor | None, finish: Finish, key: int) -> None:
+        self.module, self.is_instance, self._finish, self.key = module, builder is None, finish, key
+        self.constructor: Constructor | None = builder or Constructor.of(module)
+        self.obstacle = ""
+
+    def argument_paths(self, name: str) -> list[str]:
+        if self.constructor is None:
+            return []
+        return self.constructor.paths(name) if self.is_instance else builder_paths(self.constructor, name)
+
+    def attribute_paths(self, name: str, module: Any = None) -> list[str]:
+        return _matching(name, attribute_values(module or self.module), ("", "hparams.", f"{lightning.HPARAMS}."))
+
+    def current(self, name: str) -> Any:
+        """The name's value in the model, or None if it has none or several."""
+        arguments, values = self.constructor.values() if self.constructor else {}, attribute_values(self.module)
+        found = [arguments[path] for path in self.argument_paths(name) if path in arguments]
+        found = found or [values[path] for path in self.attribute_paths(name)]
+        return (
+            found[0]
+            if found and found[0] is not _EMPTY and all(attributes.same(each, found[0]) for each in found)
+            else None
+        )
+
+    def make(self, values: Mapping[str, Any]) -> tuple[Any, Recipe]:
+        """A module with these values of searched names. If none is an argument, it shares the model's tensors."""
+        paths = {name: self.argument_paths(name) for name in values}
+        module = self.build(recipe := Recipe({path: values[name] for name in values for path in paths[name]}))
+        for name, value in values.items():
+            if not paths[name] or is_glob(name):
+                recipe.attributes.update(dict.fromkeys(self.attribute_paths(name, module), value))
+        attributes.assign(module, recipe.attributes, module.device)
+        return module, recipe
+
+    def build(self, recipe: Recipe) -> Any:
+        module = self.construct(recipe.arguments) if recipe.arguments else self.light_copy()
+        attributes.assign(module, recipe.attributes, module.device)
+        return module
+
+    def light_copy(self) -> Any:
+        return plain_copy(self.module, stand_ins(self.module, {}))
+
+    def construct(self, arguments: Mapping[str, Any], key: int | None = None) -> Any:
+        """The same key gives the same random weights."""
+        assert self.constructor is not None
+        model, device = self.module, self.module.device
+        with keyed(self.key if key is None else key, device), unseated(model), torch.inference_mode(False):
+            module = self.constructor(arguments)
+            # A function may put one backbone into every module that it returns.
+            module = module if inspect.isclass(self.constructor.function) else plain_copy(module)
+            self._finish(module)
+        return module.to(device) if module.dtype == model.dtype else module.to(device, model.dtype)
+
+
+def builder_paths(builder: Constructor, name: str) -> list[str]:
+    return builder.paths(name) or [name] * (builder.takes_any and name.isidentifier())
+
+
+def built_by(
+    builder: Constructor, values: Mapping[str, Any], explain: Callable[[Exception], Exception] | None = None
+) -> Any:
+    """The module for these values of searched names, of which the builder gets those that it takes."""
+    arguments = {path: value for name, value in values.items() for path in builder_paths(builder, name)}
+    needed = [name for name, value in builder.arguments.items() if value is _EMPTY and name not in arguments]
+    if needed:
+        raise TypeError(
+            f"model is {builder.name}, which needs {needed[0]!r}; search that name, give it a default, or pass "
+            f"functools.partial({builder.name}, {needed[0]}=...)."
+        )
+    try:
+        return builder(arguments)
+    except Exception as error:
+        if explain and arguments and not isinstance(error, _NoModule):
+            raise explain(error) from error
+        raise
+
+
+def attribute_values(module: Any) -> dict[str, Any]:
+    """Every attribute, and all within it, by path."""
+    values = attributes.without_modes(attributes.values(module))
+    found = (items.walk(path, value, attributes.is_record) for path, value in values.items())
+    return {path: value for each in found for path, value, _ in each}
+
+
+def is_glob(name: str) -> bool:
+    return any(sign in name for sign in "*?")
+
+
+def _matching(name: str, values: Mapping[str, Any], prefixes: tuple[str, ...]) -> list[str]:
+    """A glob matches single values alone, so that it does not replace a layer or the container of its matches."""
+    patterns = [prefix + name for prefix in prefixes]
+    if not is_glob(name):
+        return [path for path in values if items.dotted(path) in patterns]
+    single = (path for path, value in values.items() if is_number(value) or isinstance(value, str) or value is _EMPTY)
+    return [path for path in single if any(fnmatchcase(items.dotted(path), pattern) for pattern in patterns)]
+
+
+def _like(old: Any, value: Any) -> Any:
+    """`Choice` holds lists as tuples, and the model may add another list to its argument."""
+    return list(value) if isinstance(old, list) and isinstance(value, tuple) else value

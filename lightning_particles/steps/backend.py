@@ -1,0 +1,83 @@
+"""What every way of taking a step provides."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lightning_particles.data.batches import Batches
+from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.trainer_proxy import Entry
+from lightning_particles.runtime.lightning import LightningModule
+from lightning_particles.steps.particles import Group
+from lightning_particles.vmap.reasons import NotVectorizable
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one step gave.
+
+    Attributes:
+        outputs: The dict that `on_train_batch_end` gets: stacked, or one for each row.
+        entries: What was logged: one list with a particle axis in its values, or one list for each row.
+    """
+
+    outputs: Batches
+    entries: list[list[Entry]]
+
+    def losses(self) -> tuple[list[int] | None, Tensor | None]:
+        """The rows that returned a loss, or None if all did, and those losses."""
+        if (outputs := self.outputs.separate) is None:
+            return None, self.outputs.stacked["loss"].reshape(-1) if "loss" in self.outputs.stacked else None
+        rows = [row for row, output in enumerate(outputs) if "loss" in output]
+        given = [outputs[row]["loss"] for row in rows]
+        losses = torch.stack([each.mean() if each.dim() else each for each in given]) if rows else None
+        return None if len(rows) == len(outputs) else rows, losses
+
+
+class Path:
+    """May hold the group's gradients, optimizer state and metrics in a form of its own, until `release`.
+
+    `check`, the constructor and `step` raise NotVectorizable for what the path cannot follow, and then change nothing.
+
+    Attributes:
+        together: Whether the particles run as one, so that the first one's optimizer and schedulers stand for all.
+    """
+
+    together: ClassVar[bool]
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    @staticmethod
+    def check(module: LightningModule) -> None:
+        """Refuse what can be told without running a step."""
+
+    @abstractmethod
+    def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
+        """Without `update`, gradients only accumulate."""
+
+    def call(self, hook: str, given: Sequence[Batches], batch_idx: int, moment: tuple[Any, ...]) -> Outcome:
+        """Run a hook of every batch for all rows at once. Each row's output holds its `answer`."""
+        raise NotVectorizable("the path runs no hooks")
+
+    def retune(self) -> None:
+        """Follow a change of the group's searched values."""
+
+    def held_gradients(self) -> set[str] | None:
+        """The parameters whose gradients the path holds, or None if the particles hold their own."""
+        return None
+
+    def flush_metrics(self) -> None:
+        """Bring the particles' own metric objects up to date."""
+
+    def release(self) -> None:
+        """Hand everything back to the particles. The path is spent afterwards."""
+
+    def _share_schedule(self, optimizations: Sequence[Optimization]) -> None:
+        schedule = self.group.optimizations[0].schedule_state()
+        for optimization in optimizations:
+            optimization.load_schedule_state(schedule)

@@ -1,0 +1,59 @@
+"""What happened in some particles' turns, brought to all ranks."""
+
+import traceback
+import warnings
+from collections.abc import Mapping
+
+from lightning_particles.population.storage import named_tensors
+from lightning_particles.population.world import World
+from lightning_particles.replica.packing import pack, unpack
+from lightning_particles.replica.shared_objects import Edits
+from lightning_particles.steps.particles import Group
+
+
+class Faults:
+    """An exception kills one particle. One that strikes them all is a bug, and is raised."""
+
+    def __init__(self, name: str, world: World, total: int) -> None:
+        self._name, self._world, self._total = name, world, total
+        self._epoch, self._warned = -1, False
+        self._struck: set[int] = set()
+
+    def agree(self, errors: Mapping[int, Exception], survivors: bool, epoch: int) -> None:
+        """Takes this rank's errors by particle, and whether any of its particles lives. This is collective."""
+        texts = {index: "".join(traceback.format_exception(error)) for index, error in errors.items()}
+        told = self._world.gather_objects((texts, survivors))
+        if not (texts := {index: text for own, _ in told for index, text in own.items()}):
+            return
+        # A bad example meets each particle in another batch, but all of them within an epoch.
+        self._epoch, self._struck = epoch, texts.keys() | (self._struck if epoch == self._epoch else set())
+        first = min(texts)
+        if len(self._struck) == self._total or not any(alive for _, alive in told):
+            raise errors[min(errors)] if errors else RuntimeError(f"Particle {first} raised:\n{texts[first]}")
+        if not self._warned and self._world.rank == 0:
+            self._warned = True
+            warnings.warn(
+                f"Particle {first} of {self._name!r} raised an exception, so it counts as dead and restarts from the "
+                f"leader; 'swarm/restarts' counts any further ones.\n{texts[first]}",
+                stacklevel=1,
+            )
+
+
+def share_edits(group: Group, edits: Edits, world: World) -> None:
+    """Make the heard particle's edits to the surroundings on every rank. Its layers become the face's."""
+    face, message = group.face.module, None
+    around = face.trainer.surroundings()
+    if edits:
+        heard = group.modules[0]
+        names = {id(part): name for name, part in (*heard.named_modules(), *named_tensors(heard))}
+        message = next(iter(edits)), pack(edits, names | {id(each): key for key, each in around.objects.items()}, True)
+    place, data = world.share_object(message, 0)
+    if data is not None:
+        parts = dict((*face.named_modules(), *named_tensors(face))) | around.objects
+        edits = unpack(data, parts.__getitem__, world.device)
+    elif world.size > 1:
+        raise RuntimeError(
+            f"The model put something into {'.'.join(map(str, place))} that cannot be pickled, so it cannot reach the "
+            "other ranks; make that edit in a Callback."
+        )
+    around.apply(edits)

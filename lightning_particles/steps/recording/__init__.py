@@ -1,1 +1,0 @@
-"""Record a step once, know what it depends on, and compile it."""

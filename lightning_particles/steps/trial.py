@@ -1,0 +1,152 @@
+"""Try one step on throw-away particles, to see whether a path gives the loop's result."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_particles.data.batches import Batches
+from lightning_particles.population.memory import PeakMeter
+from lightning_particles.population.storage import is_inexact
+from lightning_particles.search.values import Tuning
+from lightning_particles.steps.backend import Path
+from lightning_particles.steps.loop import Loop
+from lightning_particles.steps.particles import Group
+from lightning_particles.vmap.batches import stacked
+from lightning_particles.vmap.reasons import NotVectorizable
+
+# Ties in ReLU and max-pooling fall differently after rounding, which moves gradients far more than it moves values.
+_GRADIENT_SLACK = 30
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Dropout masks follow the memory layout, which differs between the paths."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if "training" in kwargs and ("dropout" in name or func is F.multi_head_attention_forward):
+            kwargs["training"] = False
+        elif name == "scaled_dot_product_attention" and "dropout_p" in kwargs:
+            kwargs["dropout_p"] = 0.0
+        elif func in _RECURRENT and isinstance(args[3], bool):
+            args = (*args[:5], 0.0, *args[6:])
+        return func(*args, **kwargs)
+
+
+def tolerance(precision: str, device: torch.device) -> float:
+    """The relative error that rounding explains."""
+    if "16" in precision:
+        return 2e-2
+    return 2e-4 if device.type == "cpu" else 5e-4  # a GPU sums in an order that depends on the shapes
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """A GPU may multiply in TF32, whose rounding would hide a wrong result."""
+    with ExitStack() as stack:
+        backends: Any = torch.backends
+        for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn) if device.type == "cuda" else ():
+            stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            each.fp32_precision = "ieee"
+        yield
+
+
+def jittered(stack: Tensor) -> Tensor:
+    """Make the rows differ, so that a step which reads the wrong one shows."""
+    noise = torch.randn(stack.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    return stack * (1 + 0.05 * noise.to(stack))
+
+
+def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> int:
+    """Raise NotVectorizable if the path and the loop disagree. Return the bytes of one particle's activations."""
+    stacked(batches)
+    own = Batches(separate=[batches.of(0), batches.of(len(group) - 1)])
+    pair = batches if batches.stacked is None and batches.separate is None else own
+    looped, tried = Loop(_pair(group, group.tuning)), path(_pair(group, group.tuning))
+    with _WithoutDropout(), full_precision(group.device):
+        expected = _observe(looped, pair, batch_idx, update=False)
+        found = _observe(tried, pair, batch_idx, update=False, around=(meter := PeakMeter()))
+    _compare(expected, found, tolerance(str(group.trainer.precision), group.device))
+    # Gradients are there for all particles, in chunks or not.
+    return max(0, meter.peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
+
+
+def step_reads(
+    group: Group, batch: Any, batch_idx: int, paths: Sequence[str], values: Sequence[Any], update: bool
+) -> bool:
+    """Whether giving these attributes one value or the other changes a training step, with or without its update."""
+    seen = []
+    for value in values:
+        pair = _pair(group, Tuning(attributes={path: [value] * 2 for path in paths}))
+        observed = _observe(Loop(pair), Batches(batch), batch_idx, update)
+        seen.append({name: tensor for name, tensor in observed.items() if not name.startswith("the logged")})
+    return seen[0].keys() != seen[1].keys() or not all(torch.equal(seen[0][name], seen[1][name]) for name in seen[0])
+
+
+def _pair(group: Group, tuning: Tuning) -> Group:
+    roles = group.storage.roles
+    pair = Group(group.face, roles, range(2), group.seed, rehearses=group.modules[0])
+    pair.tune(tuning.of([0, -1]))
+    for name, stack in pair.storage.stacked.items():
+        if name in roles and is_inexact(stack):
+            stack[1:] = jittered(stack[1:])
+    return pair
+
+
+def _observe(path: Path, batches: Batches, batch_idx: int, update: bool, around: Any = None) -> dict[str, Any]:
+    with around or nullcontext():
+        outcome = path.step(batches, batch_idx, update)
+    path.release()
+    observed = _tensors(path.group) | {"the loss": _stack([outcome.outputs.of(row).get("loss") for row in range(2)])}
+    logged = [{entry.name: entry.value for entry in entries} for entries in outcome.entries]
+    for name in set().union(*logged):
+        values = [each.get(name) for each in logged]
+        observed[f"the logged {name!r}"] = values[0] if path.together else _stack(values)
+    return {name: value for name, value in observed.items() if isinstance(value, Tensor | float)}
+
+
+def _stack(values: list[Any]) -> Tensor | None:
+    if not all(isinstance(value, Tensor | float) for value in values):
+        return None
+    return torch.stack([torch.as_tensor(value) for value in values])
+
+
+def _tensors(pair: Group) -> dict[str, Any]:
+    pair.storage.collect()
+    found: dict[str, Any] = {f"the tensor {name!r}": stack for name, stack in pair.storage.stacked.items()}
+    for name, _ in pair.modules[0].named_parameters():
+        gradients = [module.get_parameter(name).grad for module in pair.modules]
+        if (stack := _stack([each if each is None else each.to_dense() for each in gradients])) is not None:
+            found[f"the gradient of {name!r}"] = stack
+    return found
+
+
+def _compare(expected: dict[str, Any], found: dict[str, Any], relative: float) -> None:
+    gradients = [_norm(value) for name, value in expected.items() if name.startswith("the gradient")]
+    for name in sorted(expected.keys() | found.keys()):
+        if name not in expected or name not in found:
+            raise NotVectorizable(f"only one of the loop and the vectorized step gives {name}")
+        a, b = expected[name].cpu(), torch.as_tensor(found[name]).cpu()
+        if name == "the loss" and a.dtype != b.dtype:
+            raise NotVectorizable(f"under vmap the loss comes back as {b.dtype} in place of {a.dtype}")
+        allowed = relative * _norm(a) + 1e-6
+        if name.startswith("the gradient"):
+            # Some gradients are zero but for rounding, such as a bias's before BatchNorm.
+            allowed = min(0.25, _GRADIENT_SLACK * relative) * _norm(a) + relative * max(gradients)
+        elif name.startswith("the logged") and isinstance(found[name], Tensor):
+            allowed += 0.02 * _norm(a)  # one prediction may flip
+        if not _norm(_finite(a) - _finite(b if b.dim() == 0 else b.reshape(a.shape))) <= allowed:
+            raise NotVectorizable(f"a trial step under vmap did not reproduce {name}")
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64)).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(_finite(tensor.cpu())))

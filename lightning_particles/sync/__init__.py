@@ -1,0 +1,1 @@
+"""Keeps each main model and its particles in step."""

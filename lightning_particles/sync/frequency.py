@@ -1,0 +1,186 @@
+"""Who can read or edit a face while the particles train: callbacks, the training loader and transfer hooks."""
+
+import dis
+import functools
+import gc
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from lightning_particles.population.storage import named_tensors
+from lightning_particles.population.world import World
+from lightning_particles.replica import attributes
+from lightning_particles.replica.main_model import Face
+from lightning_particles.runtime.code import FRAMEWORKS, names_in, own_methods, uses_argument
+from lightning_particles.runtime.lightning import TRANSFER_HOOKS, Callback, overrides, rank_zero_warn
+from lightning_particles.runtime.namespaces import TRAINERS
+
+_BATCH_HOOKS = (
+    *("on_train_batch_start", "on_train_batch_end", "on_before_optimizer_step"),
+    *("on_before_backward", "on_after_backward", "on_before_zero_grad"),
+)
+# What a module has whichever weights and attributes it holds.
+_HARMLESS = {
+    *("log", "log_dict", "print", "logger", "loggers", "trainer", "device", "dtype", "training", "current_epoch"),
+    *(
+        "global_step",
+        "global_rank",
+        "local_rank",
+        "best_fitness",
+        "best_species",
+        "best_hyperparameters",
+        "best_module",
+        "best_schedule",
+        "results",
+        "ensemble",
+    ),
+    *("particle", "local_particles", "vectorized", "species", "set_param_config", "apply_param_config"),
+}
+_OF_THE_BEST = {"results", "ensemble", "state_dict", *(name for name in _HARMLESS if name.startswith("best_"))}
+_DEPTH, _WIDTH = 6, 32
+
+
+@dataclass(frozen=True)
+class Readers:
+    """Keeping the face up to date costs time and traffic, so it is done only as often as somebody can tell.
+
+    Attributes:
+        each_epoch: Somebody can at least between epochs.
+        each_batch: Somebody reads attributes in each batch.
+        acts: Somebody reads the weights, or edits anything, in each batch.
+        loader_acts: That is the loader, whose edits hold for all particles.
+        in_validation: The names of the callbacks that can use it during a validation.
+        asks_for_best: A callback may ask the swarm for its results at any time.
+    """
+
+    each_epoch: bool = False
+    each_batch: bool = False
+    acts: bool = False
+    loader_acts: bool = False
+    in_validation: tuple[str, ...] = ()
+    asks_for_best: bool = False
+
+
+def find_readers(trainer: Any, face: Face, loader: Any, world: World) -> Readers:
+    """This is collective, since the ranks may have different callbacks."""
+    module, swarm = face.module, trainer.lightning_module
+    parts = {id(each): each for each in (swarm, *_parts(module).values())}
+    held = [value for _, _, value in _reach([loader, trainer.datamodule]) if id(value) in parts or _asks_trainer(value)]
+    streams = any(isinstance(value, IterableDataset | Iterator) for _, _, value in _reach([loader]))
+    shares = any(not isinstance(each, Tensor | np.ndarray) for each in held)
+    loader_acts = (shares and streams) or any(
+        isinstance(each, nn.Module | nn.Parameter) or id(each) not in parts for each in held
+    )
+    transfers = any(
+        overrides(module, hook) and uses_argument(getattr(module, hook), 0, _HARMLESS) for hook in TRANSFER_HOOKS
+    )
+    hooks = {type(each).__name__: _reading_hooks(each, parts) for each in trainer.callbacks}
+    acts = loader_acts or any(hook in _BATCH_HOOKS for each in hooks.values() for hook in each)
+    reloads = bool(trainer.reload_dataloaders_every_n_epochs)
+    flags = [
+        acts or transfers or reloads or bool(held) or any(hooks.values()),
+        acts or shares or transfers,
+        acts,
+        loader_acts,
+    ]
+    names = tuple(name for name, each in hooks.items() if any("validation" in hook for hook in each))
+    functions = [value for _, _, value in _reach(trainer.callbacks) if isinstance(value, FunctionType)]
+    own = (*flags, names, acts or any(_OF_THE_BEST & names_in(each.__code__) for each in functions))
+    return Readers(*map(max, zip(*world.gather_objects(own), strict=True)))
+
+
+def point_at_face(roots: list[Any], face: Face) -> list[Callable[[], None]]:
+    """Give the face's parts to what holds those of the user's own model, which never trains. Return the undo."""
+    ours = _parts(face.module)
+    theirs = (item for original in face.table.originals() for item in _parts(original).items())
+    twins = {id(each): ours[path] for path, each in theirs if path in ours and ours[path] is not each}
+    undo: list[Callable[[], None]] = []
+    for holder, key, value in list(_reach(roots)):
+        part = value.__self__ if isinstance(value, MethodType) else value
+        if id(part) not in twins:
+            continue
+        twin = twins[id(part)] if part is value else MethodType(value.__func__, twins[id(part)])
+        if isinstance(holder, dict | list | CellType):
+            put = functools.partial(setattr, holder) if isinstance(holder, CellType) else holder.__setitem__
+            put(key, twin)
+            undo.append(functools.partial(put, key, value))
+        elif isinstance(part, nn.Module | nn.Parameter) and not isinstance(holder, MethodType):
+            rank_zero_warn(
+                f"A loader or callback reaches the {type(face.module).__name__} that was passed to SwarmModule through "
+                f"{key!r}, but only copies of that model train. Give it swarm.{face.name} in its place."
+            )
+    return undo
+
+
+def _parts(module: nn.Module) -> dict[str, Any]:
+    """All of a module that training can change in place."""
+    mutable = (nn.Module, Tensor, np.ndarray, list, dict, set, deque)
+    found = {"": module, **attributes.entries(module), **dict(named_tensors(module))}
+    return {path: each for path, each in found.items() if isinstance(each, mutable) or attributes.is_record(each)}
+
+
+def _reading_hooks(callback: Callback, parts: dict[int, Any]) -> list[str]:
+    hooks = {name: getattr(callback, name) for name in vars(Callback) if name.startswith("on_")}
+    hooks = {
+        name: each for name, each in hooks.items() if not str(getattr(each, "__module__", "")).startswith(FRAMEWORKS)
+    }
+    if hooks and any(id(value) in parts or _asks_trainer(value) for _, _, value in _reach([callback])):
+        return list(hooks)
+    return [name for name, each in hooks.items() if uses_argument(each, 1 + inspect.ismethod(each), _HARMLESS)]
+
+
+def _asks_trainer(value: Any) -> bool:
+    if not isinstance(value, FunctionType):
+        return False
+    names = names_in(value.__code__)
+    return "lightning_module" in names or ("model" in names and "trainer" in {*names, *value.__code__.co_varnames})
+
+
+def _reach(roots: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each holder, key and value that the roots lead to, short of a module's inside and of the Trainer."""
+    queue, seen = deque([(tuple(roots), 0)]), set()
+    alive = []  # so that no id is reused
+    while queue:
+        item, depth = queue.popleft()
+        for holder, key, value in _slots(item):
+            if type(value) in attributes.SCALARS:
+                continue
+            yield holder, key, value
+            ends = isinstance(value, (nn.Module, Tensor, type, ModuleType, *TRAINERS))
+            if depth < _DEPTH and id(value) not in seen and not ends:
+                seen.add(id(value))
+                alive.append(value)
+                queue.append((value, depth + 1))
+
+
+def _slots(item: Any) -> Iterator[tuple[Any, Any, Any]]:
+    if isinstance(item, dict):
+        yield from ((item, key, value) for key, value in islice(item.items(), _WIDTH))
+    elif isinstance(item, list | tuple | deque):
+        yield from ((item, key, value) for key, value in enumerate(islice(item, _WIDTH)))
+    elif isinstance(item, MethodType):
+        if getattr(item, "__name__", "") not in ("log", "log_dict"):  # which Lightning gives to every callback
+            yield from ((item, name, getattr(item, name)) for name in ("__self__", "__func__"))
+    elif isinstance(item, functools.partial):
+        yield from ((None, "functools.partial", value) for value in (item.func, *item.args, *item.keywords.values()))
+    elif isinstance(item, GeneratorType):
+        yield from ((None, *each) for each in inspect.getgeneratorlocals(item).items())
+    elif isinstance(item, FunctionType):
+        yield from (
+            (cell, "cell_contents", value) for cell in item.__closure__ or () for value in gc.get_referents(cell)
+        )
+        names = (each.argval for each in dis.get_instructions(item) if each.opname == "LOAD_GLOBAL")
+        found = ((name, item.__globals__.get(name)) for name in names)
+        yield from ((None, name, value) for name, value in found if isinstance(value, nn.Module))
+    else:
+        table = getattr(item, "__dict__", {})
+        yield from ((table, key, value) for key, value in list(table.items()))
+        yield from ((None, *each) for each in own_methods(type(item)) if not each[0].endswith(("__init__", "setup")))

@@ -1,0 +1,1 @@
+"""Trace a step once, know what it depends on, and compile it."""

@@ -1,0 +1,74 @@
+"""Nested containers as a program sees them: their tensors, and a fixed form around those."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_particles.data.batches import Batches
+from lightning_particles.replica.attributes import SCALARS
+from lightning_particles.runtime.trees import members, with_members
+from lightning_particles.trace.tracer import Tape
+from lightning_particles.vmap.batches import stacked
+from lightning_particles.vmap.reasons import NotVectorizable
+
+
+class Template:
+    """A tree that a step made, with a gap for each tensor."""
+
+    _tree: Any = None
+
+    def take(self, tree: Any, tape: Tape) -> list[Tensor]:
+        """Keep the tree's form, and return its tensors."""
+        tensors: list[Tensor] = []
+
+        def emptied(part: Any) -> Any:
+            if isinstance(part, Tensor):
+                tensors.append(part)
+                return Tensor
+            if (parts := members(part)) is not None:
+                return with_members(part, {key: emptied(each) for key, each in parts.items()})
+            if not isinstance(part, SCALARS):
+                tape.refuse(f"passes on a {type(part).__name__}", "use tensors and numbers, in lists and dicts")
+            return part
+
+        self._tree = emptied(tree)
+        return tensors
+
+    def filled(self, tensors: Iterator[Tensor]) -> Any:
+        return _filled(self._tree, tensors)
+
+
+def _filled(tree: Any, tensors: Iterator[Tensor]) -> Any:
+    if tree is Tensor:
+        return next(tensors)
+    if type(tree) is list:
+        return [_filled(each, tensors) for each in tree]
+    if type(tree) is dict:
+        return {key: _filled(each, tensors) for key, each in tree.items()}
+    parts = members(tree)
+    return tree if parts is None else with_members(tree, {key: _filled(each, tensors) for key, each in parts.items()})
+
+
+def flattened(batches: Batches, copy: bool = False) -> tuple[Batches, list[Tensor], Any]:
+    """The batches as one tree of dense tensors, those tensors, and all else about it."""
+    tensors: list[Tensor] = []
+    form: list[Any] = []
+
+    def dense(tree: Any) -> Any:
+        if type(tree) is Tensor and tree.layout is torch.strided and not tree.requires_grad:
+            tensors.append(tree.clone(memory_format=torch.contiguous_format) if copy else tree.contiguous())
+            form.append((tree.shape, tree.dtype, tree.device))
+            return tensors[-1]
+        if isinstance(tree, SCALARS):
+            form.append((type(tree), tree))
+            return tree
+        if (parts := members(tree)) is None:
+            raise NotVectorizable(f"the batch holds a {type(tree).__name__}; use plain tensors, in lists and dicts")
+        form.append((type(tree), *parts))
+        return with_members(tree, {key: dense(part) for key, part in parts.items()})
+
+    own = batches.stacked if batches.separate is None else stacked(batches)
+    batches = Batches(dense(batches.shared)) if own is None else Batches(stacked=dense(own))
+    return batches, tensors, (own is None, *form)

@@ -1,0 +1,377 @@
+"""The Python state on which a recorded step depends, and the check that it is still the same.
+
+It starts from the module and the globals of the code that runs, and follows every attribute that this code names. That
+errs toward too much, which only costs another recording.
+"""
+
+import dis
+import gc
+import operator
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum, auto
+from functools import cache, lru_cache, partial
+from itertools import chain
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+from weakref import ProxyTypes, ReferenceType
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_particles.replica.attributes import SCALARS, own_items, same
+from lightning_particles.replica.trainer_proxy import Seat
+from lightning_particles.runtime import pytorch, tracing
+from lightning_particles.vmap.snapshot import state_access
+
+_ABSENT = object()
+_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter"})
+_DICT_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_OPTIMIZERS = frozenset({"optimizers", "lr_schedulers", "lr_scheduler_configs"})
+
+
+class Origin(Enum):
+    """Whose code something is. PyTorch's is trusted to read nothing but its arguments."""
+
+    USER = auto()
+    STANDARD = auto()
+    LIGHTNING = auto()
+    TORCH = auto()
+    OURS = auto()
+
+
+@cache
+def origin(module: str) -> Origin:
+    package = module.partition(".")[0]
+    if package in ("torch", "torchmetrics", "numpy", "typing", "abc") and ".tensorboard" not in module:
+        return Origin.TORCH
+    if package == "lightning_particles" and ".demos" not in module:
+        return Origin.OURS
+    if package in ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"):
+        return Origin.LIGHTNING
+    return Origin.STANDARD if package in sys.stdlib_module_names else Origin.USER
+
+
+class Guards:
+    """Taken as the step runs, each before the code that could change it.
+
+    Args:
+        inputs: The ids of the tensors, and the `(id of a dict, key)` of the attributes, that a replay is given anew.
+        others: What the step's hooks get as arguments, by name.
+    """
+
+    def __init__(self, module: nn.Module, inputs: Collection[Any], others: Mapping[str, Any]) -> None:
+        self._inputs = inputs
+        self._names: set[str] = {"training_step"}
+        self._torch_names = {"_modules", "_parameters", "_buffers", "training"}
+        self._any_attribute = False
+        self._codes: set[CodeType] = set()
+        self._seen: dict[int, Any] = {}
+        self._holders: list[tuple[str, Any, Mapping[str, Any]]] = []
+        self._functions: dict[CodeType, list[tuple[str, FunctionType]]] = {}
+        self._watched: set[tuple[int, str]] = set()
+        self._patchable: set[tuple[int, str]] = set()
+        # Each guard has a path, a way to read it, and what that gave.
+        self._slots: tuple[list[str], list[Callable[[], Any]], list[Any]] = [], [], []
+        self._sizes: tuple[list[str], list[Any], list[int]] = [], [], []
+        self._items: tuple[list[str], list[Iterable[Any]], list[Any]] = [], [], []
+        self._contents: list[tuple[str, Callable[[], Any], Any]] = []
+        self._content("a setting of torch", tracing.settings)
+        self._seen[id(Tensor)] = Tensor
+        # All of it, and now, since a metric's stand-ins come and go during a step.
+        self._watch_items("torch.Tensor", vars(Tensor).values())
+        for path, root in {"self": module, **others}.items():
+            self._visit(path, root)
+
+    def name(self, code: CodeType, namespace: dict[str, Any], kind: Origin) -> None:
+        """This code is about to run."""
+        if code in self._codes:
+            return
+        self._codes.add(code)
+        names = _names_in(code)
+        for operation, argument, *_ in () if kind is Origin.LIGHTNING else lookups(code):
+            if operation.endswith("GLOBAL"):
+                self._watch("", namespace, argument)
+            elif operation == "IMPORT_NAME":
+                for name in _importable(argument, namespace):
+                    self._visit(name, sys.modules.get(name))
+        widened = kind is not Origin.LIGHTNING and not self._any_attribute and not _ANY_ATTRIBUTE.isdisjoint(names)
+        if widened or not names <= self._names:
+            new = names - self._names
+            self._names |= names
+            self._any_attribute |= widened
+            self._revisit(None if widened or new & _OPTIMIZERS else new)
+        for path, function in self._functions.pop(code, ()):
+            self._visit_closure(path, function)
+
+    def name_in_torch(self, code: CodeType) -> None:
+        if code not in self._codes:
+            self._codes.add(code)
+            if new := _names_in(code) - self._torch_names:
+                self._torch_names |= new
+                self._revisit(new)
+            for path, function in self._functions.pop(code, ()):
+                self._visit_closure(path, function)
+
+    def watch_scalars(self, read: Callable[[], Mapping[str, Any]], refuse: Callable[[str], None]) -> None:
+        """For what lies beside an input in a container, which is itself replaced whenever the input changes."""
+        if values := read():
+            self._content(next(iter(values)), lambda: repr(read()))
+        for path in (path for path, value in values.items() if type(value) not in SCALARS):
+            refuse(f"reads a searched value that shares its container with {path!r}, which is no number")
+
+    def call_into_torch(self, module: str) -> None:
+        """The user's code calls a Python function of that module."""
+
+    def name_globals_in_torch(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """For a layer or function that the user's code calls: a patch to what it calls in turn counts as a change."""
+        for operation, *chain_of_names in lookups(code):
+            table = namespace
+            for key in chain_of_names if operation == "LOAD_GLOBAL" else ():
+                if (value := table.get(key)) is not None and (id(table), key) not in self._patchable:
+                    self._patchable.add((id(table), key))
+                    self._slot(key, partial(table.get, key), follow=isinstance(value, FunctionType))
+                    if isinstance(value, dict):
+                        self._size(key, value)
+                if not isinstance(value, ModuleType):
+                    break
+                table = vars(value)
+
+    def changed(self) -> str | None:
+        """The path of something that is no longer as it was."""
+        paths, readers, values = self._slots
+        if not all(map(operator.is_, map(operator.call, readers), values)):
+            for path, read, value in zip(paths, readers, values, strict=True):
+                if not _equal(read(), value):
+                    return path
+        paths, containers, sizes = self._sizes
+        if list(map(len, containers)) != sizes:
+            return next(path for path, each, size in zip(paths, containers, sizes, strict=True) if len(each) != size)
+        paths, views, items = self._items
+        if not all(map(operator.is_, chain.from_iterable(views), items)):
+            for path, now, then in zip(paths, chain.from_iterable(views), items, strict=True):
+                if not _equal(now, then):
+                    return path
+        return next((path for path, read, value in self._contents if not _alike(read(), value)), None)
+
+    def _revisit(self, new: set[str] | None) -> None:
+        """Those holders that have one of the new names, or all."""
+        for path, owner, table in self._holders[:]:
+            if new is None or not table.keys().isdisjoint(new):
+                self._watch_named(path, owner, table)
+
+    def _watch_named(self, path: str, owner: Any, table: Mapping[str, Any]) -> None:
+        keys = table.keys() & self._names
+        if isinstance(owner, Metric | MetricCollection):  # the rest is its state, or stands in for it during a step
+            keys = {key for key in table if key in keys or (type(table[key]) in SCALARS and key[0] != "_")}
+            keys |= {"_modules"} if isinstance(owner, MetricCollection) else set()
+            keys -= {"forward", "update", "compute", "reset", pytorch.FORWARD_CACHE}
+        elif not isinstance(owner, ModuleType):
+            kind = origin((owner if isinstance(owner, type) else type(owner)).__module__)
+            if kind is Origin.TORCH or isinstance(owner, nn.Module | type):
+                keys |= table.keys() & self._torch_names
+            if isinstance(owner, type):  # no code names the methods behind operators
+                keys |= {key for key, value in table.items() if key[:2] == "__" and isinstance(value, FunctionType)}
+            if type(owner) is SimpleNamespace:
+                keys |= table.keys()
+            if self._any_attribute and kind in (Origin.USER, Origin.STANDARD, Origin.TORCH):
+                keys |= {key for key, _ in own_items(dict(table)) if not key.startswith("__")}
+        if isinstance(owner, Seat):
+            keys = {"real", *(["optimization"] if self._names & _OPTIMIZERS else [])}
+            self._names |= {"optimizers", "schedulers"} if len(keys) > 1 else set()
+        for key in sorted(keys):
+            is_kernel = isinstance(owner, type) and isinstance(table.get(key), BuiltinMethodType)
+            self._watch(f"{path}.", table, key, follow=not (is_kernel and origin(owner.__module__) is Origin.TORCH))
+
+    def _watch(self, prefix: str, table: Mapping[str, Any], key: str, follow: bool = True) -> None:
+        place = id(table), key
+        if place not in self._watched and place not in self._inputs:
+            self._watched.add(place)
+            self._slot(prefix + key, partial(table.get, key, _ABSENT), follow)
+
+    def _slot(self, path: str, read: Callable[[], Any], follow: bool = True) -> None:
+        paths, readers, values = self._slots
+        paths.append(path)
+        readers.append(read)
+        values.append(value := read())
+        if follow:
+            self._visit(path, value)
+
+    def _size(self, path: str, container: Any) -> None:
+        paths, containers, sizes = self._sizes
+        paths.append(path)
+        containers.append(container)
+        sizes.append(len(container))
+
+    def _content(self, path: str, read: Callable[[], Any]) -> None:
+        self._contents.append((path, read, read()))
+
+    def _visit(self, path: str, value: Any) -> None:
+        if type(value) in SCALARS or value is _ABSENT or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if type(value) in ProxyTypes:
+            with suppress(ReferenceError):
+                self._visit(path, value.__repr__.__self__)
+        elif isinstance(value, FunctionType):
+            if value.__code__ in self._codes:
+                self._visit_closure(path, value)
+            else:
+                self._functions.setdefault(value.__code__, []).append((path, value))
+        elif isinstance(value, ModuleType | type):
+            self._visit_namespace(path, value)
+        else:
+            self._visit_instance(path, value)
+
+    def _visit_namespace(self, path: str, value: ModuleType | type) -> None:
+        for each in value.__mro__ if isinstance(value, type) else [value]:
+            home = str(each.__module__ if isinstance(each, type) else each.__name__)
+            kind, is_class = origin(home), isinstance(each, type)
+            patchable = kind in (Origin.USER, Origin.TORCH) or (kind is Origin.STANDARD and not is_class)
+            if patchable and (each is value or id(each) not in self._seen):
+                self._seen[id(each)] = each
+                self._hold(each.__name__, each, vars(each), grows=is_class)
+
+    def _visit_instance(self, path: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            if id(value) not in self._inputs:
+                self._content(path, partial(_layout, value))
+        elif isinstance(value, dict) and any((id(value), key) in self._inputs for key in dict.keys(value)):
+            self._size(path, value)
+            for key in value:
+                self._watch(f"{path}.", value, key)
+        elif isinstance(value, dict):
+            kind: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+            self._visit_items(path, kind.keys(value), kind.values(value))
+        elif isinstance(value, list | set | deque):
+            self._visit_items(path, value)
+        elif isinstance(value, np.ndarray):
+            self._content(path, value.tobytes)
+        elif access := state_access(value):
+            self._content(path, access[0])
+        elif isinstance(value, Iterator) and not hasattr(value, "__dict__"):
+            self._content(path, partial(next, iter(range(sys.maxsize))))  # where it stands cannot be told
+        else:
+            for part in _parts(value):
+                self._visit(path, part)
+            with suppress(TypeError, ValueError):
+                self._content(path, memoryview(value).tobytes)
+        self._visit("", type(value))
+        if type(value).__dictoffset__ and isinstance(getattr(value, "__dict__", None), dict):
+            # A metric's table changes during a step. Lightning adds to its own objects' as it goes.
+            grows = (
+                not isinstance(value, Metric | MetricCollection | Seat)
+                and origin(type(value).__module__) is not Origin.LIGHTNING
+            )
+            self._hold(path, value, vars(value), grows)
+        for base in (each for each in type(value).__mro__ if "__slots__" in vars(each)):
+            for key, member in vars(base).items():
+                if isinstance(member, MemberDescriptorType):
+                    self._slot(f"{path}.{key}", partial(getattr, value, key, _ABSENT))
+
+    def _visit_items(self, path: str, *views: Any) -> None:
+        for item in self._watch_items(path, *views):
+            self._visit(path, item)
+
+    def _watch_items(self, path: str, *views: Any) -> list[Any]:
+        self._size(path, views[0])
+        paths, watched, items = self._items
+        now = list(chain.from_iterable(views))
+        watched += views if now else ()
+        paths += [path] * len(now)
+        items += now
+        return now
+
+    def _visit_closure(self, path: str, function: FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._slot(name, partial(_contents, cell))
+        self._visit(path, function.__defaults__)
+        self._visit(path, function.__kwdefaults__)
+        self._hold(path, function, vars(function), grows=False)
+
+    def _hold(self, path: str, owner: Any, table: Mapping[str, Any], grows: bool) -> None:
+        """With `grows`, a new attribute counts as a change, since the step may have looked for it."""
+        self._holders.append((path, owner, table))
+        if grows:
+            self._size(path, table)
+        self._watch_named(path, owner, table)
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> set[str]:
+    return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+
+
+@lru_cache(maxsize=4096)
+def lookups(code: CodeType) -> list[list[Any]]:
+    """Each use of a global, import or class pattern: the operation, the name, and the attributes then taken from it."""
+    found: list[list[Any]] = []
+    continues = False
+    for each in dis.get_instructions(code):
+        if continues and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            found[-1].append(each.argval)
+        elif continues := each.opname.endswith("_GLOBAL") or each.opname in ("IMPORT_NAME", "MATCH_CLASS"):
+            found.append([each.opname, each.argval])
+    return found
+
+
+def _importable(name: str, namespace: dict[str, Any]) -> list[str]:
+    """The modules that an import of this name can mean, be it absolute or relative."""
+    parts = str(namespace.get("__name__")).split(".")
+    return [name, name.partition(".")[0], *(".".join([*parts[:end], name]).rstrip(".") for end in range(1, len(parts)))]
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    """What an object holds for good."""
+    if isinstance(value, tuple | frozenset):
+        return value
+    if isinstance(value, _DICT_VIEWS):
+        return gc.get_referents(value)
+    if isinstance(value, MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, ReferenceType):
+        return [value()]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    return [value.__self__] if isinstance(value, BuiltinMethodType) else ()
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _ABSENT
+
+
+def _layout(tensor: Tensor) -> Any:
+    """A replay reads the tensor's values as they are then, but from the same memory."""
+    with pytorch.without_function_modes():
+        dense = tensor.layout is torch.strided and not pytorch.is_batched(tensor)
+        place = (tensor.data_ptr(), tensor.stride()) if dense else None
+        return f"{place} {tensor.shape} {tensor.dtype} {tensor.requires_grad}"
+
+
+def _alike(now: Any, then: Any) -> bool:
+    return now == then if isinstance(now, bytes | str) else same(now, then)
+
+
+def _equal(now: Any, then: Any) -> bool:
+    return now is then or (type(now) is type(then) and type(now) in SCALARS and now == then)

@@ -1,0 +1,87 @@
+"""A tape whose graph is for Inductor: it asks for no value, and avoids what the compiler does badly."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from lightning_particles.runtime import pytorch
+from lightning_particles.trace.noise import Noise
+from lightning_particles.trace.tracer import Tape, aten
+
+
+class InductorTape(Tape):
+    """The graph of a `checked` one runs to its end, and has one more output: whether the replay holds."""
+
+    def __init__(self, named: Mapping[Any, Tensor], noise: Noise) -> None:
+        super().__init__(named, noise)
+        self._checks: list[Node] = []
+        self._device = noise.device
+
+    def _returned(self, outputs: list[Node]) -> list[Node]:
+        checks = [self._call(aten.to.device, each, self._device, torch.bool) for each in self._checks]
+        return [*outputs, self._call(aten.all.default, self._call(aten.stack.default, checks))] if checks else outputs
+
+    def _expect(self, tensor: Tensor) -> None:
+        self._check(self._call(aten.eq.Tensor, tensor, tensor.detach().clone()))
+
+    def _check(self, holds: Node) -> None:
+        self.checked = True
+        self._checks.append(self._call(aten.all.default, holds))
+
+    def _write_down(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if func.overloadpacket is aten.bincount and (len(args) < 2 or args[1] is None) and "weights" not in kwargs:
+            self._bind(result, self._counts(args[0], len(result), args[2] if len(args) > 2 else 0))
+        else:
+            super()._write_down(func, args, kwargs, result)
+
+    def _computed(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
+        permuted = isinstance(result, Tensor) and not result.is_contiguous()
+        if torch.Tag.pointwise in func.tags and permuted and "memory_format" not in kwargs:
+            return self._in_memory_order(func, args, kwargs, result)
+        if func is aten.max_pool2d_with_indices_backward.default and result.is_cpu:
+            return self._call(torch.ops.lightning_particles.max_pool2d_backward.default, *args)
+        return super()._computed(func, args, kwargs, result)
+
+    def _in_memory_order(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> Node:
+        """Inductor would make the result contiguous as vmap sees it, and so transpose it there and back."""
+        order = sorted(range(result.dim()), key=lambda dim: -result.stride()[dim])
+
+        def ordered(tensor: Tensor) -> Node:
+            node = self._node(tensor)
+            for _ in range(result.dim() - tensor.dim() if tensor.dim() else 0):
+                node = self._call(aten.unsqueeze.default, node, 0)
+            return self._call(aten.permute.default, node, order) if tensor.dim() else node
+
+        args, kwargs = pytorch.tree_map_only(Tensor, ordered, (args, kwargs))
+        dense = self._call(aten.contiguous.default, self._call(func, *args, **kwargs))
+        return self._call(aten.permute.default, dense, [order.index(dim) for dim in range(result.dim())])
+
+    def _counts(self, values: Tensor, length: int, least: int) -> Node:
+        """`bincount`, for as long as its result keeps its length."""
+        places = self._call(aten.clamp.default, self._call(aten.to.dtype, values, torch.int64), 0, length - 1)
+        self._check(self._call(aten.eq.Tensor, places, values))
+        if length > least:
+            self._check(self._call(aten.any.default, self._call(aten.eq.Scalar, values, length - 1)))
+        zeros = self._call(aten.new_zeros.default, places, [length])
+        return self._call(aten.scatter_add.default, zeros, 0, places, self._call(aten.ones_like.default, places))
+
+
+def _max_pool2d_backward(
+    gradient: Tensor,
+    input: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    indices: Tensor,
+) -> Tensor:
+    return aten.max_pool2d_with_indices_backward(gradient, input, size, stride, padding, dilation, ceil_mode, indices)
+
+
+# Under another name Inductor leaves this kernel alone. Its own is several times slower on a CPU.
+_opaque = torch.library.custom_op("lightning_particles::max_pool2d_backward", _max_pool2d_backward, mutates_args=())
+_opaque.register_fake(_max_pool2d_backward)

@@ -1,0 +1,99 @@
+"""One compiled function for a whole step: the recorded forward and backward passes, clipping and the update."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from lightning_particles.runtime import tracing
+from lightning_particles.trace import adam
+from lightning_particles.vmap.clipping import clip_each
+
+Program = Callable[..., Sequence[Tensor]]
+# Fits of the same model in one process share their programs.
+_PROGRAMS: OrderedDict[str, Program] = OrderedDict()
+_KEPT_PROGRAMS = 32
+
+
+@dataclass(frozen=True)
+class Update:
+    """One parameter's. The numbers are places: the gradient's among the outputs, the group's, and inputs'."""
+
+    gradient: int
+    weights: int
+    state: Mapping[str, int]
+    settings: int
+    group: int
+    form: adam.Form
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to do around a recorded graph, whose inputs are the first `recorded` of the program's.
+
+    Attributes:
+        written: The inputs that the graph edits.
+        copies: Pairs of an input and the output that it is set to.
+        clipped: The outputs that are clipped together, by `clipping`.
+        captured: Whether it becomes a CUDA graph, on such a device.
+    """
+
+    recorded: int
+    written: Sequence[int]
+    copies: Sequence[tuple[int, int]] = ()
+    clipped: Sequence[int] = ()
+    clipping: tuple[Any, Any] = (None, None)
+    updates: Sequence[Update] = ()
+    captured: bool = True
+
+    def edited(self) -> list[int]:
+        places = {*self.written, *(place for place, _ in self.copies)}
+        for each in self.updates:
+            places |= {each.weights, *(place for key, place in each.state.items() if key not in adam.SEARCHED)}
+        return sorted(places)
+
+
+def signature(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor]) -> str:
+    return repr((graph.code, plan, [(each.shape, each.stride(), each.dtype, each.device) for each in inputs]))
+
+
+def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: bool) -> Program:
+    """It returns the graph's outputs. If it is `checked` and the last of those is false, it has edited nothing."""
+
+    def whole(*given: Tensor) -> list[Tensor]:
+        earlier = {place: given[place].clone() for place in (plan.edited() if checked else ())}
+        results = graph(*given[: plan.recorded])
+        # No output may be an input, which a later step edits. The compiler drops the copies that are not needed.
+        outputs = [each.clone() for each in results]
+        for target, source in plan.copies:
+            given[target].copy_(outputs[source])
+        if plan.clipped:
+            clip_each([outputs[place] for place in plan.clipped], *plan.clipping)
+        for each in plan.updates:
+            state = {key: given[place] for key, place in each.state.items()}
+            adam.update(given[each.weights], outputs[each.gradient], state, given[each.settings][each.group], each.form)
+        for place, value in earlier.items():
+            given[place].copy_(torch.where(outputs[-1], given[place], value))
+        return outputs
+
+    key = signature(graph, plan, inputs)
+    if key not in _PROGRAMS:
+        _PROGRAMS[key] = compiled(tracing.traced(whole, inputs), plan.captured and any(each.is_cuda for each in inputs))
+        if len(_PROGRAMS) > _KEPT_PROGRAMS:
+            _PROGRAMS.popitem(last=False)
+    _PROGRAMS.move_to_end(key)
+    return _PROGRAMS[key]
+
+
+def compiled(graph: GraphModule, cuda: bool) -> Program:
+    # The guards of the recording already fix every shape.
+    options: dict[str, Any] = {"triton.cudagraphs": cuda, "size_asserts": False}
+    return torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
+
+
+def failure(error: Exception) -> str:
+    return f"compiling or running it raised {type(error).__name__}: {' '.join(str(error).split())[:200]}"

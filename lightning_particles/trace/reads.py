@@ -1,0 +1,150 @@
+"""Follow the Python that a step runs, to learn which state it can have read and what else it did."""
+
+import copy
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_particles.population.keys import keyed
+from lightning_particles.replica.attributes import same
+from lightning_particles.replica.trainer_proxy import Seat
+from lightning_particles.runtime.collector import paused_collector
+from lightning_particles.trace.guards import Guards, Origin, origin
+from lightning_particles.trace.tracer import Tape, ValueReads
+from lightning_particles.vmap.reasons import Refused
+
+# Built-in modules whose functions meet the world outside the process's objects.
+_OUTSIDE = frozenset({"time", "posix", "nt", "io", "_io", "_random", "_socket", "_contextvars", "_queue"})
+_OUTSIDE_NAMES = frozenset({"print", "input", "now", "utcnow", "today", "eval", "exec", "globals"})
+_EXPORTS = frozenset({"numpy", "__dlpack__"})
+# Where the layers and functions are that people patch.
+_LAYERS = ("torch.nn.", "torch.functional", "torch.distributions.")
+_PER_STEP = frozenset({"global_step", "total_batch_idx"})
+
+
+@contextmanager
+def following(guards: Guards, tape: Tape, entry: CodeType | None) -> Iterator[None]:
+    """Put the block's kernels on the tape, and its Python under the guards. `entry` is the user's, wherever it is."""
+    earlier = sys.getprofile()
+    # The collector's callbacks and finalizers would count as part of the step, and another thread would not.
+    with torch.autograd.set_multithreading_enabled(False), tape, ValueReads(tape), paused_collector():
+        sys.setprofile(_Reads(guards, tape, entry).event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            # cProfile's object is no function, and installs itself.
+            sys.setprofile(earlier) if earlier is None or callable(earlier) else earlier.enable()
+
+
+def check_undrawn(key: int, tape: Tape) -> None:
+    """Refuse if Python's or NumPy's generator has moved since it was given this key."""
+    states = random.getstate(), np.random.get_state()
+    with keyed(key, torch.device("cpu")):
+        if states[0] != random.getstate() or not same(states[1], np.random.get_state()):
+            tape.refuse("draws from Python's or NumPy's generator", "draw with torch")
+
+
+class _Reads:
+    """A profiler. Before each function runs, all that it names comes under the guards."""
+
+    def __init__(self, guards: Guards, tape: Tape, entry: CodeType | None) -> None:
+        self._guards, self._tape, self._entry = guards, tape, entry
+        # Whether each open frame is the user's, or works for one that is. None for a layer that such a frame calls.
+        self._followed: list[bool | None] = []
+        self._importing = 0
+
+    def event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            self._followed.append(self._enter(frame))
+        elif event == "return" and self._followed:
+            self._followed.pop()
+            self._importing -= self._importing > len(self._followed) and self._importing
+        elif event == "c_call" and not self._importing:
+            self._built_in(argument, bool(self._followed and self._followed[-1]))
+
+    def _enter(self, frame: FrameType) -> bool | None:
+        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        if self._importing or "importlib" in module:
+            self._importing = self._importing or len(self._followed) + 1
+            return False
+        kind = Origin.USER if code is self._entry else origin(module)
+        caller = self._followed[-1] if self._followed else False
+        called = bool(caller)
+        if kind is Origin.OURS:
+            return called and module == Seat.__module__ and code.co_name != "log"  # it leads on to the Trainer
+        if kind is Origin.TORCH:
+            self._guards.name_in_torch(code)
+            if called:
+                self._guards.call_into_torch(module)
+            if caller is not False and module.startswith(_LAYERS):
+                self._guards.name_globals_in_torch(code, frame.f_globals)
+                return None
+        if kind is Origin.TORCH or (kind is not Origin.USER and not called):
+            return False
+        if kind is Origin.LIGHTNING and code.co_name in _PER_STEP:
+            self._tape.refuse(f"reads {code.co_name}, which changes in every step", "count steps in a buffer")
+        self._guards.name(code, frame.f_globals, kind)
+        return True
+
+    def _built_in(self, function: Any, followed: bool) -> None:
+        name, owner = function.__name__, getattr(function, "__self__", None)
+        if isinstance(owner, Tensor):
+            if name == "tolist":
+                self._tape.expect(owner)
+            elif name in _EXPORTS or (followed and name == "data_ptr"):
+                self._tape.refuse("takes a tensor out of torch, as .numpy() does", "compute with torch")
+        elif followed or (name == "open" and any(self._followed)):
+            homes = [owner.__name__] if isinstance(owner, ModuleType) else [c.__module__ for c in type(owner).__mro__]
+            if name in _OUTSIDE_NAMES or not _OUTSIDE.isdisjoint(homes):
+                self._tape.refuse(f"calls {name}(), which a recorded step would not repeat", "do that in a hook")
+
+
+class UnreadIndex:
+    """Stands in for `batch_idx`. A step may pass it on, but any use is refused."""
+
+    _refusal: Refused | None = None
+
+    def check_unused(self) -> None:
+        """The step may have caught the error."""
+        if self._refusal:
+            raise self._refusal
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_refusal", "_use", "check_unused"):
+            return object.__getattribute__(self, name)
+        return self._use()
+
+    def _use(self, *args: Any, **kwargs: Any) -> Any:
+        self._refusal = Refused("reads batch_idx, which changes in every step", "count steps in a buffer")
+        raise copy.copy(self._refusal)  # a traceback would keep the step's tensors
+
+
+_ARITHMETIC = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "divmod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+for _name in (
+    *(side + name for name in _ARITHMETIC for side in ("", "r")),
+    *("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "round", "bool", "int", "float", "index"),
+    *("hash", "str", "repr", "format"),
+):
+    setattr(UnreadIndex, f"__{_name}__", UnreadIndex._use)
