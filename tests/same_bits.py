@@ -12,7 +12,7 @@ import os
 import sys
 import tempfile
 import warnings
-from functools import partial
+from itertools import product
 
 import lightning as L
 import torch
@@ -146,11 +146,11 @@ def fit(name):
     return {"whole": whole, "second": second, "resumed": resumed}
 
 
-def fit_all(names):
+def fit_quietly(name):
     warnings.simplefilter("ignore")
     for logger in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(logger).setLevel(logging.ERROR)
-    return {name: fit(name) for name in names}
+    return fit(name)
 
 
 def differences(before, now, new_keys, place):
@@ -179,12 +179,12 @@ def main():
     options = parser.parse_args()
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", PYTHONPATH=os.getcwd())
     torch.set_num_threads(1)
-    found, run = {}, partial(fit_all, options.only)
+    found = {}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for size in options.ranks:
-            for rank, fits in enumerate([run()] if size == 1 else ranks.succeeding(size, run)):
-                found |= {f"{name}, rank {rank} of {size}": each for name, each in fits.items()}
+        for size, name in product(options.ranks, options.only):
+            by_rank = [fit_quietly(name)] if size == 1 else ranks.succeeding(size, fit_quietly, name)
+            found |= {f"{name}, rank {rank} of {size}": each for rank, each in enumerate(by_rank)}
     if options.action == "record":
         torch.save(found, options.file)
         return 0

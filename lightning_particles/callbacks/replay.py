@@ -11,17 +11,17 @@ from typing import Any
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_particles.fit import architectures as shaping
+from lightning_particles.fit import architectures
 from lightning_particles.replica import attributes, items
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime.lightning import LightningModule, Trainer, callbacks
 from lightning_particles.runtime.namespaces import EitherCallback, both
 from lightning_particles.runtime.trees import as_python
-from lightning_particles.search.analysis import Shape, Study
+from lightning_particles.search.analysis import Analysis, Shape
 from lightning_particles.search.distributions import Choice, distinct, is_number
-from lightning_particles.search.factory import Blueprint
+from lightning_particles.search.factory import ModelFactory
 from lightning_particles.search.space import SearchSpace
-from lightning_particles.search.values import Tuning
+from lightning_particles.search.values import SearchedValues
 from lightning_particles.swarm.module import SwarmModule
 
 
@@ -51,7 +51,7 @@ class ScheduleReplay(EitherCallback):
             self._steps.append(int(step))  # type: ignore[arg-type]
             self._values.append((self._values[-1] if self._values else {}) | dict(values))
         self._space: SearchSpace | None = None
-        self._tuning, self._place = Tuning(), -1
+        self._searched, self._place = SearchedValues(), -1
         self._bases: dict[str, float] = {}
         self._resumed = False
         self._for_fit, self._for_step = ExitStack(), ExitStack()
@@ -67,7 +67,7 @@ class ScheduleReplay(EitherCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._values:
             return
-        self._space, self._place = self._study(trainer, pl_module), -1
+        self._space, self._place = self._analyse(trainer, pl_module), -1
         attributes.assign(pl_module, self._space.at_base(), pl_module.device)
         for optimizer in trainer.optimizers:
             self._for_fit.callback(optimizer.register_step_post_hook(lambda *_: self._for_step.close()).remove)
@@ -87,11 +87,11 @@ class ScheduleReplay(EitherCallback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """For the update alone, as in a swarm, so that a scheduler never sees the searched values."""
         self._for_step.close()
-        self._for_step.enter_context(self._tuning.applied(trainer.optimizers, 0))()
+        self._for_step.enter_context(self._searched.applied(trainer.optimizers, 0))()
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        attributes.assign(pl_module, self._tuning.reported_of(0), pl_module.device)
+        attributes.assign(pl_module, self._searched.reported_of(0), pl_module.device)
         self._close()
 
     @override
@@ -101,7 +101,7 @@ class ScheduleReplay(EitherCallback):
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._space and isinstance(saved := checkpoint.get(key := pl_module.CHECKPOINT_HYPER_PARAMS_KEY), dict):
-            for path, value in self._tuning.reported_of(0).items():
+            for path, value in self._searched.reported_of(0).items():
                 base, keys = items.split(path)
                 if base.startswith("hparams."):
                     checkpoint[key] = saved = items.with_item(saved, [base.removeprefix("hparams."), *keys], value)
@@ -118,27 +118,27 @@ class ScheduleReplay(EitherCallback):
     def _close(self) -> None:
         self._for_step.close()
         self._for_fit.close()
-        self._space, self._tuning = None, Tuning()
+        self._space, self._searched = None, SearchedValues()
 
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         place = max(0, bisect_right(self._steps, trainer.global_step) - 1)
         if self._space and place != self._place:
             self._place, values = place, self._values[place]
-            self._tuning = self._space.tuning_for({name: [values[name]] for name in self._space.search})
-            attributes.assign(module, self._tuning.attributes_of(0), module.device)
+            self._searched = self._space.values_for({name: [values[name]] for name in self._space.search})
+            attributes.assign(module, self._searched.attributes_of(0), module.device)
 
     def _with_settings(self, hook: Callable[..., None], trainer: Trainer, module: LightningModule, *args: Any) -> None:
         self._advance(trainer, module)
-        with self._tuning.applied(trainer.optimizers, 0) as apply:
+        with self._searched.applied(trainer.optimizers, 0) as apply:
             apply()
             hook(trainer, module, *args)
 
-    def _study(self, trainer: Trainer, module: LightningModule) -> SearchSpace:
-        blueprint = Blueprint(module, None, partial(shaping.set_up, trainer, "fit"), 0)
+    def _analyse(self, trainer: Trainer, module: LightningModule) -> SearchSpace:
+        factory = ModelFactory(module, None, partial(architectures.set_up, trainer, "fit"), 0)
         search, kind = {}, type(module).__name__
         for name in self._values[0]:
             values = distinct(Choice([each[name] for each in self._values]).values)
-            own = blueprint.current(name)
+            own = factory.current(name)
             if len(values) == 1 and own is not None and attributes.same(Choice([own]).values[0], values[0]):
                 continue
             if not all(map(is_number, values)) or (own is not None and len(values) == 1 and type(values[0]) is int):
@@ -146,14 +146,14 @@ class ScheduleReplay(EitherCallback):
                     continue
                 raise ValueError(f"schedule has {name}={values[-1]!r}, which shapes {kind}; build the model with that.")
             search[name] = Choice([float(values[0]), *(values[1:] or [values[0] / 2 or 0.1])])
-        study = Study(blueprint, search, shaping.optimizer_trial(trainer, module), trainer.datamodule)  # type: ignore[attr-defined]
-        (shape,) = study.plan(1, 0, [Shape({}, None)])
+        analysis = Analysis(factory, search, architectures.optimizer_trial(trainer, module), trainer.datamodule)  # type: ignore[attr-defined]
+        (shape,) = analysis.plan(1, 0, [Shape({}, None)])
         if shape.needs_building:
             name = shape.needs_building[0]
             raise ValueError(
                 f"schedule has {name}={self._values[-1][name]!r}, which shapes {kind}; build the model with that."
             )
-        bases = {name: each.base for name, each in shape.effects.items() if each.settings}
+        bases = {name: each.base for name, each in shape.bindings.items() if each.settings}
         self._bases, self._resumed = bases | (self._bases if self._resumed else {}), False
-        effects = {name: replace(each, base=self._bases.get(name)) for name, each in shape.effects.items()}
-        return SearchSpace(search, effects, {}, {})
+        bindings = {name: replace(each, base=self._bases.get(name)) for name, each in shape.bindings.items()}
+        return SearchSpace(search, bindings, {}, {})

@@ -46,7 +46,7 @@ class SpeciesConfigLogger(SwarmCallback):
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         step = trainer.global_step
-        groups = (list(islands) for _, islands in groupby(species, lambda island: island.face))
+        groups = (list(islands) for _, islands in groupby(species, lambda island: island.main))
         changed = [record for record in map(_describe, groups) if record != self._logged.get(record["species"])]
         if not changed:
             return
@@ -60,8 +60,8 @@ class SpeciesConfigLogger(SwarmCallback):
 def _describe(islands: Sequence[Report]) -> Record:
     """One shape of one species."""
     species = islands[0]
-    table, rule = species.face.table, species.rule
-    columns = zip(table.names, table.shapes, table.configs, species.face.module.parameters(), strict=True)
+    table, rule = species.main.table, species.rule
+    columns = zip(table.names, table.shapes, table.configs, species.main.module.parameters(), strict=True)
     parameters: list[Record] = [
         {
             "id": param_id,
@@ -76,8 +76,8 @@ def _describe(islands: Sequence[Report]) -> Record:
     ]
     sizes = [(math.prod(row["shape"]), row) for row in parameters]
     return {
-        "species": species.face.name,
-        "model": type(species.face.module).__name__,
+        "species": species.main.name,
+        "model": type(species.main.module).__name__,
         "rule": None if rule is None else {"name": type(rule).__name__, "settings": _as_json(_fields(rule))},
         "counts": {
             "particles": sum(each.shard.total for each in islands),

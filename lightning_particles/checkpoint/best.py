@@ -16,11 +16,11 @@ from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.storage import named_tensors, stand_ins
 from lightning_particles.replica import attributes
 from lightning_particles.replica.hooks import HYPERPARAMETERS, as_edited, own_checkpoint
-from lightning_particles.replica.main_model import Face
+from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.packing import Packed
 from lightning_particles.replica.state import State
 from lightning_particles.replica.table import build_layers, check_structure
-from lightning_particles.replica.trainer_proxy import Seat, plain_copy, unseat
+from lightning_particles.replica.trainer_proxy import TrainerProxy, detach_proxy, plain_copy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRAINER, LightningModule, Trainer, overrides
 from lightning_particles.runtime.namespaces import MODULES
@@ -31,20 +31,20 @@ from lightning_particles.search.factory import Constructor, built_by
 ModuleT = TypeVar("ModuleT", bound=LightningModule)
 
 
-def stored_best(face: Face, best: Candidate | None, trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
+def stored_best(main: MainModel, best: Candidate | None, trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the model's hooks save for the best, and its arguments that are plain data.
 
     Its other arguments and attributes go in as bytes, which only a reader who trusts the file unpickles.
     """
-    module = face.module
+    module = main.module
     if best is not None:
         module = plain_copy(module, stand_ins(module, {name: each.clone() for name, each in best.tensors.items()}))
-        State(attributes=face.attributes_for(best.attributes)).write(module)
-        Seat(trainer, module, trainer.is_global_zero, rehearsal=True)
+        State(attributes=main.attributes_for(best.attributes)).write(module)
+        TrainerProxy(trainer, module, trainer.is_global_zero, trial=True)
     with alone(trainer):
-        own = own_checkpoint(module, face.optimization if vars(face.module)[TRAINER] else None)
+        own = own_checkpoint(module, main.optimization if vars(main.module)[TRAINER] else None)
     if best is not None:
-        unseat(module)
+        detach_proxy(module)
     given, arguments, objects = lightning.checkpoint_of(module, None), {}, {}
     for key, value in module.hparams.items():
         try:
@@ -59,11 +59,11 @@ def stored_best(face: Face, best: Candidate | None, trainer: Trainer) -> tuple[d
         "argument_objects": objects,
         "attribute_objects": {path: (_as_tensor(each.data), each.kind) for path, each in packed.items() if each.data},
         "names": {key: names[id(each)] for key, each in module.state_dict(keep_vars=True).items() if id(each) in names},
-        "from_arguments": face.from_arguments,
+        "from_arguments": main.from_arguments,
         "mirrored": [
             key
             for key in arguments
-            if type(arguments[key]) is float and face.start().get(key) == face.start().get(f"hparams.{key}")
+            if type(arguments[key]) is float and main.start().get(key) == main.start().get(f"hparams.{key}")
         ],
     }
     return on_cpu(own), arguments
@@ -79,16 +79,16 @@ class StoredBest:
     def __init__(
         self, checkpoint: Mapping[str, Any], record: Mapping[str, Any], best: Candidate, trusted: bool
     ) -> None:
-        self.name, self.island, self._face = record["species"], record["number"], record["face"]
+        self.name, self.island, self._main = record["species"], record["number"], record["face"]
         self._checkpoint, self._trusted, self._candidate = checkpoint, trusted, best
-        saved = checkpoint["state_dict"][files.SUMMARY]["species"][self._face]
+        saved = checkpoint["state_dict"][files.SUMMARY]["species"][self._main]
         stored = checkpoint[files.KEY]
         self._parameters = saved["parameters"]
         others = stored.get("other_islands", {})
-        own = stored["faces"][self._face], stored["model_hyper_parameters"][self._face]
+        own = stored["faces"][self._main], stored["model_hyper_parameters"][self._main]
         self._own, self._hyperparameters = others.get(record["name"], own)
         self._arguments = saved["variant"]["recipe"]["arguments"] if "variant" in saved else {}
-        state, prefix = checkpoint["state_dict"], f"{self._face}."
+        state, prefix = checkpoint["state_dict"], f"{self._main}."
         self.weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         # The state dict has the best of all the islands of that shape.
         for key, name in self._own["names"].items() if record["name"] in others else ():

@@ -11,9 +11,10 @@ from torch import Tensor
 from lightning_particles.checkpoint import files
 from lightning_particles.checkpoint.best import stored_best
 from lightning_particles.fit import saved as resume
-from lightning_particles.fit.feed import Supply, world_of
+from lightning_particles.fit.feed import Feed, world_of
 from lightning_particles.fit.layout import Record
 from lightning_particles.fit.state import Results
+from lightning_particles.population.shard import ShardsParticles
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.hooks import HYPERPARAMETERS
 from lightning_particles.replica.state import State
@@ -22,22 +23,21 @@ from lightning_particles.runtime import lightning
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.search.factory import Finish, Recipe
-from lightning_particles.search.origin import Variant
-from lightning_particles.swarm.refusals import ShardsParticles
+from lightning_particles.search.origin import Architecture
 
 
 def show_best_weights(results: Results, state_dict: dict[str, Any], prefix: str) -> None:
-    """Put each face's best weights under its name, and those of a species' best shape under `<species>.<key>` too."""
-    for name, face in results.faces.items():
+    """Put each group's best weights under its name, and those of a species' best group under `<species>.<key>` too."""
+    for name, main in results.mains.items():
         if (best := results.best_of(name)) is not None:
-            values = {id(each): best.tensors[key] for key, each in named_tensors(face.module) if key in best.tensors}
-            for key, tensor in face.module.state_dict(keep_vars=True).items():
+            values = {id(each): best.tensors[key] for key, each in named_tensors(main.module) if key in best.tensors}
+            for key, tensor in main.module.state_dict(keep_vars=True).items():
                 if isinstance(tensor, Tensor) and id(tensor) in values:
                     state_dict[f"{prefix}{name}.{key}"] = values[id(tensor)].to(tensor.device)
     for key in [key for name in results.retired for key in state_dict if key.startswith(f"{prefix}{name}.")]:
         del state_dict[key]
-    for species in (each for each in results.origins if each not in results.faces):
-        own = f"{prefix}{results.leading_face(species).name}."
+    for species in (each for each in results.origins if each not in results.mains):
+        own = f"{prefix}{results.leading_main(species).name}."
         state_dict |= {
             f"{prefix}{species}.{key[len(own) :]}": state_dict[key] for key in state_dict if key.startswith(own)
         }
@@ -46,35 +46,39 @@ def show_best_weights(results: Results, state_dict: dict[str, Any], prefix: str)
 def remove_extras(state_dict: dict[str, Any]) -> None:
     """The entries that no submodule takes."""
     state_dict.pop(files.SIGNPOST, None)
-    faces = state_dict.get(files.SUMMARY, {}).get("species", {}).values()
-    aliases = tuple(f"{each['variant']['species']}." for each in faces if each.get("variant"))
+    mains = state_dict.get(files.SUMMARY, {}).get("species", {}).values()
+    aliases = tuple(f"{each['variant']['species']}." for each in mains if each.get("variant"))
     for key in [key for key in state_dict if key.startswith(aliases)]:
         del state_dict[key]
 
 
 def summary(results: Results) -> dict[str, Any]:
-    results.note_paths()
-    best, faces = results.best() if results.scored else None, {}
+    results.note_backends()
+    best, mains = results.best() if results.scored else None, {}
     records = {record: record.summary() for record in results.records}
-    for name, face in results.faces.items():
-        own = [each for each in results.records if each.face == name and each.count]
+    for name, main in results.mains.items():
+        own = [each for each in results.records if each.main == name and each.count]
         leading = next((each for each in own if each.champion.result is results.best_of(name)), own[0])
-        variant = {"variant": asdict(results.variants[name])} if name in results.variants else {}
-        faces[name] = face.summary() | records[leading]["champion"] | variant
+        architecture = {"variant": asdict(results.architectures[name])} if name in results.architectures else {}
+        mains[name] = main.summary() | records[leading]["champion"] | architecture
     return {
         "mode": results.settings.mode,
         "fits": results.fits,
         "best_species": best and results.species_of(best[0].name),
         "best_fitness": best and results.settings.sign * best[1].cost,
-        "species": faces,
+        "species": mains,
         "islands": list(records.values()),
     }
 
 
 def load_summary(results: Results, state: Mapping[str, Any], by_hand: bool, finish: Finish) -> None:
     """Unless it is loaded `by_hand`, the precision plugin sets the dtype and `load` the population."""
-    variants = {name: Variant(**each["variant"]) for name, each in state["species"].items() if "variant" in each}
-    species = list(dict.fromkeys(variants[name].species if name in variants else name for name in state["species"]))
+    architectures = {
+        name: Architecture(**each["variant"]) for name, each in state["species"].items() if "variant" in each
+    }
+    species = list(
+        dict.fromkeys(architectures[name].species if name in architectures else name for name in state["species"])
+    )
     if species != list(results.origins):
         raise ValueError(
             f"The checkpoint has the species {species}, but this swarm has {list(results.origins)}; "
@@ -84,22 +88,22 @@ def load_summary(results: Results, state: Mapping[str, Any], by_hand: bool, fini
         raise ValueError(f"The checkpoint was made with mode={state['mode']!r}; use the same mode.")
     results.fits = state.get("fits", 1)
     for name, origin in results.origins.items():
-        own = {face: each for face, each in variants.items() if each.species == name}
-        if own != {face: each for face, each in results.variants.items() if each.species == name}:
-            recipes = {face: Recipe(**each.recipe) for face, each in own.items()}
-            blueprint = origin.blueprint(finish, next((each.key for each in own.values()), 0))
-            results.set_faces(
-                name, origin.faces(recipes, blueprint, with_weights=False) or [origin.face], [*own.values()]
+        own = {main: each for main, each in architectures.items() if each.species == name}
+        if own != {main: each for main, each in results.architectures.items() if each.species == name}:
+            recipes = {main: Recipe(**each.recipe) for main, each in own.items()}
+            factory = origin.factory(finish, next((each.key for each in own.values()), 0))
+            results.set_mains(
+                name, origin.mains(recipes, factory, with_weights=False) or [origin.main], [*own.values()]
             )
-    for name, face in results.faces.items():
+    for name, main in results.mains.items():
         saved = state["species"][name]
-        build_layers(face.module, saved["parameters"])
-        face.load_summary(saved, keep_given=not by_hand)
-        if by_hand and saved["dtype"] != face.module.dtype:
-            face.module.to(saved["dtype"])
+        build_layers(main.module, saved["parameters"])
+        main.load_summary(saved, keep_given=not by_hand)
+        if by_hand and saved["dtype"] != main.module.dtype:
+            main.module.to(saved["dtype"])
     results.records[:] = map(Record.from_summary, files.islands(state, results.settings.particles))
     if by_hand:
-        results.parked = results.resume_point = None
+        results.saved = results.resume_point = None
 
 
 @paused_collector()
@@ -111,16 +115,16 @@ def save(results: Results, swarm: LightningModule, checkpoint: dict[str, Any]) -
     fit = None if trainer.interrupted else results.started
     with fit.islands.refreshed() if fit else nullcontext():
         if fit:
-            for stepper in fit.steppers:
-                stepper.agree_on_path()
+            for group in fit.groups:
+                group.agree_on_backend()
             for champion in [each.champion for each in results.records if each.count] * fit.is_monitored_save():
                 champion.verdict = champion.leader  # the score that the file is kept for is the leader's
             checkpoint["state_dict"] = swarm.state_dict()
-        bests = {name: stored_best(face, results.best_of(name), trainer) for name, face in results.faces.items()}
+        bests = {name: stored_best(main, results.best_of(name), trainer) for name, main in results.mains.items()}
         others = {
-            each.name: stored_best(results.faces[each.face], each.champion.result, trainer)
+            each.name: stored_best(results.mains[each.main], each.champion.result, trainer)
             for each in results.records
-            if each.count and each.champion.result not in (None, results.best_of(each.face))
+            if each.count and each.champion.result not in (None, results.best_of(each.main))
         }
         own, arguments = bests[results.best()[0].name if results.scored else next(iter(bests))]
     population = results.population() if "optimizer_states" in checkpoint else None
@@ -146,14 +150,14 @@ def save(results: Results, swarm: LightningModule, checkpoint: dict[str, Any]) -
 
 
 @paused_collector()
-def load(results: Results, checkpoint: Mapping[str, Any], supply: Supply | None, by_hand: bool, finish: Finish) -> None:
-    """With a `supply`, a fit is about to resume."""
+def load(results: Results, checkpoint: Mapping[str, Any], feed: Feed | None, by_hand: bool, finish: Finish) -> None:
+    """With a `feed`, a fit is about to resume."""
     files.check_format(checkpoint)
     saved = checkpoint[files.KEY]
     population = files.read_population(saved)
     load_summary(results, checkpoint["state_dict"][files.SUMMARY], by_hand, finish)
-    if supply:
-        supply.resume(resume.resumable(population, results.settings))
-    for name, face in results.faces.items():
-        State(module=saved["faces"][name]).write(face.module)
-    results.parked, results.resume_point = population, None
+    if feed:
+        feed.resume(resume.resumable(population, results.settings))
+    for name, main in results.mains.items():
+        State(module=saved["faces"][name]).write(main.module)
+    results.saved, results.resume_point = population, None

@@ -16,13 +16,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lightning_particles.population.keys import derive
-from lightning_particles.replica.trainer_proxy import Seat
+from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime.namespaces import TRAINERS
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OPAQUE = (str, bytes, int, float, type(None), Tensor, np.ndarray, ModuleType, Logger, random.SystemRandom)
 # Behind these lies the whole fit.
-_TRAINERS = (*TRAINERS, Seat)
+_TRAINERS = (*TRAINERS, TrainerProxy)
 # A longer container is taken for examples, and judged by its first item.
 _LONG = 64
 _DEEPEST = 40

@@ -34,7 +34,7 @@ _SURVEYED = 32
 _COMPARED = 4
 
 
-class Feed:
+class KeyedLoader:
     """Yields an ordinary batch to Lightning and its callbacks, and keeps each particle's own for `take`.
 
     Other attributes, such as `dataset`, are the user's loader's.

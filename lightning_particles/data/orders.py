@@ -59,7 +59,9 @@ class StockOrders:
             for row, key in zip(self._block, keys, strict=True):
                 torch.randperm(self._rows, generator=torch.Generator().manual_seed(key), out=row)
         elif self._shuffled:
-            self._round_keys = np.array([[derive(key, turn) for key in keys] for turn in range(_ROUNDS)], np.uint64)
+            self._round_keys = np.array(
+                [[derive(key, isolated_call) for key in keys] for isolated_call in range(_ROUNDS)], np.uint64
+            )
 
     def table(self, step: int) -> Tensor:
         """The indices of one step, as `[streams, batch size]`."""
@@ -122,8 +124,8 @@ def _permuted(places: np.ndarray, size: int, round_keys: np.ndarray) -> np.ndarr
 def _feistel(values: np.ndarray, bits: int, round_keys: np.ndarray) -> np.ndarray:
     low_bits = bits // 2
     halves = [(values >> np.uint64(low_bits), bits - low_bits), (values & np.uint64((1 << low_bits) - 1), low_bits)]
-    for turn, key in enumerate(round_keys):
-        (target, width), (source, _) = halves[turn % 2], halves[1 - turn % 2]
+    for isolated_call, key in enumerate(round_keys):
+        (target, width), (source, _) = halves[isolated_call % 2], halves[1 - isolated_call % 2]
         mixed = (source ^ key) * np.uint64(0x9E3779B97F4A7C15)
         mixed ^= mixed >> np.uint64(32)
         mixed *= np.uint64(0xBF58476D1CE4E5B9)

@@ -17,17 +17,17 @@ _SMALL = 1 << 14
 @torch.no_grad()
 def average(island: Island) -> None:
     """This is collective. A particle that stays out of the mean still gets it."""
-    group, world, shard = island.group, island.world, island.shard
+    particles, world, shard = island.particles, island.world, island.shard
     if not (starts := anchors(island.memory)):  # the rule has yet to begin, or moves no trained weight
         return
-    if not island.stepper.together:
-        group.storage.collect()
-    stacks = {name: as_real(group.storage.stacked[name][island.rows]) for name in starts}
+    if not island.group.together:
+        particles.storage.collect()
+    stacks = {name: as_real(particles.storage.stacked[name][island.rows]) for name in starts}
     packs = _packs(starts)
     tables = [_joined([as_rows(stacks[name]) for name in pack]) for pack in packs]
     origins = [_joined([starts[name].reshape(-1) for name in pack]) for pack in packs]
     ways = torch.zeros(shard.total, dtype=torch.float32, device=world.device)
-    ways[shard.span] = ways_from(origins, tables) + group.sick[island.rows]
+    ways[shard.span] = ways_from(origins, tables) + particles.nan_if_dead[island.rows]
     sound = within_reach(world.all_reduce(ways))
     means: dict[str, Tensor] = {}
     for pack, mean in zip(packs, world.mean(tables, sound[shard.span], shard.total), strict=True):
@@ -37,7 +37,7 @@ def average(island: Island) -> None:
         for name in filter(trained.__contains__, stacks):
             own = stacks[name][rows]
             torch.where(any_sound, means[name].view(own.shape[1:]), own, out=own)
-    group.keep_in_bounds()
+    particles.keep_in_bounds()
 
 
 def _packs(tensors: Mapping[str, Tensor]) -> list[list[str]]:
@@ -53,8 +53,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 def _still_trained(island: Island) -> Iterator[tuple[slice, set[str]]]:
     """What the model has frozen since the last swarm step stays as it is."""
-    group, rows = island.group, range(len(island.group))[island.rows]
-    together = island.stepper.together
+    particles, rows = island.particles, range(len(island.particles))[island.rows]
+    together = island.group.together
     for place, row in enumerate(rows[: 1 if together else None]):
-        trained = group.optimizations[row].trained_names(group.modules[row])
+        trained = particles.optimizations[row].trained_names(particles.modules[row])
         yield slice(None) if together else slice(place, place + 1), trained

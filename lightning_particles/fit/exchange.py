@@ -14,14 +14,14 @@ _SHOWN = ("best_particle", "leader", "best")
 
 def tell_scores(islands: Sequence[Island], world: World) -> None:
     """Give every rank each island's candidates, with no tensors in them."""
-    if not (apart := [each for each in islands if each.keeper is not None]):
+    if not (apart := [each for each in islands if each.owner_rank is not None]):
         return
-    hollow, own = cache(lambda candidate: candidate and candidate.hollow()), {}
+    without_weights, own = cache(lambda candidate: candidate and candidate.without_weights()), {}
     for island in (each for each in apart if each.is_here):
         view = island.view
         own[island.name] = (
-            {key: hollow(each) for key, each in vars(island.champion).items()},
-            view and {key: hollow(getattr(view, key)) for key in _SHOWN},
+            {key: without_weights(each) for key, each in vars(island.champion).items()},
+            view and {key: without_weights(getattr(view, key)) for key in _SHOWN},
             (island.trained, island.unbegun),
         )
     told = {name: each for message in world.gather_objects(own) for name, each in message.items()}
@@ -34,13 +34,13 @@ def tell_scores(islands: Sequence[Island], world: World) -> None:
 def tell_weights(islands: Sequence[Island], world: World) -> None:
     """Bring each island's record up to date on every rank. What a record holds already does not travel again."""
     for island in islands:
-        if island.keeper is None:
+        if island.owner_rank is None:
             continue
         known, message = vars(island.record.champion), None
         if island.is_here:
             places, portable = {id(each): key for key, each in known.items()}, cache(_portable)
             message = {key: places.get(id(each)) or portable(each) for key, each in vars(island.champion).items()}
-        message = world.share_object(message, island.keeper)
+        message = world.share_object(message, island.owner_rank)
         if not island.is_here:
             vars(island.champion).update(
                 {key: known[each] if type(each) is str else each for key, each in message.items()}

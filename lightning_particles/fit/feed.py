@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.data.loader import STEPS_WITHOUT_DATA, Feed
+from lightning_particles.data.loader import STEPS_WITHOUT_DATA, KeyedLoader
 from lightning_particles.data.ranks import as_only_rank
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.batches import FitnessBatch, digest, prepared, validation_batches
@@ -34,18 +34,18 @@ def world_of(trainer: Trainer) -> World:
     return World(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
 
 
-class Supply:
+class Feed:
     """From its creation on Lightning asks the swarm for the training loader, and this asks the user's source.
 
     Args:
-        module: The face whose loaders and transfer hooks stand for the swarm's.
+        module: The main model whose loaders and transfer hooks stand for the swarm's.
     """
 
     def __init__(self, swarm: LightningModule, module: LightningModule, settings: Settings, seed: int) -> None:
         self.trainer, self.world, self.seed = swarm.trainer, world_of(swarm.trainer), seed
         self.shards = split(settings.particles, self.world.rank, self.world.size)
         self.position, self.resumed = Position(self.trainer.current_epoch), False
-        self.feed: Feed | None = None
+        self.loader: KeyedLoader | None = None
         self._module, self._settings = module, settings
         self._training_sample: list[Any] | None = None
         source = lightning.train_source(self.trainer)
@@ -57,12 +57,12 @@ class Supply:
         self.seed, self.position, self.resumed = saved["seed"], Position(**saved["position"]), True
 
     def use(self, module: LightningModule) -> None:
-        """Another face has taken the first one's place."""
+        """Another main model has taken the first one's place."""
         if self._source.instance is self._module:
             self._source.instance = module
         self._module = module
 
-    def new_feed(self) -> Feed:
+    def new_feed(self) -> KeyedLoader:
         trainer, settings = self.trainer, self._settings
         with as_only_rank(trainer):
             loader = as_new(self._source.dataloader()) if self.has_data else range(STEPS_WITHOUT_DATA)
@@ -70,17 +70,19 @@ class Supply:
         transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
         own_batches = settings.batches == "own" and settings.gradient
         streams = [index for shard in self.shards.values() for index in shard.indices] if own_batches else None
-        self.feed = Feed(trainer, loader, self.seed, streams, self._start, transforms, settings.fitness_batches)
+        self.loader = KeyedLoader(
+            trainer, loader, self.seed, streams, self._start, transforms, settings.fitness_batches
+        )
         if self.has_data and not self._validates() and self._training_sample is None:
             # Now, since Lightning is about to start reading the loader, and a second reader would disturb it.
             with attributes.unchanged(self._module):
-                self._training_sample = self.feed.sample()
-        return self.feed
+                self._training_sample = self.loader.sample()
+        return self.loader
 
     def take(self, batch: Any, batch_idx: int, sizes: Sequence[int]) -> list[Batches]:
         """The batches of this step, for groups with that many local particles."""
-        assert self.feed is not None
-        batches = self.feed.take(batch, batch_idx)
+        assert self.loader is not None
+        batches = self.loader.take(batch, batch_idx)
         spans = [slice(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
         return [batches] if len(spans) == 1 else [batches.select(span) for span in spans]
 
@@ -97,8 +99,8 @@ class Supply:
 
     def close(self) -> None:
         """The Trainer keeps the feed, which must not keep the population alive or stop a later spawn from pickling."""
-        if self.feed is not None:
-            self.feed.close()
+        if self.loader is not None:
+            self.loader.close()
 
     def _start(self) -> tuple[int, int]:
         if self.position.epoch >= self.trainer.current_epoch:

@@ -6,38 +6,38 @@ from torch import optim
 
 from lightning_particles.fit.settings import Settings
 from lightning_particles.population.roles import Role
-from lightning_particles.replica.main_model import Face
+from lightning_particles.replica.main_model import MainModel
 from lightning_particles.rules import PSO
 
 # The Python objects of one layer of one particle, measured roughly.
 _LAYER_BYTES = 3000
 # Copies of one particle's weights that a rank holds at its peak whatever the population, from
-# `benchmarks/peak_memory.py`: the face, bests, means and proposals; and what steps leave in the heap.
+# `benchmarks/peak_memory.py`: the main model, bests, means and proposals; and what steps leave in the heap.
 _COMMON_COPIES, _TRAINING_COPIES = 8, 18
 
 
-def needed_bytes(face: Face, roles: Mapping[str, Role], settings: Settings, rows: int) -> int:
+def needed_bytes(main: MainModel, roles: Mapping[str, Role], settings: Settings, rows: int) -> int:
     """The peak for ``rows`` particles of one group, without activations."""
-    return _common_bytes(face, roles, settings) + rows * _particle_bytes(face, roles, settings)
+    return _common_bytes(main, roles, settings) + rows * _particle_bytes(main, roles, settings)
 
 
-def _common_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:
-    own = sum(each.nbytes for name, each in face.module.named_parameters() if roles[name] is Role.OWN)
+def _common_bytes(main: MainModel, roles: Mapping[str, Role], settings: Settings) -> int:
+    own = sum(each.nbytes for name, each in main.module.named_parameters() if roles[name] is Role.OWN)
     return own * (_COMMON_COPIES + _TRAINING_COPIES * settings.gradient)
 
 
-def _particle_bytes(face: Face, roles: Mapping[str, Role], settings: Settings) -> int:
+def _particle_bytes(main: MainModel, roles: Mapping[str, Role], settings: Settings) -> int:
     moments = {
         id(parameter): 2
         if isinstance(optimizer, optim.Adam | optim.NAdam | optim.RAdam)
         else int(bool(group.get("momentum")))
-        for optimizer in face.optimization.optimizers
+        for optimizer in main.optimization.optimizers
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
-    keeps_state = isinstance(settings.rule[face.name], PSO)
-    size = _LAYER_BYTES * len(list(face.module.modules())) + sum(each.nbytes for each in face.module.buffers())
-    for (name, parameter), config in zip(face.module.named_parameters(), face.table.configs, strict=True):
+    keeps_state = isinstance(settings.rule[main.name], PSO)
+    size = _LAYER_BYTES * len(list(main.module.modules())) + sum(each.nbytes for each in main.module.buffers())
+    for (name, parameter), config in zip(main.module.named_parameters(), main.table.configs, strict=True):
         trained = parameter.requires_grad and id(parameter) in moments
         if roles[name] is Role.OWN:
             copies = 1 + (1 + moments[id(parameter)] if trained else 0) + 2 * (keeps_state and config.operational)

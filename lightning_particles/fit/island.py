@@ -31,30 +31,30 @@ from lightning_particles.rules.view import SEARCH, Block, SwarmView
 from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.trees import on_cpu
-from lightning_particles.steps.group import Stepper
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.group import Group
+from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.trial import tolerance
 
 _UNIT_BOX = ParamConfig(bounds=(0.0, 1.0))
 
 
-def rows_within(shard: Shard, group: Group) -> slice:
+def rows_within(shard: Shard, particles: Particles) -> slice:
     """Where this rank's part of an island is in its group."""
-    start = shard.indices.start - group.indices.start if shard.rows else 0
+    start = shard.indices.start - particles.indices.start if shard.rows else 0
     return slice(start, start + len(shard.rows))
 
 
-def own_scores(stepper: Stepper, scorer: Scorer, rows: slice = slice(None)) -> Tensor:
+def own_scores(group: Group, scorer: Scorer, rows: slice = slice(None)) -> Tensor:
     """Score particles of this rank, with no effect on anything. A dead one gets NaN."""
-    group, storage = stepper.group, stepper.group.storage
-    if not stepper.together:
+    particles, storage = group.particles, group.particles.storage
+    if not group.together:
         storage.collect()
-    modules = group.modules[rows]
+    modules = particles.modules[rows]
     tensors = {name: stack[rows] for name, stack in storage.stacked.items()}
     tensors |= {name: tensor.expand(len(modules), *tensor.shape) for name, tensor in storage.shared.items()}
-    searched = [group.tuning.attributes_of(row) for row in range(len(group))[rows]]
-    scores = scorer.score(modules, tensors, searched, stepper.together)
-    return scores.where(group.healthy()[rows] & scores.isfinite(), torch.nan)
+    searched = [particles.searched.attributes_of(row) for row in range(len(particles))[rows]]
+    scores = scorer.score(modules, tensors, searched, group.together)
+    return scores.where(particles.healthy()[rows] & scores.isfinite(), torch.nan)
 
 
 class Island:
@@ -62,7 +62,7 @@ class Island:
 
     Attributes:
         rows: Where this rank's part of it is in the group.
-        keeper: The rank that holds all of it, if its species has other islands. That rank works alone, in a `world` of
+        owner_rank: The rank that holds all of it, if its species has other islands. It works alone, in a `world` of
             its own and on a `champion` of its own, and `fit/exchange.py` tells the others.
         positions: Every particle's searched positions at the latest scoring.
         trained: The parameters that its leading particle trains.
@@ -75,14 +75,14 @@ class Island:
         memory: What the rule keeps for the island.
     """
 
-    def __init__(self, stepper: Stepper, shard: Shard, scorer: Scorer, record: Record, settings: Settings) -> None:
-        self.stepper, self.shard, self.scorer, self.record = stepper, shard, scorer, record
-        self.name, self.group, self.space, world = record.name, stepper.group, stepper.space, stepper.world
-        self.face, self.rule, self.sign = self.group.face, settings.rule[record.species], settings.sign
-        self.rows = rows_within(shard, self.group)
+    def __init__(self, group: Group, shard: Shard, scorer: Scorer, record: Record, settings: Settings) -> None:
+        self.group, self.shard, self.scorer, self.record = group, shard, scorer, record
+        self.name, self.particles, self.space, world = record.name, group.particles, group.space, group.world
+        self.main, self.rule, self.sign = self.particles.main, settings.rule[record.species], settings.sign
+        self.rows = rows_within(shard, self.particles)
         apart = world.size > 1 and record.name != record.species and shard.owner(0) == shard.owner(shard.total - 1)
-        self.keeper = shard.owner(0) if apart else None
-        self.is_here = self.keeper in (None, world.rank)
+        self.owner_rank = shard.owner(0) if apart else None
+        self.is_here = self.owner_rank in (None, world.rank)
         self.world = replace(world, size=1) if apart else world
         self.champion = copy(record.champion) if apart else record.champion
         self.fitness = torch.full((shard.total,), torch.nan, dtype=torch.float64)
@@ -90,30 +90,30 @@ class Island:
         self.view: SwarmView | None = None
         self.leading = self.moves = self.restarts = 0
         self.dead = 0  # at that scoring, and not restarted yet
-        self.trained, self._drifts = self.face.optimization.trained_names(self.face.module), False
+        self.trained, self._drifts = self.main.optimization.trained_names(self.main.module), False
         self._gradient, self.unbegun = settings.gradient, False
         self.rule_state: dict[str, Tensor] = {}
         self.memory: dict[str, Tensor] = {}
-        self._key = derive(self.group.seed, "rule", shard.first_index)
+        self._key = derive(self.particles.seed, "rule", shard.first_index)
         self._trails = torch.zeros(0)
         self._peers: list[tuple[Tensor, dict[str, Tensor]]] = []
         self._interval = settings.every_n_steps
 
     def gather(self, own: Tensor, errors: Mapping[int, Exception], scheduled: bool) -> None:
         """Take the scores of this rank's rows of the group, and what those raised. All ranks learn everyone's."""
-        world, space, own = self.stepper.world, self.space, own[self.rows]
+        world, space, own = self.group.world, self.space, own[self.rows]
         self.fitness = world.gather_rows(own, self.shard)
         self.dead, self.leading = int(self.fitness.isnan().sum()), int(self.cost(self.fitness).argmin())
         if self.dead:
             errors = {index: error for index, error in errors.items() if index in self.shard.indices}
-            self.stepper.faults.agree(errors, bool(own.isfinite().any()), self.group.trainer.current_epoch)
+            self.group.faults.agree(errors, bool(own.isfinite().any()), self.particles.trainer.current_epoch)
         values = {name: [value] * self.shard.total for name, value in space.fixed.items()}
-        if self.group.trail:
+        if self.particles.trail:
             positions = world.gather_rows(self._stacked()[SEARCH], self.shard)
             self.positions = dict(zip(space.search, positions.unbind(1), strict=True))
             values |= space.columns(positions)
             if self.is_here:
-                self._trails = self.world.gather_rows(self.group.trail.positions[self.rows], self.shard).float()
+                self._trails = self.world.gather_rows(self.particles.trail.positions[self.rows], self.shard).float()
         values = {name: values[name] for name in space.names}
         self.record.scores = {"first": self.shard.first_index, "fitness": self.fitness, "values": values}
         self.record.ranking = self.fitness if scheduled else self.record.ranking
@@ -171,7 +171,7 @@ class Island:
     @property
     def leading_row(self) -> int:
         """That of the fittest particle, in the group."""
-        return self.shard.first_index + self.leading - self.stepper.shard.first_index
+        return self.shard.first_index + self.leading - self.group.shard.first_index
 
     @property
     def acting_rule(self) -> SwarmRule | None:
@@ -185,7 +185,7 @@ class Island:
     @property
     def admits_proposals(self) -> bool:
         """Whether a point that no particle has been at may lead. It would break what the model's own code maintains."""
-        return not self.scorer.reads_optimizer and self.stepper.maintained.isdisjoint(self._operational())
+        return not self.scorer.reads_optimizer and self.group.edited_by_model.isdisjoint(self._operational())
 
     def recheck(self, scheduled: bool) -> None:
         """An older best may owe its lead to a fitness that has changed since, as an annealed loss does."""
@@ -200,7 +200,7 @@ class Island:
             return
         settings, buffers = self._common_settings(best, leader)
         (again,) = self.scored([replace(best, tensors=best.tensors | buffers, attributes=best.attributes | settings)])
-        relative = 10 * tolerance(str(self.group.trainer.precision), self.world.device)
+        relative = 10 * tolerance(str(self.particles.trainer.precision), self.world.device)
         if math.isclose(again.cost, best.cost, rel_tol=relative, abs_tol=1e-6):
             return
         setattr(champion, "best" if scheduled else "verdict", fittest(leader, again))
@@ -220,7 +220,7 @@ class Island:
         return (self.sign * fitness).nan_to_num(*[torch.inf] * 3)
 
     def blocks(self) -> list[Block]:
-        table, stacked, trained = self.face.table, self._stacked(), self.trained
+        table, stacked, trained = self.main.table, self._stacked(), self.trained
         blocks = [
             Block(name, config, as_real(stacked[name]), name in trained)
             for name, config in zip(table.names, table.configs, strict=True)
@@ -232,9 +232,9 @@ class Island:
         """An earlier best was measured on other batches or by another fitness, so its score no longer compares."""
         if (earlier := self.champion.result) is None or not self.is_here:
             return
-        # Since then the configs may have changed which tensors a candidate holds. Missing ones are the face's.
-        named = named_tensors(self.face.module)
-        tensors = {name: each.detach().clone() for name, each in named if name not in self.group.frozen}
+        # Since then the configs may have changed which tensors a candidate holds. Missing ones are the main model's.
+        named = named_tensors(self.main.module)
+        tensors = {name: each.detach().clone() for name, each in named if name not in self.particles.frozen}
         if self.space.search:
             tensors[SEARCH] = torch.full((len(self.space.search),), 0.5, device=self.world.device)
         for name, own in tensors.items():
@@ -249,9 +249,9 @@ class Island:
         self.unbegun = True
 
     def read(self, row: int, accumulating: bool = False) -> dict[str, Any]:
-        """One local particle, with its rule state. Call this inside `Stepper.as_particles`."""
+        """One local particle, with its rule state. Call this inside `Group.as_particles`."""
         rule = on_cpu({name: values[row] for name, values in self.rule_state.items()})
-        return self.group.read(self.rows.start + row, accumulating) | {"rule": rule}
+        return self.particles.read(self.rows.start + row, accumulating) | {"rule": rule}
 
     def write_rule_state(self, row: int, saved: Mapping[str, Tensor]) -> None:
         for name, value in saved.items():
@@ -260,11 +260,11 @@ class Island:
             self.rule_state[name][row] = value
 
     def _operational(self) -> list[str]:
-        table = self.face.table
+        table = self.main.table
         return [name for name, config in zip(table.names, table.configs, strict=True) if config.operational]
 
     def _stacked(self) -> dict[str, Tensor]:
-        return {name: stack[self.rows] for name, stack in self.group.storage.stacked.items()}
+        return {name: stack[self.rows] for name, stack in self.particles.storage.stacked.items()}
 
     def scored(self, candidates: list[Candidate]) -> list[Candidate]:
         """The ranks share out the work."""
@@ -272,14 +272,14 @@ class Island:
             return []
         ready = []
         for candidate in candidates:
-            self.face.table.clamp(tensors := dict(candidate.tensors), in_place=False)
+            self.main.table.clamp(tensors := dict(candidate.tensors), in_place=False)
             ready.append(self._with_search(replace(candidate, tensors=tensors)))
         share = spread(len(ready), self.world.rank % self.world.size, self.world.size)
         own = ready[share.span]
         stacked = {name: torch.stack([each.tensors[name] for each in own]) for name in (own[0].tensors if own else ())}
-        changes = [self.face.attributes_for(each.attributes) for each in own]
-        together = self.stepper.together and len(own) > 1
-        scores = self.scorer.score([self.face.module] * len(own), stacked, changes, together)
+        changes = [self.main.attributes_for(each.attributes) for each in own]
+        together = self.group.together and len(own) > 1
+        scores = self.scorer.score([self.main.module] * len(own), stacked, changes, together)
         costs = self.cost(self.world.gather_rows(scores, share)).tolist()
         return [replace(candidate, cost=cost) for candidate, cost in zip(ready, costs, strict=True)]
 
@@ -287,24 +287,24 @@ class Island:
         """One particle, on every rank. Whatever it has frozen by now, the rule leaves alone too."""
 
         def question(module: Any, optimization: Optimization) -> tuple[dict[str, Any], set[str]]:
-            changes = attributes.changes(module, self.face.start())
+            changes = attributes.changes(module, self.main.start())
             return attributes.without_modes(changes), optimization.trained_names(module)
 
         index = self.shard.first_index + row
-        place = index - self.stepper.shard.first_index
-        changes, self.trained = self.stepper.ask(place, question, self.world)
-        tensors, trail = self.stepper.fetch(place, self.world), self._trail([row])
+        place = index - self.group.shard.first_index
+        changes, self.trained = self.group.ask(place, question, self.world)
+        tensors, trail = self.group.fetch(place, self.world), self._trail([row])
         return self._with_search(Candidate(tensors, f"particle {index}", cost, changes, {}, index, trail))
 
     def _trail(self, rows: Any) -> dict[str, Any]:
-        if (trail := self.group.trail) is None:
+        if (trail := self.particles.trail) is None:
             return {}
         about = {"steps": list(trail.steps), "names": list(self.space.search), "ranges": self.space.signature}
         return about | {"positions": self._trails[rows].mean(0)}
 
     def _common_settings(self, best: Candidate, leader: Candidate) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The single numbers, in attributes and buffers, that all particles have changed alike since the best."""
-        start, stacked = self.face.start(), self._stacked()
+        start, stacked = self.main.start(), self._stacked()
         old, new = ({**start, **each.attributes} for each in (best, leader))
         settings = {
             path: value
@@ -312,11 +312,11 @@ class Island:
             if (type(value) in attributes.SCALARS or (torch.is_tensor(value) and value.numel() == 1))
             and not attributes.same(value, old.get(path, ABSENT))
         }
-        single = (name for name, each in self.face.module.named_buffers() if each.numel() == 1)
+        single = (name for name, each in self.main.module.named_buffers() if each.numel() == 1)
         buffers = {name: leader.tensors[name].to(self.world.device) for name in single}
         buffers = {name: each for name, each in buffers.items() if not attributes.same(each, best.tensors[name])}
         differing = {name for name, each in buffers.items() if (stacked[name] != each).any()}
-        for module in self.group.modules[self.rows][: 1 if self.stepper.together else None] if settings else ():
+        for module in self.particles.modules[self.rows][: 1 if self.group.together else None] if settings else ():
             own = attributes.values(module)
             differing |= {path for path, value in settings.items() if not attributes.same(own.get(path, ABSENT), value)}
         differing = differing.union(self.space.holders, *self.world.gather_objects(differing))
@@ -327,7 +327,7 @@ class Island:
         first, stacked = self.view.best_particle, self._stacked()
         if not mask.any():
             return first
-        names = [*self.group.storage.finite_names, *([SEARCH] if self.space.search else [])]
+        names = [*self.particles.storage.finite_names, *([SEARCH] if self.space.search else [])]
         means = self.world.mean([stacked[name] for name in names], mask[self.shard.span], self.shard.total)
         tensors = first.tensors | dict(zip(names, means, strict=True))
         return Candidate(tensors, "mean", math.inf, first.attributes, {}, first.particle, self._trail(mask))
@@ -338,25 +338,25 @@ class Island:
             return
         row = int(self.view.cost.argmin())
         owner, state = self.shard.owner(row), None
-        with self.stepper.as_particles():
+        with self.group.as_particles():
             if owner == self.world.rank:
                 state = on_cpu(self.read(row - self.shard.rows.start) | {"tensors": {}}, copy=True)
             saved = self.world.share_object(state, owner) | {"tensors": self.view.leader.tensors}
             for local in mask[self.shard.span].nonzero().flatten().tolist():
-                self.group.write(self.rows.start + local, saved, restart=True)
+                self.particles.write(self.rows.start + local, saved, restart=True)
                 self.write_rule_state(local, saved["rule"])
 
     def _revive_all(self) -> None:
         """All died while another island lives, so they start again from their best, with no optimizer state."""
         if (best := self._on_device(self.champion.best)) is None or not self.is_here:
             return
-        with self.stepper.as_particles():
-            for name, tensor in (self._stacked() | self.group.storage.shared).items():
+        with self.group.as_particles():
+            for name, tensor in (self._stacked() | self.particles.storage.shared).items():
                 tensor.copy_(best.tensors[name])
-            for optimization in self.group.optimizations[self.rows]:
+            for optimization in self.particles.optimizations[self.rows]:
                 for optimizer in optimization.optimizers:
                     optimizer.state.clear()
-        self.group.sick[self.rows] = 0
+        self.particles.nan_if_dead[self.rows] = 0
         self.forget()
 
     def _with_search(self, candidate: Candidate) -> Candidate:

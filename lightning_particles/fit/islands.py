@@ -11,7 +11,7 @@ from lightning_particles.fit.result import fittest
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import World
 from lightning_particles.runtime.lightning import Trainer, rank_zero_warn
-from lightning_particles.steps.group import Stepper
+from lightning_particles.steps.group import Group
 
 
 class Islands(list[Island]):
@@ -31,8 +31,8 @@ class Islands(list[Island]):
     def by_species(self) -> list[list[Island]]:
         return [list(islands) for _, islands in groupby(self, lambda island: island.record.species)]
 
-    def by_group(self) -> dict[Stepper, list[Island]]:
-        return {stepper: list(islands) for stepper, islands in groupby(self, lambda island: island.stepper)}
+    def by_group(self) -> dict[Group, list[Island]]:
+        return {group: list(islands) for group, islands in groupby(self, lambda island: island.group)}
 
     @property
     def leading(self) -> Island:
@@ -41,24 +41,24 @@ class Islands(list[Island]):
     def score(self, scheduled: bool) -> None:
         """Score every particle, and agree on each island's leader."""
         groups, scores = self.by_group(), {}
-        for stepper, islands in groups.items():
-            own = own_scores(stepper, scorer := islands[0].scorer)
-            scores[stepper] = own, {stepper.group.indices[row]: error for row, error in scorer.errors.items()}
-        for stepper in groups:
-            stepper.group.check_storage()
-            stepper.agree_on_path()
+        for group, islands in groups.items():
+            own = own_scores(group, scorer := islands[0].scorer)
+            scores[group] = own, {group.particles.indices[row]: error for row, error in scorer.errors.items()}
+        for group in groups:
+            group.particles.check_storage()
+            group.agree_on_backend()
         for island in self:
-            island.gather(*scores[island.stepper], scheduled)
+            island.gather(*scores[island.group], scheduled)
         proposals = {island: island.propose(peers) for peers in self.by_species() for island in peers}
         # The proposals of islands that share a group and a world are scored as one stack.
-        for _, alike in groupby(self, lambda island: (island.stepper, island.keeper)):
+        for _, alike in groupby(self, lambda island: (island.group, island.owner_rank)):
             members = list(alike)
             scored = iter(members[0].scored([each for island in members for each in proposals[island]]))
             for island in members:
                 island.agree([next(scored) for _ in proposals[island]], scheduled)
         self.publish(whole=self.watched)
-        for stepper, islands in groups.items() if scheduled else ():
-            stepper.leader = min(islands, key=lambda each: float(each.cost(each.fitness).min())).leading_row
+        for group, islands in groups.items() if scheduled else ():
+            group.leader = min(islands, key=lambda each: float(each.cost(each.fitness).min())).leading_row
         self.fresh, self.on_schedule = True, scheduled
         if all(island.view is None for island in self):
             raise RuntimeError(self._obituary())
@@ -69,7 +69,7 @@ class Islands(list[Island]):
             island.forget()
             island.rescore()
         self.score(scheduled=True)
-        self._first_results = {each.name: (best := each.champion.result) and best.hollow() for each in self}
+        self._first_results = {each.name: (best := each.champion.result) and best.without_weights() for each in self}
 
     def refresh(self, scheduled: bool) -> None:
         """Bring the leaders and the bests up to date."""
@@ -99,11 +99,11 @@ class Islands(list[Island]):
         if whole:
             exchange.tell_weights(self, self._world)
 
-    def take_news(self, steppers: Sequence[Stepper], resumed: bool) -> None:
+    def take_events(self, groups: Sequence[Group], resumed: bool) -> None:
         """A best that no particle reached by training may break what the model turns out to maintain."""
         admitting = [island for island in self if island.admits_proposals]
-        for stepper in steppers:
-            stepper.agree_on_news()
+        for group in groups:
+            group.agree_on_events()
         for island in (each for each in admitting if not each.admits_proposals):
             best, unmoved = island.champion.best, f"particle {island.shard.first_index}"
             begun = not resumed and self._is_first(island, best)

@@ -19,7 +19,7 @@ _FIRST_ROUND = 2
 
 
 def losers(islands: Sequence[Island]) -> list[str]:
-    """The faces, among those of one species, whose best has not reached what the winner had in half the time.
+    """The main models, among those of one species, whose best has not reached what the winner had in half the time.
 
     One stays if it would lead once both had gained as much again. At most half go in one round. This notes the marks
     for the next.
@@ -29,15 +29,15 @@ def losers(islands: Sequence[Island]) -> list[str]:
         return []
     costs = {each.record: each.champion.best.cost if each.champion.best else math.inf for each in islands}
     ranked = sorted(records, key=costs.__getitem__)
-    faces = list(dict.fromkeys(each.face for each in ranked))
-    marks = [(each.face, each.mark) for each in records if each.mark is not None]
-    then = {face: min((mark for owner, mark in marks if owner == face), default=math.inf) for face in faces}
-    now = {face: min(costs[each] for each in records if each.face == face) for face in faces}
+    mains = list(dict.fromkeys(each.main for each in ranked))
+    marks = [(each.main, each.mark) for each in records if each.mark is not None]
+    then = {main: min((mark for owner, mark in marks if owner == main), default=math.inf) for main in mains}
+    now = {main: min(costs[each] for each in records if each.main == main) for main in mains}
     for record in records:
         record.mark, record.judged = costs[record], moves
-    winner, ahead = faces[0], {face: 2 * now[face] - then[face] for face in faces}
-    trailing = [face for face in faces[(len(faces) + 1) // 2 :] if now[face] > then[winner]]
-    return [face for face in trailing if not ahead[face] < ahead[winner]]
+    winner, ahead = mains[0], {main: 2 * now[main] - then[main] for main in mains}
+    trailing = [main for main in mains[(len(mains) + 1) // 2 :] if now[main] > then[winner]]
+    return [main for main in trailing if not ahead[main] < ahead[winner]]
 
 
 def succession(
@@ -47,7 +47,7 @@ def succession(
 
     The best are split until there are `wanted`. Those that this adds are numbered from `number` on.
     """
-    staying = [each for each in islands if each.record.face not in leaving]
+    staying = [each for each in islands if each.record.main not in leaving]
     ranked = sorted(staying, key=lambda each: float(_costs(each).min()))
     split = [ranked[place % len(ranked)] for place in range(wanted - len(ranked))]
     sources = [each for island in staying for each in [island] * (1 + split.count(island))]
@@ -73,7 +73,7 @@ def _costs(island: Island) -> Tensor:
 def retired(record: Record) -> Record:
     """What the table of results needs of it."""
     best = record.champion.result
-    return replace(record, count=0, champion=Champion(best and best.hollow()))
+    return replace(record, count=0, champion=Champion(best and best.without_weights()))
 
 
 def moved(particles: dict[int, Saved], sources: Sequence[int], species: Shard, world: World) -> dict[int, Saved]:

@@ -16,10 +16,10 @@ class Report:
     """A read-only window on one island. Its tensors may be views, and must not be edited."""
 
     # See `Island`.
-    _SHOWN = frozenset({"name", "record", "shard", "face", "rule", "space", "sign", "fitness", "view", "moves"})
+    _SHOWN = frozenset({"name", "record", "shard", "main", "rule", "space", "sign", "fitness", "view", "moves"})
 
     def __init__(self, island: Island) -> None:
-        self._island, self.cost, self.blocks, self.world = island, island.cost, island.blocks, island.stepper.world
+        self._island, self.cost, self.blocks, self.world = island, island.cost, island.blocks, island.group.world
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._SHOWN:
@@ -34,7 +34,7 @@ class Report:
     def fitness_now(self) -> Tensor:
         """Score every particle again, with no effect on the fit. This is collective."""
         island = self._island
-        return self.world.gather_rows(own_scores(island.stepper, island.scorer, island.rows), self.shard)
+        return self.world.gather_rows(own_scores(island.group, island.scorer, island.rows), self.shard)
 
 
 class SwarmObserver(EitherCallback):
@@ -43,7 +43,7 @@ class SwarmObserver(EitherCallback):
     def on_swarm_start(self, trainer: Trainer, species: Sequence[Report]) -> None:
         """The particles are in place, new or resumed. Resumed ones have not been scored."""
 
-    def on_regrouped(self, trainer: Trainer, species: Sequence[Report]) -> None:
+    def on_pruned(self, trainer: Trainer, species: Sequence[Report]) -> None:
         """Shapes have given up their particles, so these islands replace the earlier ones. None has been scored."""
 
     def on_before_move(self, trainer: Trainer, species: Sequence[Report]) -> None:

@@ -29,7 +29,7 @@ class Champion:
         return self.verdict or fittest(self.best, self.leader)
 
     def summary(self) -> dict[str, Any]:
-        """Plain data. The face's frozen weights are not in it; they are in the state dict around it."""
+        """Plain data. The main model's frozen weights are not in it; they are in the state dict around it."""
         return {key: each and _saved(each) for key, each in vars(self).items()}
 
     def load_summary(self, summary: Mapping[str, Any], copy: bool = True) -> None:

@@ -15,8 +15,8 @@ from lightning_particles.runtime import lightning
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.trees import on_cpu
-from lightning_particles.search.history import Trail
-from lightning_particles.steps.group import Stepper
+from lightning_particles.search.history import History
+from lightning_particles.steps.group import Group
 
 Saved = dict[str, Any]
 _OF_AN_ISLAND = ("moves", "restarts", "leading", "unbegun")
@@ -24,12 +24,12 @@ _OF_AN_ISLAND = ("moves", "restarts", "leading", "unbegun")
 
 @paused_collector()
 def export(islands: Sequence[Island], accumulating: bool) -> Saved:
-    """This rank's particles by global index, and what each group keeps beside them, by the name of its face."""
+    """This rank's particles by global index, and what each group keeps beside them, by the name of its main model."""
     particles: dict[int, Saved] = {}
-    groups = {}
-    for stepper, members in groupby(islands, lambda island: island.stepper):
-        own, shared, trail = list(members), stepper.shared_optimizer, stepper.group.trail
-        with stepper.as_particles():
+    saved_groups = {}
+    for group, members in groupby(islands, lambda island: island.group):
+        own, shared, trail = list(members), group.shared_optimizer, group.particles.trail
+        with group.as_particles():
             for island in own:
                 particles |= {index: island.read(row, accumulating) for row, index in enumerate(island.shard.indices)}
         kept = {
@@ -37,20 +37,20 @@ def export(islands: Sequence[Island], accumulating: bool) -> Saved:
             for each in own
         }
         species = own[0].record.species
-        groups[stepper.name] = {
+        saved_groups[group.name] = {
             "of": species,
-            "count": stepper.shard.total,
-            "searched": stepper.space.names,
-            "followed": stepper.leader,
-            "maintained": sorted(stepper.maintained),
-            "hooks_apart": sorted(stepper.hooks_apart),
-            "shared": dict(stepper.group.storage.shared),
+            "count": group.shard.total,
+            "searched": group.space.names,
+            "followed": group.leader,
+            "maintained": sorted(group.edited_by_model),
+            "hooks_apart": sorted(group.hooks_apart),
+            "shared": dict(group.particles.storage.shared),
             "shared_optimizer": shared and shared.state_dict(),
-            "schedule": stepper.shown.schedule_state(),
-            "ranges": stepper.space.signature,
-            "trail": trail and (list(trail.steps), trail.offset, stepper.group.trainer.global_step),
+            "schedule": group.shown.schedule_state(),
+            "ranges": group.space.signature,
+            "trail": trail and (list(trail.steps), trail.offset, group.particles.trainer.global_step),
         } | kept.get(species, {"islands": kept})
-    return {"particles": particles, "species": on_cpu(groups)}
+    return {"particles": particles, "species": on_cpu(saved_groups)}
 
 
 @paused_collector()
@@ -74,20 +74,20 @@ def gather(state: Saved, world: World) -> Saved:
         received = world.share_object(on_cpu(particles[index], copy=True) if owner == world.rank else None, owner)
         if world.rank == 0:
             particles[index] = received
-    groups = {name: _with_memories(each, world) for name, each in state["species"].items()}
-    return state | {"particles": dict(sorted(particles.items())), "species": groups}
+    saved_groups = {name: _with_memories(each, world) for name, each in state["species"].items()}
+    return state | {"particles": dict(sorted(particles.items())), "species": saved_groups}
 
 
-def _with_memories(group: Saved, world: World) -> Saved:
+def _with_memories(particles_: Saved, world: World) -> Saved:
     """An island that lies within one rank has its rule's memory there alone."""
-    islands = dict(group.get("islands", {}))
+    islands = dict(particles_.get("islands", {}))
     holders = world.gather_objects([name for name, each in islands.items() if each["memory"]]) if islands else [[]]
     for name in [name for name in islands if name not in holders[0] and any(name in each for each in holders)]:
         owner = next(rank for rank, names in enumerate(holders) if name in names)
         islands[name] = islands[name] | {
             "memory": world.share_object(on_cpu(islands[name]["memory"], copy=True), owner)
         }
-    return group | {"islands": islands} if islands else group
+    return particles_ | {"islands": islands} if islands else particles_
 
 
 def resumable(state: Saved | None, settings: Settings) -> Saved:
@@ -112,58 +112,60 @@ def resumable(state: Saved | None, settings: Settings) -> Saved:
     return state
 
 
-def can_continue(steppers: Sequence[Stepper], state: Saved | None) -> bool:
+def can_continue(groups: Sequence[Group], state: Saved | None) -> bool:
     """Whether a new fit finds the particles of an earlier one here, on every rank."""
     if state is None:
         return False
     fits = all(
         (saved := state["species"].get(each.name))
         and (saved["count"], saved["searched"]) == (each.shard.total, each.space.names)
-        and saved["shared"].keys() == each.group.storage.shared.keys()
+        and saved["shared"].keys() == each.particles.storage.shared.keys()
         and all(index in state["particles"] for index in each.shard.indices)
-        for each in steppers
+        for each in groups
     )
-    return not steppers[0].world.maximum(not fits)
+    return not groups[0].world.maximum(not fits)
 
 
 @paused_collector()
 @torch.no_grad()
-def restore_group(stepper: Stepper, state: Saved, resumed: bool, restart: bool = False) -> None:
+def restore_group(group: Group, state: Saved, resumed: bool, restart: bool = False) -> None:
     """As in plain Lightning, only a resume also brings back the optimizers. For `restart`, see `Group.write`."""
-    saved, group = state["species"][stepper.name], stepper.group
+    saved, particles_ = state["species"][group.name], group.particles
     stored = (
         saved["shared"].keys(),
-        next((state["particles"][index]["tensors"].keys() for index in group.indices), None),
+        next((state["particles"][index]["tensors"].keys() for index in particles_.indices), None),
     )
-    changed = (stored[0] ^ group.storage.shared.keys()) | (
-        stored[1] ^ group.storage.stacked.keys() if stored[1] else set()
+    changed = (stored[0] ^ particles_.storage.shared.keys()) | (
+        stored[1] ^ particles_.storage.stacked.keys() if stored[1] else set()
     )
     if resumed and changed:
         raise ValueError(
             f"{min(changed)!r} is stored otherwise than in the checkpoint, since param_config or requires_grad changed "
             "whether each particle has its own; resume as before, or start a new fit from load_best(path, model)."
         )
-    stepper.leader, stepper.maintained = saved["followed"], set(saved["maintained"])
-    stepper.hooks_apart = set(saved["hooks_apart"])
-    if group.trail and saved.get("trail") and saved["ranges"] == stepper.space.signature:
+    group.leader, group.edited_by_model = saved["followed"], set(saved["maintained"])
+    group.hooks_apart = set(saved["hooks_apart"])
+    if particles_.trail and saved.get("trail") and saved["ranges"] == group.space.signature:
         steps, offset, last = saved["trail"]
-        offset += 0 if resumed else last - group.trainer.global_step
-        group.trail = Trail(len(group), len(stepper.space.search), tuple(steps), offset)
-    with stepper.as_particles():
-        for row, index in enumerate(group.indices):
-            group.write(row, state["particles"][index], with_optimizers=resumed, restart=restart)
-        for name, tensor in group.storage.shared.items():
+        offset += 0 if resumed else last - particles_.trainer.global_step
+        particles_.trail = History(len(particles_), len(group.space.search), tuple(steps), offset)
+    with group.as_particles():
+        for row, index in enumerate(particles_.indices):
+            particles_.write(row, state["particles"][index], with_optimizers=resumed, restart=restart)
+        for name, tensor in particles_.storage.shared.items():
             tensor.copy_(saved["shared"][name])
         if resumed:
-            stepper.shown.load_schedule_state(saved["schedule"])
-    if resumed and stepper.shared_optimizer:
-        load_optimizer(stepper.shared_optimizer, saved["shared_optimizer"])
+            group.shown.load_schedule_state(saved["schedule"])
+    if resumed and group.shared_optimizer:
+        load_optimizer(group.shared_optimizer, saved["shared_optimizer"])
 
 
 def restore_island(island: Island, state: Saved, resumed: bool) -> None:
-    group = state["species"][island.face.name]
+    particles_ = state["species"][island.main.name]
     # A second fit may have other islands.
-    saved = group.get("islands", {island.name: group}).get(island.name) or next(iter(group["islands"].values()))
+    saved = particles_.get("islands", {island.name: particles_}).get(island.name) or next(
+        iter(particles_["islands"].values())
+    )
     island.moves, island.restarts = saved["moves"], saved["restarts"]
     if resumed:
         champion = island.champion

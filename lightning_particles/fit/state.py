@@ -10,22 +10,22 @@ from lightning_particles.fit.settings import Settings
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.particles.species import undone_on_error
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.replica.main_model import Face
+from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.table import setting
-from lightning_particles.search.origin import Origin, Variant
+from lightning_particles.search.origin import Architecture, Origin
 
 
 class Results:
-    """The faces and the islands' records, and the particles wherever they are.
+    """The main models and the islands' records, and the particles wherever they are.
 
     Args:
-        registry: The swarm's submodules, which are the faces' modules.
+        registry: The swarm's submodules, which are the main models' modules.
 
     Attributes:
-        faces: By name, which is that of the species unless it has `variants`.
+        mains: By name, which is that of the species unless it has `architectures`.
         modules: Theirs.
         fit: The one that is running.
-        parked: The population outside a fit, or on its way into one.
+        saved: The population outside a fit, or on its way into one.
         resume_point: See `Fit`.
         fits: How many have begun to train. Each has random numbers of its own.
     """
@@ -33,58 +33,60 @@ class Results:
     def __init__(self, models: Mapping[str, Any], settings: Settings, registry: dict[str, Any]) -> None:
         self.settings, self._registry = settings, registry
         self.origins = {name: Origin(name, model, settings.search) for name, model in models.items()}
-        self.faces: dict[str, Face] = {}
-        self.variants: dict[str, Variant] = {}
+        self.mains: dict[str, MainModel] = {}
+        self.architectures: dict[str, Architecture] = {}
         self.modules: list[Any] = []
         self.records: list[Record] = []
         for name, origin in self.origins.items():
-            self.set_faces(name, [origin.face], [])
+            self.set_mains(name, [origin.main], [])
             self.set_records(name, arrange(name, [name], settings.particles[name], settings.islands))
         self.fit: Fit | None = None
-        self.parked: Saved | None = None
+        self.saved: Saved | None = None
         self.resume_point: Saved | None = None
         self.fits = 0
         self.why_unscored = "call Trainer.fit, or load a checkpoint, first"
         self._copy: tuple[Candidate, Any] | None = None
 
-    def species_of(self, face: str) -> str:
-        return self.variants[face].species if face in self.variants else face
+    def species_of(self, main: str) -> str:
+        return self.architectures[main].species if main in self.architectures else main
 
-    def faces_of(self, species: str) -> list[str]:
-        return [name for name in self.faces if self.species_of(name) == species]
+    def groups_of(self, species: str) -> list[str]:
+        return [name for name in self.mains if self.species_of(name) == species]
 
     def records_of(self, species: str) -> list[Record]:
         return [each for each in self.records if each.species == species]
 
     @property
-    def every_face(self) -> list[Face]:
+    def every_main(self) -> list[MainModel]:
         """With those that only serve to build others."""
-        return list(dict.fromkeys([*self.faces.values(), *(each.face for each in self.origins.values())]))
+        return list(dict.fromkeys([*self.mains.values(), *(each.main for each in self.origins.values())]))
 
-    def set_faces(self, species: str, faces: Sequence[Face], variants: Sequence[Variant]) -> None:
-        for name in self.faces_of(species):
+    def set_mains(self, species: str, mains: Sequence[MainModel], architectures: Sequence[Architecture]) -> None:
+        for name in self.groups_of(species):
             self.retire(name)
-        if variants:
-            self.origins[species].face.module.cpu()
-        self.variants |= {face.name: variant for face, variant in zip(faces, variants, strict=False)}
+        if architectures:
+            self.origins[species].main.module.cpu()
+        self.architectures |= {
+            main.name: architecture for main, architecture in zip(mains, architectures, strict=False)
+        }
         joined = sorted(
-            [*self.faces.values(), *faces], key=lambda each: list(self.origins).index(self.species_of(each.name))
+            [*self.mains.values(), *mains], key=lambda each: list(self.origins).index(self.species_of(each.name))
         )
-        self.faces = {face.name: face for face in joined}
-        self.modules[:] = [face.module for face in joined]
+        self.mains = {main.name: main for main in joined}
+        self.modules[:] = [main.module for main in joined]
         for name in [each for each in self._registry if each.partition("#")[0] in self.origins]:
             del self._registry[name]
-        self._registry.update({face.name: face.module for face in joined})
+        self._registry.update({main.name: main.module for main in joined})
 
-    def retire(self, face: str) -> None:
+    def retire(self, main: str) -> None:
         """It stays a submodule until the fit ends, since callbacks may count on the swarm's parameters."""
-        del self.faces[face]
-        self.variants.pop(face, None)
-        self.modules[:] = [each.module for each in self.faces.values()]
+        del self.mains[main]
+        self.architectures.pop(main, None)
+        self.modules[:] = [each.module for each in self.mains.values()]
 
     @property
     def retired(self) -> list[str]:
-        return [name for name in self._registry if name not in self.faces and name.partition("#")[0] in self.origins]
+        return [name for name in self._registry if name not in self.mains and name.partition("#")[0] in self.origins]
 
     def set_records(self, species: str, records: Sequence[Record]) -> None:
         others = [each for each in self.records if each.species != species]
@@ -99,47 +101,47 @@ class Results:
     def scored(self) -> bool:
         return bool(self.bests())
 
-    def bests(self, where: Callable[[Record], bool] = bool) -> list[tuple[Face, Candidate]]:
+    def bests(self, where: Callable[[Record], bool] = bool) -> list[tuple[MainModel, Candidate]]:
         """Each island's, the fittest first."""
-        results = [(each.face, each.champion.result) for each in self.records if each.count and where(each)]
-        return sorted(((self.faces[face], best) for face, best in results if best), key=lambda pair: pair[1].cost)
+        results = [(each.main, each.champion.result) for each in self.records if each.count and where(each)]
+        return sorted(((self.mains[main], best) for main, best in results if best), key=lambda pair: pair[1].cost)
 
-    def best_of(self, face: str) -> Candidate | None:
-        return next((best for _, best in self.bests(lambda record: record.face == face)), None)
+    def best_of(self, main: str) -> Candidate | None:
+        return next((best for _, best in self.bests(lambda record: record.main == main)), None)
 
-    def best(self, species: str | None = None) -> tuple[Face, Candidate]:
+    def best(self, species: str | None = None) -> tuple[MainModel, Candidate]:
         if species is not None and species not in self.origins:
             raise ValueError(f"species={species!r} is not in this swarm; use one of {list(self.origins)}.")
         if not (scored := self.bests(lambda record: species in (None, record.species))):
             raise RuntimeError(f"No particle has been scored yet; {self.why_unscored}.")
         return scored[0]
 
-    def leading_face(self, species: str) -> Face:
+    def leading_main(self, species: str) -> MainModel:
         """That of the species' best shape so far."""
         scored = self.bests(lambda record: record.species == species)
-        return scored[0][0] if scored else self.faces[self.faces_of(species)[0]]
+        return scored[0][0] if scored else self.mains[self.groups_of(species)[0]]
 
-    def show_best(self) -> Face:
+    def show_best(self) -> MainModel:
         """Outside a fit. Before any, that is the first species as it was passed."""
-        for name, face in self.faces.items():
-            face.show_result(self.best_of(name))
-        return self.best()[0] if self.scored else next(iter(self.faces.values()))
+        for name, main in self.mains.items():
+            main.show_result(self.best_of(name))
+        return self.best()[0] if self.scored else next(iter(self.mains.values()))
 
     def predictor(self) -> Any:
-        """A module that holds the best. During a fit the faces are busy, so it is a copy."""
+        """A module that holds the best. During a fit the main models are busy, so it is a copy."""
         if not self.fit:
             return self.show_best().module
         if not self.scored:
             return self.modules[0]
-        face, best = self.best()
+        main, best = self.best()
         if self._copy is None or self._copy[0] is not best:
-            self._copy = best, face.copy(best.tensors, best.attributes)
-        return self._copy[1].train(face.module.training)
+            self._copy = best, main.copy(best.tensors, best.attributes)
+        return self._copy[1].train(main.module.training)
 
     def local_particles(self) -> list[int]:
         if self.fit:
-            return [index for stepper in self.fit.steppers for index in stepper.group.indices]
-        return sorted(self.parked["particles"]) if self.parked else []
+            return [index for group in self.fit.groups for index in group.particles.indices]
+        return sorted(self.saved["particles"]) if self.saved else []
 
     def particle(self, index: int) -> Any:
         if index not in self.local_particles():
@@ -148,46 +150,46 @@ class Results:
                 "local_particles during or after a fit, or load a checkpoint, which has them all."
             )
         if self.fit:
-            stepper = next(each for each in self.fit.steppers if index in each.group.indices)
-            name, group = stepper.name, stepper.group
-            with stepper.as_particles():
-                saved, shared = group.read(index - group.indices.start), group.storage.shared
+            group = next(each for each in self.fit.groups if index in each.particles.indices)
+            name, particles = group.name, group.particles
+            with group.as_particles():
+                saved, shared = particles.read(index - particles.indices.start), particles.storage.shared
         else:
-            assert self.parked is not None
-            name = [name for name, each in self.parked["species"].items() for _ in range(each["count"])][index]
-            saved, shared = self.parked["particles"][index], self.parked["species"][name]["shared"]
+            assert self.saved is not None
+            name = [name for name, each in self.saved["species"].items() for _ in range(each["count"])][index]
+            saved, shared = self.saved["particles"][index], self.saved["species"][name]["shared"]
         changes = saved["attributes"] | saved.get("reported", {})
-        return self.faces[name].copy(saved["tensors"] | shared, changes, saved["module"])
+        return self.mains[name].copy(saved["tensors"] | shared, changes, saved["module"])
 
-    def note_paths(self) -> None:
-        for stepper in self.started.steppers if self.started else ():
-            stepper.group.face.vectorized = stepper.together
+    def note_backends(self) -> None:
+        for group in self.started.groups if self.started else ():
+            group.particles.main.vectorized = group.together
 
     def population(self) -> Saved | None:
         """What a checkpoint holds of this rank's particles."""
         if fit := self.started:
             return fit.resume_point or fit.export()
-        return self.resume_point or self.parked
+        return self.resume_point or self.saved
 
-    def park(self) -> None:
+    def leave_fit(self) -> None:
         """Keep the population as plain data, and let go of everything that belongs to the Trainer."""
         if fit := self.started:
-            self.note_paths()
-            self.parked, self.resume_point = fit.export(), fit.resume_point
+            self.note_backends()
+            self.saved, self.resume_point = fit.export(), fit.resume_point
         if self.fit:
             self.fit.close()
         self.fit = self._copy = None
         for name in self.retired:
             del self._registry[name]
-        for face in self.every_face:
-            face.leave_fit()
+        for main in self.every_main:
+            main.leave_fit()
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None) -> None:
         tables, errors = [], []
-        for face in self.faces.values():
+        for main in self.mains.values():
             try:
-                face.table.select(name)
-                tables.append(face.table)
+                main.table.select(name)
+                tables.append(main.table)
             except ValueError as error:
                 errors.append(error)
         if not tables:
@@ -200,7 +202,7 @@ class Results:
         """Apply `param_config`, and return what must wait for layers that `setup` builds."""
         if not isinstance(configs, Mapping) or not all(isinstance(each, Mapping) for each in configs.values()):
             raise TypeError(f"param_config must look like {{'backbone.*': {{'operational': False}}}}, got {configs!r}.")
-        late = not final and any(face.builds_late for face in self.faces.values())
+        late = not final and any(main.builds_late for main in self.mains.values())
         for name, options in configs.items():
             edit = setting(**options)
             if not late:

@@ -9,24 +9,24 @@ from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import alone
 from lightning_particles.search import readers, refusals
 from lightning_particles.search.distributions import Distribution
-from lightning_particles.steps.group import Stepper
+from lightning_particles.steps.group import Group
 from lightning_particles.steps.trial import step_reads
 
 
 def check_name(
-    name: str, values: Distribution, groups: Sequence[tuple[Stepper, Batches]], batch_idx: int, refuses: bool
+    name: str, values: Distribution, groups: Sequence[tuple[Group, Batches]], batch_idx: int, refuses: bool
 ) -> None:
     """For the groups of one species. This is collective."""
-    effects = [stepper.space.effects[name] for stepper, _ in groups]
-    module, paths = groups[0][0].group.face.module, {path: None for effect in effects for path in effect.paths}
+    bindings = [group.space.bindings[name] for group, _ in groups]
+    module, paths = groups[0][0].particles.main.module, {path: None for binding in bindings for path in binding.paths}
     named = bool(readers.methods_naming(module, paths, readers.runs_in_training))
-    for stepper, batches in groups if named and module.automatic_optimization else ():
+    for group, batches in groups if named and module.automatic_optimization else ():
         # The step may use a setting of the optimizer too, as an inner loop uses the rate.
-        space = stepper.space
-        if name in space.search and name not in space.paths and _reads(name, values, stepper, batches, batch_idx):
-            space.paths[name] = space.effects[name].paths
-            stepper.settle()
-    if any(effect.shapes or effect.settings for effect in effects):
+        space = group.space
+        if name in space.search and name not in space.paths and _reads(name, values, group, batches, batch_idx):
+            space.paths[name] = space.bindings[name].paths
+            group.settle()
+    if any(binding.shapes or binding.settings for binding in bindings):
         return
     if any(_reads(name, values, *each, batch_idx, at_all=True) for each in groups):
         return
@@ -41,12 +41,15 @@ def check_name(
 
 
 def _reads(
-    name: str, values: Distribution, stepper: Stepper, batches: Batches, batch_idx: int, at_all: bool = False
+    name: str, values: Distribution, group: Group, batches: Batches, batch_idx: int, at_all: bool = False
 ) -> bool:
     """With `at_all`, the update counts too, and so does a doubt."""
-    group, paths, reads = stepper.group, stepper.space.effects[name].paths, False
-    if paths and stepper.shard.owner(0) == stepper.world.rank:
+    particles, paths, reads = group.particles, group.space.bindings[name].paths, False
+    if paths and group.shard.owner(0) == group.world.rank:
         reads = at_all
-        with alone(group.trainer), suppress(Exception):  # if that is the model's own bug, the step will meet it again
-            reads = step_reads(group, batches.of(0), batch_idx, paths, values.samples()[:2], update=at_all)
-    return bool(stepper.world.maximum(reads))
+        with (
+            alone(particles.trainer),
+            suppress(Exception),
+        ):  # if that is the model's own bug, the step will meet it again
+            reads = step_reads(particles, batches.of(0), batch_idx, paths, values.samples()[:2], update=at_all)
+    return bool(group.world.maximum(reads))

@@ -12,12 +12,12 @@ from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.attributes import derived
 from lightning_particles.runtime import pytorch
 from lightning_particles.trace.guards import Guards
-from lightning_particles.trace.inductor import InductorTape
+from lightning_particles.trace.inductor import InductorTracer
 from lightning_particles.trace.metrics import MetricCalls
 from lightning_particles.trace.noise import Noise
 from lightning_particles.trace.program import Plan, Program, failure, program
 from lightning_particles.trace.reads import following
-from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.reasons import reason_for
 
 # A graph holds all the fitness batches. One with more kernels and views than this would take minutes to compile.
@@ -62,59 +62,59 @@ class CompiledScoring:
 
     def replay(self, source: nn.Module, size: int, inputs: Mapping[Any, Tensor]) -> Tensor | None:
         """The scores, or None unless a recording holds."""
-        recording = self._recordings.get((source, size))
-        if recording is None or recording.guards.changed() is not None:
+        trace = self._recordings.get((source, size))
+        if trace is None or trace.guards.changed() is not None:
             return None
         try:
             with torch.no_grad():
-                scores, *holds = recording.run(*_arguments(recording.sources, inputs))
+                scores, *holds = trace.run(*_arguments(trace.sources, inputs))
         except Exception as error:
             self._refuse(failure(error))
             return None
         if not all(holds):
             return None
-        recording.runs += 1
-        if recording.runs > 1:  # the first repeats the scoring that was recorded
+        trace.runs += 1
+        if trace.runs > 1:  # the first repeats the scoring that was recorded
             self._misses.pop((source, size), None)
         return scores
 
     def record(
         self,
         source: nn.Module,
-        host: Host,
+        batched: BatchedModule,
         inputs: Mapping[Any, Tensor],
         evaluate: Callable[[], Tensor],
     ) -> Tensor:
         """Return `evaluate()`, which calls the host on a copy of the source."""
-        tape, metrics = InductorTape(inputs, Noise([self._key], self._device)), MetricCalls()
-        original = Host(source, 1, lambda path: [], self._device)
-        original.tune({path: [0.0] for path in self._searched})
+        tracer, metrics = InductorTracer(inputs, Noise([self._key], self._device)), MetricCalls()
+        original = BatchedModule(source, 1, lambda path: [], self._device)
+        original.set_values({path: [0.0] for path in self._searched})
         given: set[Any] = {id(each) for name, each in named_tensors(source) if ("tensor", name) in inputs}
         given |= {(id(table), name) for table, name in (*original.searched_slots(), *derived(source).values())}
         guards = _CopyGuards(source, given, {"fitness": self._function})
-        guards.watch_scalars(original.beside_searched, tape.refuse)
-        with metrics.watching(host.metrics, tape), following(guards, tape, None):
+        guards.watch_scalars(original.beside_searched, tracer.refuse)
+        with metrics.watching(batched.metrics, tracer), following(guards, tracer, None):
             scores = evaluate()
         place = source, len(scores)
         misses = self._misses[place] = self._misses.get(place, 0) + 1
-        if tape.objection:
-            self._refuse(reason_for(tape.objection, "the fitness"))
-        elif tape.written:
+        if tracer.objection:
+            self._refuse(reason_for(tracer.objection, "the fitness"))
+        elif tracer.written:
             self._refuse("the fitness edits a tensor that is no buffer")
         elif not metrics.all_batched:
             self._refuse("a metric runs for each particle")
         elif (path := guards.changed()) or misses > _MOST_IN_A_ROW:
             self._refuse(f"the fitness changes {path}" if path else "what the fitness reads keeps changing")
-        elif len((graph := tape.graph([scores])).graph.nodes) > _LARGEST_GRAPH:
+        elif len((graph := tracer.graph([scores])).graph.nodes) > _LARGEST_GRAPH:
             self._refuse("the fitness runs too many kernels to compile; lower fitness_batches")
         else:
-            plan = Plan(len(tape.sources), [], captured=False)
+            plan = Plan(len(tracer.sources), [], captured=False)
             try:
-                run = program(graph, plan, _arguments(tape.sources, inputs), tape.checked)
+                run = program(graph, plan, _arguments(tracer.sources, inputs), tracer.checked)
             except Exception as error:
                 self._refuse(failure(error))
             else:
-                self._recordings[place] = _Recording(guards, tape.sources, run)
+                self._recordings[place] = _Recording(guards, tracer.sources, run)
         return scores
 
 

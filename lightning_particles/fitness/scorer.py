@@ -19,11 +19,11 @@ from lightning_particles.population.storage import is_inexact, stand_ins
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization, load_optimizer
 from lightning_particles.replica.state import State
-from lightning_particles.replica.trainer_proxy import Seat, plain_copy
+from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
 from lightning_particles.runtime.lightning import LightningModule, Trainer
 from lightning_particles.runtime.process import alone, console, ranks_on_device
 from lightning_particles.steps.trial import full_precision, jittered, tolerance
-from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.masks import OneParticle, masks_from
 from lightning_particles.vmap.reasons import NotVectorizable, reason_for
 
@@ -49,7 +49,7 @@ class Scorer:
         self,
         trainer: Trainer,
         key: int,
-        find: Callable[[LightningModule, Seat], Fitness],
+        find: Callable[[LightningModule, TrainerProxy], Fitness],
         module: LightningModule,
         tensors: Mapping[str, Tensor],
         searched: Sequence[str],
@@ -130,8 +130,8 @@ class Scorer:
             self._on_refusal(str(error))
 
     def _one(self, evaluate: Callable[..., Any], source: Any, tensors: Mapping[str, Tensor], changes: Changes) -> Any:
-        with self._scratch(source, {name: tensor.clone() for name, tensor in tensors.items()}, changes) as seat:
-            return masks_from(OneParticle())(evaluate)(seat.model, seat)
+        with self._scratch(source, {name: tensor.clone() for name, tensor in tensors.items()}, changes) as proxy:
+            return masks_from(OneParticle())(evaluate)(proxy.model, proxy)
 
     def _many(self, source: LightningModule, stacked: Mapping[str, Tensor], changes: Sequence[Changes]) -> Tensor:
         size, first = len(changes), changes[0]
@@ -151,22 +151,22 @@ class Scorer:
             name: stack.new_full((), math.nan).expand(stack.shape[1:]) if is_inexact(stack) else stack[0].clone()
             for name, stack in stacked.items()
         }
-        with self._scratch(source, poisoned, first) as seat:
-            for holder, key in attributes.derived(seat.model).values():
+        with self._scratch(source, poisoned, first) as proxy:
+            for holder, key in attributes.derived(proxy.model).values():
                 holder[key] = holder[key].detach() * math.nan
-            host = Host(seat.model, size, _metric_twins(source, size), self._device)
-            host.tune(searched)
+            batched = BatchedModule(proxy.model, size, _metric_twins(source, size), self._device)
+            batched.set_values(searched)
 
             def evaluate() -> Tensor:
                 tensors = {name: stack.detach() for name, stack in stacked.items()}
-                tensors |= {name: stacked[name].clone() for name, _ in seat.model.named_buffers()}
-                return host.call(lambda _: self.fitness(seat.model, seat), None, tensors, lambda row: self._key)[0]
+                tensors |= {name: stacked[name].clone() for name, _ in proxy.model.named_buffers()}
+                return batched.call(lambda _: self.fitness(proxy.model, proxy), None, tensors, lambda row: self._key)[0]
 
             try:
                 if compiled and self._compiled:
-                    host.keys.load(lambda row: self._key)
-                    inputs |= {name: each for name, each in host.inputs().items() if name in inputs}
-                    scores = compiled.record(source, host, inputs, evaluate)
+                    batched.keys.load(lambda row: self._key)
+                    inputs |= {name: each for name, each in batched.inputs().items() if name in inputs}
+                    scores = compiled.record(source, batched, inputs, evaluate)
                 else:
                     scores = evaluate()
             except Exception as error:
@@ -178,14 +178,24 @@ class Scorer:
         return scores.detach().reshape(size).cpu().double()
 
     @contextmanager
-    def _scratch(self, source: LightningModule, tensors: Mapping[str, Tensor], changes: Changes) -> Iterator[Seat]:
+    def _scratch(
+        self, source: LightningModule, tensors: Mapping[str, Tensor], changes: Changes
+    ) -> Iterator[TrainerProxy]:
         module = plain_copy(source, stand_ins(source, tensors))
         State(attributes=changes).write(module)
         _reset_metrics(module)
-        seat = Seat(self._trainer, module.eval(), False, partial(self._optimization_like, source), rehearsal=True)
-        turn = seat.turn("validation_step or a validation hook", watch_files=self._trainer.is_global_zero)
-        with keyed(self._key, self._device), alone(self._trainer), torch.no_grad(), seat.unheard(validating=True), turn:
-            yield seat
+        proxy = TrainerProxy(self._trainer, module.eval(), False, partial(self._optimization_like, source), trial=True)
+        isolated_call = proxy.isolated_call(
+            "validation_step or a validation hook", watch_files=self._trainer.is_global_zero
+        )
+        with (
+            keyed(self._key, self._device),
+            alone(self._trainer),
+            torch.no_grad(),
+            proxy.silenced(validating=True),
+            isolated_call,
+        ):
+            yield proxy
 
     def _optimization_like(self, source: Any, module: LightningModule) -> Optimization:
         """For hooks that ask for the optimizers, as those of a schedule-free one do to swap in its averaged weights."""

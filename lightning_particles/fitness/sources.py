@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.replica import attributes
-from lightning_particles.replica.trainer_proxy import Entry, Seat
+from lightning_particles.replica.trainer_proxy import Entry, TrainerProxy
 from lightning_particles.runtime.lightning import (
     LightningModule,
     overrides,
@@ -45,23 +45,23 @@ class Fitness:
             return f"the function {getattr(self.function, '__name__', type(self.function).__name__)}"
         return f"the logged {self.name!r}" if self.name else f"the {self.source}"
 
-    def __call__(self, module: LightningModule, seat: Seat) -> Tensor:
+    def __call__(self, module: LightningModule, proxy: TrainerProxy) -> Tensor:
         if self.source in ("step log", "epoch log"):
-            logs, _ = validate(module, seat, self.batches, epoch_end=self.source == "epoch log")
+            logs, _ = validate(module, proxy, self.batches, epoch_end=self.source == "epoch log")
             if self.name not in logs:
                 raise RuntimeError(f"The model stopped logging the fitness {self.name!r}; log it in every validation.")
             return _reduce(logs[self.name], module)
         if self.source == "validation loss":
-            values = validate(module, seat, self.batches, epoch_end=False)[1]
+            values = validate(module, proxy, self.batches, epoch_end=False)[1]
         else:
-            values = [self._value(module, seat, batch) for batch in self.batches]
+            values = [self._value(module, proxy, batch) for batch in self.batches]
         pairs = [(value, batch.size) for value, batch in zip(values, self.batches, strict=True) if value is not None]
         if not pairs:
             raise ValueError(f"The fitness, {self.describe()}, is None on every batch; pass fitness=fn(module, batch).")
         return _weighted_mean(pairs)
 
-    def _value(self, module: LightningModule, seat: Seat, batch: FitnessBatch) -> Any:
-        with seat.real.precision_plugin.val_step_context():
+    def _value(self, module: LightningModule, proxy: TrainerProxy, batch: FitnessBatch) -> Any:
+        with proxy.real.precision_plugin.val_step_context():
             if self.function is not None:
                 return self.function(module, fresh(batch.data))
             index = (batch.index,) if takes_batch_idx(module.training_step) else ()
@@ -70,7 +70,7 @@ class Fitness:
 
 
 def resolve(
-    wanted: str | FitnessFunction | None, batches: list[FitnessBatch], validated: bool, module: Any, seat: Seat
+    wanted: str | FitnessFunction | None, batches: list[FitnessBatch], validated: bool, module: Any, proxy: TrainerProxy
 ) -> Fitness:
     """Find where the fitness comes from, by validating a scratch module.
 
@@ -82,13 +82,13 @@ def resolve(
         return Fitness("function", first, function=wanted, usual_mode=_direction(getattr(wanted, "__name__", ""), None))
     logged: list[str] = []
     if overrides(module, "validation_step") and (validated or wanted):
-        logs, losses = validate(module, seat, batches, epoch_end=False)
+        logs, losses = validate(module, proxy, batches, epoch_end=False)
         if name := _find(wanted, logs):
             loaders = {batch.loader for _, batch in logs[name] if batch}
             used = [batch for batch in batches if batch.loader in loaders]
             return Fitness("step log", used, name, None, _direction(name, logs[name][0][0]))
         try:
-            _close_epoch(module, seat, logs)
+            _close_epoch(module, proxy, logs)
         except Exception as error:
             # The hook may need what only a real validation leaves, such as `callback_metrics`.
             if wanted is not None:
@@ -116,34 +116,36 @@ def resolve(
 Logs = dict[str, list[tuple[Entry, FitnessBatch | None]]]
 
 
-def validate(module: Any, seat: Seat, batches: Iterable[FitnessBatch], epoch_end: bool) -> tuple[Logs, list[Any]]:
+def validate(
+    module: Any, proxy: TrainerProxy, batches: Iterable[FitnessBatch], epoch_end: bool
+) -> tuple[Logs, list[Any]]:
     """Run the validation hooks as Lightning would. Those at the end, which may plot or save, only if asked."""
     logs: Logs = {}
     losses, passes_index = [], takes_batch_idx(module.validation_step)
     module.on_validation_model_eval()
     module.on_validation_start()
     module.on_validation_epoch_start()
-    seat.take_entries()
+    proxy.take_entries()
     for batch in batches:
         data, loader = fresh(batch.data), () if batch.loader is None else (batch.loader,)
         module.on_validation_batch_start(data, batch.index, *loader)
-        with seat.real.precision_plugin.val_step_context():
+        with proxy.real.precision_plugin.val_step_context():
             output = module.validation_step(data, *((batch.index,) if passes_index else ()), *loader)
         module.on_validation_batch_end(output, data, batch.index, *loader)
         losses.append(output.get("loss") if isinstance(output, Mapping) else output)
-        for entry in seat.take_entries():
+        for entry in proxy.take_entries():
             suffix = (
                 f"/dataloader_idx_{batch.loader}" if loader and entry.options.get("add_dataloader_idx", True) else ""
             )
             logs.setdefault(entry.name + suffix, []).append((entry, replace(batch, data=None)))
     if epoch_end:
-        _close_epoch(module, seat, logs)
+        _close_epoch(module, proxy, logs)
     return logs, losses
 
 
-def _close_epoch(module: Any, seat: Seat, logs: Logs) -> None:
+def _close_epoch(module: Any, proxy: TrainerProxy, logs: Logs) -> None:
     module.on_validation_epoch_end()
-    for entry in seat.take_entries():
+    for entry in proxy.take_entries():
         logs.setdefault(entry.name, []).append((entry, None))
 
 

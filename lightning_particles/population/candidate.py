@@ -29,6 +29,6 @@ class Candidate:
     particle: int = 0
     trail: dict[str, Any] = field(default_factory=dict)
 
-    def hollow(self) -> "Candidate":
+    def without_weights(self) -> "Candidate":
         """What it is and how it did, without the means to make a model of it."""
         return replace(self, tensors={}, attributes={}, trail={})

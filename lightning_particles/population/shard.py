@@ -1,5 +1,6 @@
 """Which rank holds which particles."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -36,6 +37,14 @@ class Shard:
         """That many rows from `start` on, as a shard of their own."""
         ends = [[min(max(end - start, 0), count) for end in (rows.start, rows.stop)] for rows in self.rows_by_rank]
         return Shard(self.first_index + start, tuple(range(*each) for each in ends), self.rank)
+
+
+class ShardsParticles(ABC):
+    """Marks a strategy under which every rank holds other particles."""
+
+    @abstractmethod
+    def ranks_are_together(self) -> bool:
+        """False after an exception that did not strike all ranks at once, when a collective would hang."""
 
 
 def split(counts: Mapping[str, int], rank: int, world_size: int) -> dict[str, Shard]:

@@ -1,1 +1,1 @@
-"""One copy of the user's module: its seat in the Trainer, and its state."""
+"""One copy of the user's module: its Trainer proxy in the Trainer, and its state."""

@@ -16,7 +16,7 @@ from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT
 from lightning_particles.replica.state import State
 from lightning_particles.replica.table import SwarmSpecies, check_structure
-from lightning_particles.replica.trainer_proxy import plain_copy, unseat
+from lightning_particles.replica.trainer_proxy import detach_proxy, plain_copy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import LightningModule, overrides
 
@@ -24,7 +24,7 @@ from lightning_particles.runtime.lightning import LightningModule, overrides
 _MANY_WRITES = 16
 
 
-class Face:
+class MainModel:
     """A group's one registered module. It takes no steps, and runs all else with the state that it is shown.
 
     Attributes:
@@ -77,7 +77,7 @@ class Face:
         return self._start
 
     def show_result(self, candidate: Candidate | None) -> None:
-        """Outside a fit. What else was set on the face since then stays."""
+        """Outside a fit. What else was set on the main model since then stays."""
         if candidate is not None and candidate is not self._result:
             State(candidate.tensors, self.attributes_for(candidate.attributes)).write(self.module)
             self._result, self._held = candidate, set(candidate.attributes)
@@ -105,7 +105,7 @@ class Face:
         return self.baseline.difference(self.module, self.optimization)
 
     def attributes_for(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """What to assign to the face, or a copy of it, to give it these changes and no others."""
+        """What to assign to the main model, or a copy of it, to give it these changes and no others."""
         start = self.start()
         return attributes.without_modes({path: start.get(path, ABSENT) for path in self._held} | dict(changes))
 
@@ -122,7 +122,7 @@ class Face:
         if self._own:
             self.thaw()
         self.baseline, self._own, self.table.roles = State(), {}, None
-        unseat(self.module)
+        detach_proxy(self.module)
 
     def copy(self, tensors: Mapping[str, Tensor], changes: Mapping[str, Any], own: Any = None) -> Any:
         """An independent plain module, in eval mode."""

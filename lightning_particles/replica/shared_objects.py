@@ -26,7 +26,7 @@ Place = tuple[Any, ...]
 Edits = dict[Place, Any]
 
 
-class Surroundings:
+class SharedObjects:
     """A record of the containers and arrays that some roots reach, each under the keys that lead to it."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:

@@ -19,7 +19,7 @@ class SwarmSpecies(Species):
     """A species' table, as `swarm.species[name]` gives it. While a fit runs, it refuses changes to the storage."""
 
     roles: dict[str, Role] | None = None
-    # The face and the user's own model, whose parameters `get_param_id` knows.
+    # The main model and the user's own model, whose parameters `get_param_id` knows.
     modules: tuple[weakref.ref[nn.Module], ...] = ()
 
     def __init__(self, *args: Any) -> None:
@@ -81,7 +81,7 @@ class SwarmSpecies(Species):
             self.given[name] = vars(earlier) | new
 
     def originals(self) -> list[nn.Module]:
-        """The models that never train, of which the face is a copy or another shape, while they live."""
+        """The models that never train, of which the main model is a copy or another shape, while they live."""
         return [module for each in self.modules[1:] if (module := each()) is not None]
 
     def clamp(self, tensors: dict[str, Tensor], in_place: bool = True) -> None:

@@ -19,7 +19,7 @@ from torchmetrics.metric import jit_distributed_available
 
 from lightning_particles.particles import copy_module
 from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.replica.shared_objects import Edits, Surroundings
+from lightning_particles.replica.shared_objects import Edits, SharedObjects
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.code import FRAMEWORKS, names_outside_loaders
@@ -31,7 +31,7 @@ from lightning_particles.runtime.lightning import (
     overrides,
 )
 from lightning_particles.runtime.namespaces import MODULES, OLD, both, namespace_of
-from lightning_particles.runtime.process import heard, never_distributed, written_files
+from lightning_particles.runtime.process import as_rank_zero, never_distributed, written_files
 
 _LOG_OPTIONS = (
     *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
@@ -39,7 +39,7 @@ _LOG_OPTIONS = (
 )
 # The swarm makes values equal on all ranks itself, and syncing them again would count them once for each rank.
 _DROPPED_OPTIONS = {"enable_graph", "sync_dist", "sync_dist_group", "metric_attribute", "rank_zero_only"}
-_SURROUNDINGS = frozenset({"datamodule", "train_dataloader", "callbacks", "fit_loop"})
+_SHARED_OBJECTS = frozenset({"datamodule", "train_dataloader", "callbacks", "fit_loop"})
 _LOADING = ContextVar("loading", default=False)
 _WARNED: WeakKeyDictionary[Trainer, set[str]] = WeakKeyDictionary()
 
@@ -55,51 +55,51 @@ class Entry:
     metric_path: str | None = None
 
 
-class Seat:
+class TrainerProxy:
     """The `self.trainer` of one copy. What it does not define comes from the real Trainer.
 
     Args:
         trainer: The real Trainer.
         module: The copy, which this attaches itself to.
-        speaks: Whether the copy gets the real loggers and counts as global rank zero.
+        is_rank_zero: Whether the copy gets the real loggers and counts as global rank zero.
         optimization: Makes the copy's optimizers when it first asks for them, if none were assigned.
-        rehearsal: Whether assignments such as `should_stop` are kept from the real Trainer.
+        trial: Whether assignments such as `should_stop` are kept from the real Trainer.
 
     Attributes:
-        edits: What the copy's latest turn did to its surroundings, before that was undone.
+        edits: What the copy's latest turn did to its shared objects, before that was undone.
     """
 
     world_size = num_devices = num_nodes = 1
     node_rank = 0
-    _OWN = frozenset({"optimization", "publish", "entries", "edits", "is_global_zero", "_turn", "_watch"})
+    _OWN = frozenset({"optimization", "publish", "entries", "edits", "is_global_zero", "_in_call", "_watch"})
 
     def __init__(
         self,
         trainer: Trainer,
         module: LightningModule,
-        speaks: bool,
+        is_rank_zero: bool,
         optimization: Callable[[LightningModule], Optimization] | None = None,
-        rehearsal: bool = False,
+        trial: bool = False,
     ) -> None:
         self.entries: list[Entry] = []
         self.publish: Callable[[Entry], None] = self.entries.append
-        vars(self).update(real=trainer, model=module, lightning_module=module, is_global_zero=speaks)
-        vars(self).update(strategy=SoloStrategy(self), _rehearsal=rehearsal, _make_optimization=optimization)
+        vars(self).update(real=trainer, model=module, lightning_module=module, is_global_zero=is_rank_zero)
+        vars(self).update(strategy=SoloStrategy(self), _trial=trial, _make_optimization=optimization)
         self.edits: Edits = {}
-        self._turn = False
-        self._watch: Surroundings | None = None
+        self._in_call = False
+        self._watch: SharedObjects | None = None
         for part in _lightning_modules(module):
             vars(part).update({lightning.TRAINER: self, "log": self.log})
 
     def __getattr__(self, name: str) -> Any:
         if name == "real":
             raise AttributeError(name)
-        if name in _SURROUNDINGS and self._turn and self._watch is None:
-            self._watch = self.surroundings()
+        if name in _SHARED_OBJECTS and self._in_call and self._watch is None:
+            self._watch = self.shared_objects()
         return getattr(self.real, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._OWN or self._rehearsal:
+        if name in self._OWN or self._trial:
             vars(self)[name] = value
         else:
             setattr(self.real, name, value)
@@ -124,36 +124,36 @@ class Seat:
         return next(iter(self.loggers), None)
 
     @property
-    def in_turn(self) -> bool:
-        return self._turn
+    def in_call(self) -> bool:
+        return self._in_call
 
     @contextmanager
-    def turn(self, hook: str, watch_files: bool = False) -> Iterator[None]:
-        """Run user code that other copies run too. What it does to the surroundings is undone, and left in `edits`."""
-        self._turn, self.edits = True, {}
-        self._watch = self.surroundings() if self._data_in_use else None
+    def isolated_call(self, hook: str, watch_files: bool = False) -> Iterator[None]:
+        """Run user code that other copies run too. Its edits of shared objects are undone, and left in `edits`."""
+        self._in_call, self.edits = True, {}
+        self._watch = self.shared_objects() if self._data_in_use else None
         try:
-            with heard(self.is_global_zero), written_files(watch_files) as files:
+            with as_rank_zero(self.is_global_zero), written_files(watch_files) as files:
                 yield
         finally:
-            watch, self._turn, self._watch = self._watch, False, None
+            watch, self._in_call, self._watch = self._watch, False, None
             self.edits, stuck = watch.undo() if watch else ({}, None)
         if files or stuck:
             what = f"writes {files[0]!r}" if files else f"edits the large {'.'.join(map(str, stuck or ()))} in place"
             self._warn_of_repeats(hook, what)
 
     @contextmanager
-    def unheard(self, validating: bool = False) -> Iterator[None]:
+    def silenced(self, validating: bool = False) -> Iterator[None]:
         """Silence the copy for the block. With `validating`, it also finds a Trainer in that stage."""
         stage = {"training": False, "validating": True, "evaluating": True} if validating else {}
         with placed(((vars(self), key), value) for key, value in (stage | {"is_global_zero": False}).items()):
             yield
 
-    def surroundings(self) -> Surroundings:
+    def shared_objects(self) -> SharedObjects:
         real, loader = self.real, self.real.train_dataloader
         own = [each for each in real.callbacks if not type(each).__module__.startswith(FRAMEWORKS)]
         roots = {"datamodule": real.datamodule, "train_dataloader": getattr(loader, "loader", loader), "callbacks": own}
-        return Surroundings(roots | self._shared_data())
+        return SharedObjects(roots | self._shared_data())
 
     def _shared_data(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self.model).items() if isinstance(value, Dataset | DataLoader)}
@@ -224,24 +224,24 @@ class SoloStrategy:
 
     world_size = 1
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
-        self.model = self.lightning_module = seat.model
+    def __init__(self, proxy: TrainerProxy) -> None:
+        self.proxy = proxy
+        self.model = self.lightning_module = proxy.model
         self._steps = 0
         # Wraps each update. It yields a function to call once the gradients are final.
         self.around_update: Callable[[Optimizer], AbstractContextManager[Callable[[], None]]] | None = None
         self._wrapped: list[LightningOptimizer] = []
 
     def __getattr__(self, name: str) -> Any:
-        if name == "seat":
+        if name == "proxy":
             raise AttributeError(name)
         if name == lightning.WRAPPED_OPTIMIZERS:
             return self.wrapped_optimizers()
-        return getattr(self.seat.real.strategy, name)
+        return getattr(self.proxy.real.strategy, name)
 
     def wrapped_optimizers(self) -> list[LightningOptimizer]:
-        if [each.optimizer for each in self._wrapped] != self.seat.optimizers:
-            self._wrapped = [lightning.wrap_optimizer(optimizer, self) for optimizer in self.seat.optimizers]
+        if [each.optimizer for each in self._wrapped] != self.proxy.optimizers:
+            self._wrapped = [lightning.wrap_optimizer(optimizer, self) for optimizer in self.proxy.optimizers]
         return self._wrapped
 
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
@@ -250,7 +250,7 @@ class SoloStrategy:
         self.model.on_after_backward()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        module, trainer = self.model, self.seat.real
+        module, trainer = self.model, self.proxy.real
         with self.around_update(optimizer) if self.around_update else nullcontext(lambda: None) as gradients_final:
 
             def full_closure() -> Any:
@@ -294,7 +294,7 @@ def loading() -> Iterator[None]:
         _LOADING.reset(token)
 
 
-def unseat(module: nn.Module) -> None:
+def detach_proxy(module: nn.Module) -> None:
     """Make the module plain again."""
     for part in module.modules():
         if isinstance(part, MODULES):
@@ -305,8 +305,8 @@ def unseat(module: nn.Module) -> None:
 
 
 @contextmanager
-def unseated(module: nn.Module) -> Iterator[None]:
-    """Take the module out of its seat for the block, so that a copy of it carries no Trainer."""
+def without_proxy(module: nn.Module) -> Iterator[None]:
+    """Take the module out of its Trainer proxy for the block, so that a copy of it carries no Trainer."""
     parts = _lightning_modules(module)
     slots = [(vars(part), key) for part in parts for key in (lightning.TRAINER, "log") if key in vars(part)]
     with placed((slot, None) for slot in slots):
@@ -314,9 +314,9 @@ def unseated(module: nn.Module) -> Iterator[None]:
 
 
 def plain_copy(module: Any, replace: Mapping[int, Any] | None = None) -> Any:
-    with unseated(module):
+    with without_proxy(module):
         copy = copy_module(module, replace)
-    unseat(copy)
+    detach_proxy(copy)
     return copy
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import as_rows
-from lightning_particles.rules import targets as tuning
+from lightning_particles.rules import targets
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.pso import PSO, anchors, fly
 from lightning_particles.rules.schedule import Coefficient
@@ -41,7 +41,7 @@ class SearchPSO(PSO):
         return swarm.mean(swarm.fittest(max(1, size // 2, min(size - 1, 3))))
 
     def _search_target(self, swarm: SwarmView) -> Tensor:
-        return tuning.target(swarm)
+        return targets.target(swarm)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class AveragingPSO(SearchPSO):
         for column, name in enumerate(swarm.searched):
             if name not in swarm.settings.values():
                 offsets = (2 * swarm.uniform(f"around/{name}") - 1).to(block.position) * width
-                block.position[:, column] = offsets + float(tuning.beyond_the_mean(swarm, name, _REACH))
+                block.position[:, column] = offsets + float(targets.beyond_the_mean(swarm, name, _REACH))
                 swarm.state(f"velocity/{block.name}", block.position, 0)[:, column] = 0
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.world import as_rows
-from lightning_particles.rules import plateau
-from lightning_particles.rules import targets as tuning
+from lightning_particles.rules import plateau, targets
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.schedule import Coefficient, Coefficients, check_coefficient
 from lightning_particles.rules.view import Block, SwarmView
@@ -140,7 +139,7 @@ class PSO(SwarmRule):
         fly(swarm, block, improved, mild, self._search_target(swarm).to(block.position))
 
     def _search_target(self, swarm: SwarmView) -> Tensor:
-        return tuning.boldest(swarm)
+        return targets.boldest(swarm)
 
 
 def anchors(memory: Mapping[str, Tensor]) -> dict[str, Tensor]:

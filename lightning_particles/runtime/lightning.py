@@ -1,6 +1,6 @@
 """Lightning as the package sees it: public names to import from here, and functions around the private ones.
 
-`tests/runtime/test_runtime.py` pins the behaviour of each private name, so an upgrade that changes one fails there first.
+`tests/runtime/test_runtime.py` pins the behaviour of each private name, so an upgrade fails there first.
 """
 
 # ruff: noqa: F401

@@ -37,10 +37,10 @@ def alone(trainer: Trainer) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def heard(speaks: bool) -> Iterator[None]:
+def as_rank_zero(is_rank_zero: bool) -> Iterator[None]:
     """Make `rank_zero_only` functions run in the block, or not."""
     switch: Any = rank_zero_only
-    rank, switch.rank = switch.rank, int(not speaks)
+    rank, switch.rank = switch.rank, int(not is_rank_zero)
     try:
         yield
     finally:

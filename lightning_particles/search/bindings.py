@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"[\d.]+(e[-+]?\d+)?")
 
 
 @dataclass(frozen=True)
-class Effect:
+class Binding:
     """Unless it `shapes` the model, setting these attributes and settings is all that another value takes.
 
     Attributes:
@@ -39,7 +39,7 @@ class Effect:
         return any(setting.key == "lr" for setting in self.settings)
 
 
-def effect_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key], values: tuple[Any, Any]) -> Effect:
+def binding_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key], values: tuple[Any, Any]) -> Binding:
     """From the traits of two builds with these values, of which `changed` are those that differ."""
 
     def holds(key: Key) -> bool:
@@ -63,7 +63,7 @@ def effect_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key
     # What makes the optimizer, such as a partial, has done its work. A label does none.
     makers = described if settings else set()
     makers |= {key for key in changed if type(values[0]) is float and _is_label(one.get(key), other.get(key))}
-    return Effect(
+    return Binding(
         tuple(sorted(key[1] for key in paths)),
         tuple(Setting(key, frozenset(groups)) for key, groups in sorted(settings.items())),
         shapes=bool(changed - paths - makers - (optimizing if settings else set())),
@@ -71,8 +71,8 @@ def effect_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key
     )
 
 
-def _start_of(traits: Mapping[Key, Any], key: Key) -> str:
-    return "initial_lr" if (*key[:3], "initial_lr") in traits else "lr"
+def _start_of(snapshot: Mapping[Key, Any], key: Key) -> str:
+    return "initial_lr" if (*key[:3], "initial_lr") in snapshot else "lr"
 
 
 def _is_label(one: Any, other: Any) -> bool:

@@ -14,7 +14,7 @@ from lightning_particles.replica.packing import ABSENT
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import provenance
-from lightning_particles.search.factory import OTHER_FORM, Blueprint, Recipe
+from lightning_particles.search.factory import OTHER_FORM, ModelFactory, Recipe
 
 T = TypeVar("T")
 
@@ -27,22 +27,22 @@ class Carrier:
     """
 
     def __init__(
-        self, blueprint: Blueprint, given: Mapping[str, Any], extra_writes: Callable[[Any], dict[str, int]]
+        self, factory: ModelFactory, given: Mapping[str, Any], extra_writes: Callable[[Any], dict[str, int]]
     ) -> None:
-        self._blueprint, self._model, self._given, self._extra_writes = blueprint, blueprint.module, given, extra_writes
+        self._factory, self._model, self._given, self._extra_writes = factory, factory.module, given, extra_writes
         self._warned = False
 
     @cached_property
     def _again(self) -> Any:
-        return self._blueprint.construct(self._given)
+        return self._factory.construct(self._given)
 
     @cached_property
     def _own_weights(self) -> tuple[list[str], set[str]]:
         """The tensors that are the user's work, and those that may be."""
         again, extra = self._again, self._extra_writes(self._again)
-        if not self._blueprint.is_instance:
+        if not self._factory.is_instance:
             return [name for name, count in extra.items() if count > 0], set()
-        random = provenance.drawn(again, self._blueprint.construct({}, derive(self._blueprint.key, "other")))
+        random = provenance.drawn(again, self._factory.construct({}, derive(self._factory.key, "other")))
         return provenance.edited(self._model, extra, again, random), provenance.doubtful(extra, again, random)
 
     def carry(self, module: Any, recipe: Recipe, weights: bool) -> None:

@@ -8,20 +8,20 @@ from lightning_particles.replica.items import dotted, split, walk
 from lightning_particles.replica.optimizers import Optimization, settings_of
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import readers
-from lightning_particles.search.bindings import Effect
+from lightning_particles.search.bindings import Binding
 from lightning_particles.search.distributions import is_number
-from lightning_particles.search.factory import Blueprint, attribute_values
+from lightning_particles.search.factory import ModelFactory, attribute_values
 from lightning_particles.search.values import Setting
 
 Optimize = Callable[[Any], Optimization]
 
 
-def effect_of_setting(name: str, module: Any, others: Mapping[str, Effect], optimize: Optimize) -> Effect:
+def binding_of_setting(name: str, module: Any, others: Mapping[str, Binding], optimize: Optimize) -> Binding:
     """A setting of the optimizer, with the attributes that it came from."""
-    blueprint = Blueprint(module, None, lambda module: None, 0)
-    optimization = optimize(blueprint.light_copy())
+    factory = ModelFactory(module, None, lambda module: None, 0)
+    optimization = optimize(factory.light_copy())
     if (path := numeric_settings(optimization).get(name)) is None:
-        return Effect()
+        return Binding()
     setting = Setting(path)
     first = next(setting.reached(optimization.optimizers))
     if name == "lr":
@@ -35,9 +35,9 @@ def effect_of_setting(name: str, module: Any, others: Mapping[str, Effect], opti
         base = _flat_settings(first)[path]
     values = {path: value for path, value in attribute_values(module).items() if is_number(value)}
     layers = {prefix for prefix, _ in module.named_modules() if prefix}
-    named = [each for each in blueprint.attribute_paths(name) if each in values]
+    named = [each for each in factory.attribute_paths(name) if each in values]
     equal = [each for each in values if values[each] == base and split(each)[0].rpartition(".")[0] not in layers]
-    followers = {each: _followers(blueprint, optimize, each, values[each], path) for each in (*equal, *named)}
+    followers = {each: _followers(factory, optimize, each, values[each], path) for each in (*equal, *named)}
     keys = {readers.key_of(each) for each in equal if followers[each]}
     paths = [each for each in equal if readers.key_of(each) in keys] or [each for each in named if each in equal]
     own = frozenset().union(*(followers[each] for each in paths))
@@ -50,14 +50,16 @@ def effect_of_setting(name: str, module: Any, others: Mapping[str, Effect], opti
             f"search[{name!r}] sets the optimizer's {name} in all its groups, which is not what "
             f"{type(module).__name__} does with its own {name}. To search that, use the name 'hparams.{name}'."
         )
-    return Effect(tuple(paths), (setting,), base=base, built=True)
+    return Binding(tuple(paths), (setting,), base=base, built=True)
 
 
-def _followers(blueprint: Blueprint, optimize: Optimize, path: str, value: float, setting: str) -> set[tuple[int, int]]:
+def _followers(
+    factory: ModelFactory, optimize: Optimize, path: str, value: float, setting: str
+) -> set[tuple[int, int]]:
     """The parameter groups whose setting changes with this attribute."""
     seen = []
     for each in (value, value / 2 or 0.5):
-        attributes.assign(copy := blueprint.light_copy(), {path: each}, copy.device)
+        attributes.assign(copy := factory.light_copy(), {path: each}, copy.device)
         try:
             optimizers = optimize(copy).optimizers
         except Exception:  # it is something else, such as a count
@@ -82,6 +84,6 @@ def _written_rate(group: Mapping[str, Any]) -> float:
     return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
 
 
-def _groups_at_its_rate(effect: Effect, optimization: Optimization) -> list[tuple[int, int]]:
-    places = (place for each in effect.settings if each.key == "lr" for place in each.groups or ())
-    return [(i, j) for i, j in places if _written_rate(optimization.optimizers[i].param_groups[j]) == effect.base]
+def _groups_at_its_rate(binding: Binding, optimization: Optimization) -> list[tuple[int, int]]:
+    places = (place for each in binding.settings if each.key == "lr" for place in each.groups or ())
+    return [(i, j) for i, j in places if _written_rate(optimization.optimizers[i].param_groups[j]) == binding.base]

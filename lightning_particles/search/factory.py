@@ -13,7 +13,7 @@ from lightning_particles.particles import copy_module
 from lightning_particles.population.keys import keyed
 from lightning_particles.population.storage import stand_ins
 from lightning_particles.replica import attributes, items
-from lightning_particles.replica.trainer_proxy import plain_copy, unseated
+from lightning_particles.replica.trainer_proxy import plain_copy, without_proxy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search.distributions import is_number
@@ -95,7 +95,7 @@ class Constructor:
         return module
 
 
-class Blueprint:
+class ModelFactory:
     """One species' model as it was passed, and the way to build others like it.
 
     Attributes:
@@ -148,7 +148,7 @@ class Blueprint:
         """The same key gives the same random weights."""
         assert self.constructor is not None
         model, device = self.module, self.module.device
-        with keyed(self.key if key is None else key, device), unseated(model), torch.inference_mode(False):
+        with keyed(self.key if key is None else key, device), without_proxy(model), torch.inference_mode(False):
             module = self.constructor(arguments)
             # A function may put one backbone into every module that it returns.
             module = module if inspect.isclass(self.constructor.function) else plain_copy(module)

@@ -13,7 +13,7 @@ from lightning_particles.search.distributions import Distribution
 _LONGEST = 1024
 
 
-class Trail:
+class History:
     """A particle's row travels with the rest of its state, so a copy has the past of the one that it was made from.
 
     Attributes:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_particles.replica.items import dotted
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.search.distributions import is_number
-from lightning_particles.search.factory import OTHER_FORM, Blueprint, attribute_values
+from lightning_particles.search.factory import OTHER_FORM, ModelFactory, attribute_values
 
 _SWEEP = "search it with a sweep, which runs one fit for each value (docs/sweeps.md)"
 _OF_THE_LOADER = ("batch_size", "num_workers", "shuffle", "drop_last")
@@ -24,17 +24,17 @@ def shared_by_all(name: str, owner: str) -> ValueError:
     )
 
 
-def unknown(name: str, blueprint: Blueprint, settings: Collection[str], data: Any) -> ValueError:
+def unknown(name: str, factory: ModelFactory, settings: Collection[str], data: Any) -> ValueError:
     """`settings` are those of the optimizer, and `data` is the data module."""
     if name in _OF_THE_LOADER or name in getattr(data, "__dict__", ()) or name in getattr(data, "hparams", ()):
         return shared_by_all(name, "the data")
     if name in inspect.signature(Trainer).parameters:
         return shared_by_all(name, "the Trainer")
-    kind = type(blueprint.module).__name__
-    if blueprint.obstacle and name.partition(".")[0] in inspect.signature(type(blueprint.module)).parameters:
-        return not_rebuilt(name, blueprint)
-    arguments = blueprint.constructor.values() if blueprint.constructor else {}
-    numeric = [path for path, value in attribute_values(blueprint.module).items() if is_number(value)]
+    kind = type(factory.module).__name__
+    if factory.obstacle and name.partition(".")[0] in inspect.signature(type(factory.module)).parameters:
+        return not_rebuilt(name, factory)
+    arguments = factory.constructor.values() if factory.constructor else {}
+    numeric = [path for path, value in attribute_values(factory.module).items() if is_number(value)]
     known = list(dict.fromkeys(dotted(path).removeprefix("hparams.") for path in (*arguments, *settings, *numeric)))
     near = [each for each in known if each == _SYNONYMS.get(name) or each.endswith(f".{name}")][:3]
     near = near or difflib.get_close_matches(name, known) or known[:8]
@@ -44,10 +44,10 @@ def unknown(name: str, blueprint: Blueprint, settings: Collection[str], data: An
     )
 
 
-def not_rebuilt(name: str, blueprint: Blueprint) -> ValueError:
+def not_rebuilt(name: str, factory: ModelFactory) -> ValueError:
     return ValueError(
-        f"search has {name!r}, for which {type(blueprint.module).__name__} must be built again, but "
-        f"{blueprint.obstacle}. Call save_hyperparameters() in its __init__, or {OTHER_FORM}."
+        f"search has {name!r}, for which {type(factory.module).__name__} must be built again, but "
+        f"{factory.obstacle}. Call save_hyperparameters() in its __init__, or {OTHER_FORM}."
     )
 
 

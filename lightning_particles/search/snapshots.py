@@ -36,7 +36,7 @@ class Described:
     text: str
 
 
-def traits(module: Any, optimization: Optimization) -> dict[Key, Any]:
+def snapshot(module: Any, optimization: Optimization) -> dict[Key, Any]:
     shapes = {name: tuple(tensor.shape) for name, tensor in named_tensors(module)}
     sums = checksums(module, list(shapes)).tolist()  # so that only one model is alive at a time
     found: dict[Key, Any] = {(TENSOR, name): (shapes[name], each) for name, each in zip(shapes, sums, strict=True)}

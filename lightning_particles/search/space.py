@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lightning_particles.replica.items import split
 from lightning_particles.search.architectures import sliced_hypercube
-from lightning_particles.search.bindings import Effect
+from lightning_particles.search.bindings import Binding
 from lightning_particles.search.distributions import Distribution
 from lightning_particles.search.history import signature
-from lightning_particles.search.values import Setting, Tuning
+from lightning_particles.search.values import SearchedValues, Setting
 
 
 class SearchSpace:
@@ -30,25 +30,25 @@ class SearchSpace:
     def __init__(
         self,
         search: Mapping[str, Distribution],
-        effects: Mapping[str, Effect],
+        bindings: Mapping[str, Binding],
         fixed: Mapping[str, Any],
         assigned: Mapping[str, Any],
     ) -> None:
-        self.names, self.effects, self.fixed, self._assigned = list(search), effects, dict(fixed), assigned
+        self.names, self.bindings, self.fixed, self._assigned = list(search), bindings, dict(fixed), assigned
         self.ranges = search
         self.search = {name: each for name, each in search.items() if name not in fixed}
-        self.paths = {name: effects[name].paths for name in self.search if not effects[name].settings}
+        self.paths = {name: bindings[name].paths for name in self.search if not bindings[name].settings}
         self.paths = {name: paths for name, paths in self.paths.items() if paths}
-        self._bases = {name: effects[name].base for name in self.search if effects[name].settings}
+        self._bases = {name: bindings[name].base for name in self.search if bindings[name].settings}
         # The attributes, and the containers, in which particles differ.
-        self.holders = {split(path)[0] for name in self.search for path in effects[name].paths}
+        self.holders = {split(path)[0] for name in self.search for path in bindings[name].paths}
 
     @property
     def settings(self) -> dict[str, str]:
         """The name that sets each setting of the optimizer. A second one is under `lr#2`, and so on."""
         found: dict[str, str] = {}
         for name in self._bases:
-            for key in dict.fromkeys(each.key for each in self.effects[name].settings):
+            for key in dict.fromkeys(each.key for each in self.bindings[name].settings):
                 count = sum(each.partition("#")[0] == key for each in found)
                 found[f"{key}#{count + 1}" if count else key] = name
         return found
@@ -60,27 +60,29 @@ class SearchSpace:
 
     def at_base(self) -> dict[str, Any]:
         """The attributes with which the optimizers must be built."""
-        return {path: base for name, base in self._bases.items() for path in self.effects[name].paths}
+        return {path: base for name, base in self._bases.items() for path in self.bindings[name].paths}
 
     def starts(self, islands: Sequence[int], key: int) -> Tensor:
         return sliced_hypercube(list(self.search), islands, key)
 
     def clamp(self, positions: Tensor) -> Tensor:
-        floors = [self.effects[name].floor for name in self.search]
+        floors = [self.bindings[name].floor for name in self.search]
         positions.clamp_(0, 1)
         return positions.clamp_(min=positions.new_tensor(floors)) if any(floors) else positions
 
-    def tuning(self, positions: Tensor) -> Tuning:
-        return self.tuning_for(self.columns(positions))
+    def searched(self, positions: Tensor) -> SearchedValues:
+        return self.values_for(self.columns(positions))
 
-    def tuning_for(self, columns: Mapping[str, list[Any]]) -> Tuning:
-        tuning = Tuning()
+    def values_for(self, columns: Mapping[str, list[Any]]) -> SearchedValues:
+        searched = SearchedValues()
         for name, values in columns.items():
-            effect = self.effects[name]
-            (tuning.attributes if name in self.paths else tuning.reported).update(dict.fromkeys(effect.paths, values))
-            for setting in effect.settings:
-                tuning.settings[setting] = self._combined(tuning, setting, values, effect.base)
-        return tuning
+            binding = self.bindings[name]
+            (searched.attributes if name in self.paths else searched.reported).update(
+                dict.fromkeys(binding.paths, values)
+            )
+            for setting in binding.settings:
+                searched.settings[setting] = self._combined(searched, setting, values, binding.base)
+        return searched
 
     def values(self, position: Tensor | None) -> dict[str, Any]:
         """One particle's values of all names."""
@@ -94,13 +96,13 @@ class SearchSpace:
     def attributes(self, position: Tensor | None) -> dict[str, Any]:
         """What a copy of that particle for the user has, beside what training changed."""
         values = self.values(position)
-        return dict(self._assigned) | {path: values[name] for name in self.search for path in self.effects[name].paths}
+        return dict(self._assigned) | {path: values[name] for name in self.search for path in self.bindings[name].paths}
 
     @staticmethod
-    def _combined(tuning: Tuning, setting: Setting, values: list[float], base: Any) -> list[float]:
+    def _combined(searched: SearchedValues, setting: Setting, values: list[float], base: Any) -> list[float]:
         if setting.key != "lr":
             return values
-        earlier = tuning.settings.get(setting, [1.0] * len(values))
+        earlier = searched.settings.get(setting, [1.0] * len(values))
         return [factor * value / base for factor, value in zip(earlier, values, strict=True)]
 
     def columns(self, positions: Tensor) -> dict[str, list[Any]]:

@@ -42,7 +42,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class SearchedValues:
     """Each list has one value for each particle.
 
     Attributes:
@@ -56,14 +56,14 @@ class Tuning:
     attributes: dict[str, list[Any]] = field(default_factory=dict)
     reported: dict[str, list[Any]] = field(default_factory=dict)
 
-    def of(self, rows: slice | Sequence[int]) -> "Tuning":
+    def of(self, rows: slice | Sequence[int]) -> "SearchedValues":
         def taken(table: dict[Any, list[Any]]) -> dict[Any, list[Any]]:
             return {
                 key: values[rows] if isinstance(rows, slice) else [values[row] for row in rows]
                 for key, values in table.items()
             }
 
-        return Tuning(taken(self.settings), taken(self.attributes), taken(self.reported))
+        return SearchedValues(taken(self.settings), taken(self.attributes), taken(self.reported))
 
     def attributes_of(self, row: int) -> dict[str, Any]:
         return {path: values[row] for path, values in self.attributes.items()}

@@ -11,11 +11,11 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from lightning_particles.particles.internals import gradient_hooks
 from lightning_particles.replica.attributes import same
 from lightning_particles.runtime import pytorch
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.particles import Particles
 from lightning_particles.vmap.reasons import NotVectorizable
 
 
-def check_alike(group: Group, parameters: Sequence[dict[str, nn.Parameter]]) -> None:
+def check_alike(particles: Particles, parameters: Sequence[dict[str, nn.Parameter]]) -> None:
     """`parameters` has each particle's, by name."""
     for name, first in parameters[0].items():
         for other in (each[name] for each in parameters):
@@ -25,11 +25,11 @@ def check_alike(group: Group, parameters: Sequence[dict[str, nn.Parameter]]) -> 
                 raise NotVectorizable(f"only some particles train {name!r}")
             if (vars(first) or vars(other)) and not same(vars(first), vars(other)):
                 raise NotVectorizable(f"the particles differ in an attribute of {name!r}")
-    hooks = [_forward_hooks(module) for module in group.modules]
+    hooks = [_forward_hooks(module) for module in particles.modules]
     if not all(same(hooks[0], other, depth=8) for other in hooks[1:]):
         raise NotVectorizable("the particles' layers have different forward hooks")
-    settings = group.optimizations[0].settings()
-    for optimization in group.optimizations:
+    settings = particles.optimizations[0].settings()
+    for optimization in particles.optimizations:
         if not same(settings, optimization.settings()):
             raise NotVectorizable("the model gave the particles' optimizers different settings")
         if pytorch.has_step_hooks(optimization.optimizers[0]):

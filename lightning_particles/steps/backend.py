@@ -12,7 +12,7 @@ from lightning_particles.data.batches import Batches
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime.lightning import LightningModule
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.particles import Particles
 from lightning_particles.vmap.reasons import NotVectorizable
 
 
@@ -38,7 +38,7 @@ class Outcome:
         return None if len(rows) == len(outputs) else rows, losses
 
 
-class Path:
+class Backend:
     """May hold the group's gradients, optimizer state and metrics in a form of its own, until `release`.
 
     `check`, the constructor and `step` raise NotVectorizable for what the path cannot follow, and then change nothing.
@@ -49,8 +49,8 @@ class Path:
 
     together: ClassVar[bool]
 
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    def __init__(self, particles: Particles) -> None:
+        self.particles = particles
 
     @staticmethod
     def check(module: LightningModule) -> None:
@@ -64,7 +64,7 @@ class Path:
         """Run a hook of every batch for all rows at once. Each row's output holds its `answer`."""
         raise NotVectorizable("the path runs no hooks")
 
-    def retune(self) -> None:
+    def follow_values(self) -> None:
         """Follow a change of the group's searched values."""
 
     def held_gradients(self) -> set[str] | None:
@@ -78,6 +78,6 @@ class Path:
         """Hand everything back to the particles. The path is spent afterwards."""
 
     def _share_schedule(self, optimizations: Sequence[Optimization]) -> None:
-        schedule = self.group.optimizations[0].schedule_state()
+        schedule = self.particles.optimizations[0].schedule_state()
         for optimization in optimizations:
             optimization.load_schedule_state(schedule)

@@ -12,26 +12,26 @@ from lightning_particles.population.shard import spread
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime.trees import map_tensors, zip_trees
 from lightning_particles.steps.alike import check_alike
-from lightning_particles.steps.backend import Outcome, Path
+from lightning_particles.steps.backend import Backend, Outcome
 from lightning_particles.steps.loop import Loop
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.particles import Particles
 from lightning_particles.vmap.reasons import NotVectorizable
 
 
-class Chunked(Path):
+class Chunked(Backend):
     """Gives each part of the group a path of its own, and keeps their optimizers' settings those of the first."""
 
     together = True
 
-    def __init__(self, group: Group, kind: type[Path], size: int) -> None:
-        super().__init__(group)
-        check_alike(group, [dict(module.named_parameters()) for module in group.modules])
-        count = -(-len(group) // size)
-        self._spans = [slice(rows.start, rows.stop) for rows in spread(len(group), 0, count).rows_by_rank]
-        self._paths: list[Path] = []
+    def __init__(self, particles: Particles, kind: type[Backend], size: int) -> None:
+        super().__init__(particles)
+        check_alike(particles, [dict(module.named_parameters()) for module in particles.modules])
+        count = -(-len(particles) // size)
+        self._spans = [slice(rows.start, rows.stop) for rows in spread(len(particles), 0, count).rows_by_rank]
+        self._backends: list[Backend] = []
         self._refusal: str | None = None
         try:
-            self._paths.extend(kind(group.part(span)) for span in self._spans)
+            self._backends.extend(kind(particles.part(span)) for span in self._spans)
         except NotVectorizable:
             self.release()
             raise
@@ -39,12 +39,12 @@ class Chunked(Path):
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         if self._refusal:
             raise NotVectorizable(self._refusal)
-        self._share_schedule([path.group.optimizations[0] for path in self._paths[1:]])
-        outcomes, parts = [], [path.group for path in self._paths]
+        self._share_schedule([backend.particles.optimizations[0] for backend in self._backends[1:]])
+        outcomes, parts = [], [backend.particles for backend in self._backends]
         for place, (part, span) in enumerate(zip(parts, self._spans, strict=True)):
-            own, part.news = batches.select(span), self.group.news
+            own, part.events = batches.select(span), self.particles.events
             try:
-                outcomes.append((self._paths[place] if self._paths else Loop(part)).step(own, batch_idx, update))
+                outcomes.append((self._backends[place] if self._backends else Loop(part)).step(own, batch_idx, update))
             except NotVectorizable as error:
                 if not outcomes:
                     raise
@@ -52,31 +52,31 @@ class Chunked(Path):
                 self._refusal = str(error)
                 self._release_parts()
                 outcomes.append(Loop(part).step(own, batch_idx, update))
-        for name, like in self.group.storage.shared.items():
+        for name, like in self.particles.storage.shared.items():
             if any(name in part.shared_gradients for part in parts):
                 stacks = [part.shared_gradients.pop(name, like.new_zeros(len(part), *like.shape)) for part in parts]
-                self.group.shared_gradients[name] = torch.cat(stacks)
+                self.particles.shared_gradients[name] = torch.cat(stacks)
         return _joined(outcomes, [len(part) for part in parts])
 
-    def retune(self) -> None:
-        for path, span in zip(self._paths, self._spans, strict=False):
-            path.group.tuning = self.group.tuning.of(span)
-            path.retune()
+    def follow_values(self) -> None:
+        for backend, span in zip(self._backends, self._spans, strict=False):
+            backend.particles.searched = self.particles.searched.of(span)
+            backend.follow_values()
 
     def held_gradients(self) -> set[str] | None:
-        return self._paths[0].held_gradients() if self._paths else None
+        return self._backends[0].held_gradients() if self._backends else None
 
     def flush_metrics(self) -> None:
-        for path in self._paths:
-            path.flush_metrics()
+        for backend in self._backends:
+            backend.flush_metrics()
 
     def release(self) -> None:
         self._release_parts()
-        self._share_schedule(self.group.optimizations[1:])
+        self._share_schedule(self.particles.optimizations[1:])
 
     def _release_parts(self) -> None:
-        while self._paths:
-            self._paths.pop().release()
+        while self._backends:
+            self._backends.pop().release()
 
 
 def _joined(outcomes: Sequence[Outcome], sizes: Sequence[int]) -> Outcome:

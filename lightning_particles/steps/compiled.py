@@ -10,12 +10,12 @@ from torch import Tensor
 from lightning_particles.data.batches import Batches
 from lightning_particles.runtime import tracing
 from lightning_particles.steps.backend import Outcome
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.stacked import StackedOptimizer
-from lightning_particles.steps.traced import Recorded, Recording, Result, Source, Take
+from lightning_particles.steps.traced import Attempt, Result, Source, Trace, Traced
 from lightning_particles.trace import adam
 from lightning_particles.trace.forms import flattened
-from lightning_particles.trace.inductor import InductorTape
+from lightning_particles.trace.inductor import InductorTracer
 from lightning_particles.trace.program import Plan, Update, failure, program, signature
 from lightning_particles.trace.reads import UnreadIndex
 from lightning_particles.vmap.reasons import NotVectorizable, reason_for
@@ -25,10 +25,10 @@ _MOST_IN_A_ROW, _MOST_PROGRAMS = 3, 12
 
 
 @dataclass
-class History:
+class Cache:
     """What outlives the path, which is built anew after each of the particles' hooks."""
 
-    recordings: dict[Any, Recording] = field(default_factory=dict)
+    traces: dict[Any, Trace] = field(default_factory=dict)
     programs: set[str] = field(default_factory=set)
     batch_forms: set[Any] = field(default_factory=set)
     optimizer_state: dict[Any, Tensor] = field(default_factory=dict)
@@ -40,65 +40,65 @@ class _Recorded(NotVectorizable):
     """Rolls back the step that was recorded. Its replay counts, so that a resumed fit rounds as the first one did."""
 
 
-class Compiled(Recorded):
+class Compiled(Traced):
     """It rounds otherwise than the vectorized step, so it takes every step, or hands over for good."""
 
-    tape = InductorTape
+    tracer = InductorTracer
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(group)
-        self._history: History = group.kept.setdefault(Compiled, History())
+    def __init__(self, particles: Particles) -> None:
+        super().__init__(particles)
+        self._cache: Cache = particles.kept.setdefault(Compiled, Cache())
         self._settings: list[tuple[float, ...]] = []
         stacked = self._optimizer if isinstance(self._optimizer, StackedOptimizer) else None
         self._adam = stacked if stacked and stacked.is_adam else None
-        self._groups = self._seat.optimizers[0].param_groups
-        wide = torch.float32 if group.device.type == "mps" else torch.float64
-        self._table = torch.zeros(len(self._groups), adam.SETTINGS, dtype=wide, device=group.device)
+        self._groups = self._proxy.optimizers[0].param_groups
+        wide = torch.float32 if particles.device.type == "mps" else torch.float64
+        self._table = torch.zeros(len(self._groups), adam.SETTINGS, dtype=wide, device=particles.device)
 
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
-        history = self._history
-        if self.group.is_rehearsal:  # the probe tries the step that is recorded
+        cache = self._cache
+        if self.particles.is_trial:  # the probe tries the step that is recorded
             return super().step(batches, batch_idx, update)
-        if history.objection:
-            raise NotVectorizable(history.objection)
+        if cache.objection:
+            raise NotVectorizable(cache.objection)
         batches, tensors, form = flattened(batches)
         key = form, self._phase(batch_idx, update)
-        if (recording := history.recordings.get(key)) is None:
-            cause = None if form in history.batch_forms else "the shape of its batches"
-        elif (cause := recording.guards.changed()) is None:
-            if outcome := self._replay(recording, tensors, batch_idx, update):
-                history.in_a_row = 0
+        if (trace := cache.traces.get(key)) is None:
+            cause = None if form in cache.batch_forms else "the shape of its batches"
+        elif (cause := trace.guards.changed()) is None:
+            if outcome := self._replay(trace, tensors, batch_idx, update):
+                cache.in_a_row = 0
                 return outcome
             cause = "a tensor's value that it reads in Python"
-        history.batch_forms.add(form)
-        history.in_a_row += cause is not None
-        if history.in_a_row > _MOST_IN_A_ROW or len(history.programs) >= _MOST_PROGRAMS:
+        cache.batch_forms.add(form)
+        cache.in_a_row += cause is not None
+        if cache.in_a_row > _MOST_IN_A_ROW or len(cache.programs) >= _MOST_PROGRAMS:
             raise NotVectorizable(f"{cause or 'the kind of step'} keeps changing; keep a number that does in a buffer")
-        history.recordings.pop(key, None)
+        cache.traces.pop(key, None)
         return self._record(key, batches, batch_idx, update)
 
     def _phase(self, batch_idx: int, update: bool) -> tuple[Any, ...]:
-        trainer = self.group.trainer
+        trainer = self.particles.trainer
         forms = tuple(map(adam.form_of, self._groups)) if self._adam else None
         optimized = tuple(map(tuple, self._optimizer.names_by_group))
         clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
         return *super()._phase(batch_idx, update), clipping, forms, optimized
 
-    def _replay(self, recording: Recording, batch: Sequence[Tensor], batch_idx: int, update: bool) -> Outcome | None:
+    def _replay(self, trace: Trace, batch: Sequence[Tensor], batch_idx: int, update: bool) -> Outcome | None:
         """Returns None, and has changed nothing, if a value that the step read in Python is now another."""
-        inputs, on_cuda = self._prepared(recording, batch, batch_idx), self.group.device.type == "cuda"
+        inputs, on_cuda = self._prepared(trace, batch, batch_idx), self.particles.device.type == "cuda"
         if update and self._adam and (settings := list(map(adam.settings_of, self._groups))) != self._settings:
             self._table.copy_(torch.tensor(settings, dtype=self._table.dtype), non_blocking=on_cuda)
             self._settings = settings
         try:
             with torch.no_grad():
-                outputs = recording.run(*inputs)
+                outputs = trace.run(*inputs)
         except Exception as error:
             raise NotVectorizable(failure(error)) from error
-        if recording.checked and not outputs[-1]:
+        if trace.checked and not outputs[-1]:
             return None
         # A CUDA graph writes its next outputs over these.
-        outcome = self._outcome(recording, [each.clone() for each in outputs] if on_cuda else outputs)
+        outcome = self._outcome(trace, [each.clone() for each in outputs] if on_cuda else outputs)
         if update and self._adam:
             self._set_aside_shared_gradients()
         elif update:
@@ -117,56 +117,56 @@ class Compiled(Recorded):
 
     def _in_old_place(self, state: Tensor, name: Any) -> Tensor:
         """The optimizer's state is stacked anew with each path."""
-        place = self._history.optimizer_state.setdefault(name, state.detach())
+        place = self._cache.optimizer_state.setdefault(name, state.detach())
         if place.data_ptr() != state.data_ptr():
             state.data = place.copy_(state)
         return place
 
     def _record(self, key: Any, batches: Batches, batch_idx: int, update: bool) -> Outcome:
         """A step that cannot be recorded counts as it ran, so that what else it did happens once."""
-        history, (batches, tensors, _) = self._history, flattened(batches, copy=True)
-        take = Take(tensors, UnreadIndex())
+        cache, (batches, tensors, _) = self._cache, flattened(batches, copy=True)
+        attempt = Attempt(tensors, UnreadIndex())
         try:
-            outcome = self._recorded(take, batches, batch_idx, update)
+            outcome = self._recorded(attempt, batches, batch_idx, update)
         except NotVectorizable as error:
-            if not (take.recording and isinstance(error.__cause__, _Recorded)):
+            if not (attempt.trace and isinstance(error.__cause__, _Recorded)):
                 raise
-            return self._compile(key, take.recording, tensors, batch_idx, update)
-        if take.objection:
-            history.objection = reason_for(take.objection, "training_step", self._module.training_step)
-        elif history.in_a_row >= _MOST_IN_A_ROW - 1:  # until then, it may only have filled a cache
-            history.objection = f"training_step changes {take.changed}; do that in a hook"
-        history.in_a_row += 1
+            return self._compile(key, attempt.trace, tensors, batch_idx, update)
+        if attempt.objection:
+            cache.objection = reason_for(attempt.objection, "training_step", self._module.training_step)
+        elif cache.in_a_row >= _MOST_IN_A_ROW - 1:  # until then, it may only have filled a cache
+            cache.objection = f"training_step changes {attempt.changed}; do that in a hook"
+        cache.in_a_row += 1
         return outcome
 
     def _differentiate(self, batches: Batches, batch_idx: int, update: bool) -> Result:
         result = super()._differentiate(batches, batch_idx, update)
-        if self._take and self._take.recording:
+        if self._attempt and self._attempt.trace:
             raise _Recorded
         return result
 
-    def _compile(self, key: Any, recording: Recording, batch: list[Tensor], batch_idx: int, update: bool) -> Outcome:
-        sources = recording.sources
-        plan = Plan(len(sources), recording.written)
-        plan = replace(plan, copies=[(_place(sources, "tensor", name), at) for name, at in recording.rebound.items()])
+    def _compile(self, key: Any, trace: Trace, batch: list[Tensor], batch_idx: int, update: bool) -> Outcome:
+        sources = trace.sources
+        plan = Plan(len(sources), trace.written)
+        plan = replace(plan, copies=[(_place(sources, "tensor", name), at) for name, at in trace.rebound.items()])
         if update and self._adam:
-            plan = self._with_update(plan, sources, recording.gradients)
+            plan = self._with_update(plan, sources, trace.gradients)
         try:
-            inputs = self._inputs(recording, batch)
-            self._history.programs.add(signature(recording.graph, plan, inputs))
-            recording.run = program(recording.graph, plan, inputs, recording.checked)
+            inputs = self._inputs(trace, batch)
+            self._cache.programs.add(signature(trace.graph, plan, inputs))
+            trace.run = program(trace.graph, plan, inputs, trace.checked)
         except Exception as error:
             raise NotVectorizable(failure(error)) from error
-        self._history.recordings[key] = recording
-        if (outcome := self._replay(recording, batch, batch_idx, update)) is None:
+        self._cache.traces[key] = trace
+        if (outcome := self._replay(trace, batch, batch_idx, update)) is None:
             raise NotVectorizable("training_step reads a tensor's value in Python, and compiling rounds it otherwise")
         return outcome
 
     def _with_update(self, plan: Plan, sources: list[Source], gradients: dict[str, int]) -> Plan:
         assert self._adam is not None
-        trainer, updates = self.group.trainer, []
+        trainer, updates = self.particles.trainer, []
         for place, (names, settings) in enumerate(zip(self._adam.names_by_group, self._groups, strict=True)):
-            for name in (each for each in names if each in gradients and each not in self.group.storage.shared):
+            for name in (each for each in names if each in gradients and each not in self.particles.storage.shared):
                 state = {key: _place(sources, "state", name, key) for key in self._adam.adam_state(name)}
                 weights, table = _place(sources, "tensor", name), _place(sources, "settings")
                 updates.append(Update(gradients[name], weights, state, table, place, adam.form_of(settings)))

@@ -8,7 +8,7 @@ from lightning_particles.population.storage import named_tensors
 from lightning_particles.population.world import World
 from lightning_particles.replica.packing import pack, unpack
 from lightning_particles.replica.shared_objects import Edits
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.particles import Particles
 
 
 class Faults:
@@ -39,17 +39,17 @@ class Faults:
             )
 
 
-def share_edits(group: Group, edits: Edits, world: World) -> None:
-    """Make the heard particle's edits to the surroundings on every rank. Its layers become the face's."""
-    face, message = group.face.module, None
-    around = face.trainer.surroundings()
+def share_edits(particles: Particles, edits: Edits, world: World) -> None:
+    """Make the heard particle's edits to the shared objects on every rank. Its layers become the main model's."""
+    main, message = particles.main.module, None
+    around = main.trainer.shared_objects()
     if edits:
-        heard = group.modules[0]
-        names = {id(part): name for name, part in (*heard.named_modules(), *named_tensors(heard))}
+        as_rank_zero = particles.modules[0]
+        names = {id(part): name for name, part in (*as_rank_zero.named_modules(), *named_tensors(as_rank_zero))}
         message = next(iter(edits)), pack(edits, names | {id(each): key for key, each in around.objects.items()}, True)
     place, data = world.share_object(message, 0)
     if data is not None:
-        parts = dict((*face.named_modules(), *named_tensors(face))) | around.objects
+        parts = dict((*main.named_modules(), *named_tensors(main))) | around.objects
         edits = unpack(data, parts.__getitem__, world.device)
     elif world.size > 1:
         raise RuntimeError(

@@ -16,7 +16,7 @@ from lightning_particles.vmap.metrics import metric_at
 
 # Values that travel with the logs but go to no logger.
 LOSS = "(loss)"
-_STOP, _NEWS = "(stop)", "(news)"
+_STOP, _EVENTS = "(stop)", "(news)"
 
 
 class TrainingLog:
@@ -72,14 +72,14 @@ class TrainingLog:
                     metric_at(module, str(entry.metric_path)).reset()
         self._epoch_metrics.clear()
 
-    def flush(self, news: bool = False) -> tuple[Tensor | None, bool]:
+    def flush(self, events: bool = False) -> tuple[Tensor | None, bool]:
         """Log the means, which leave out values that are not finite. All ranks call this.
 
         Returns:
-            The mean loss, and whether any rank has `news`, which travels along to save a collective.
+            The mean loss, and whether any rank has `events`, which travels along to save a collective.
         """
-        if news:
-            self.put(_NEWS, 1.0, {})
+        if events:
+            self.put(_EVENTS, 1.0, {})
         wide = widest_float(self._world.device)
         columns = {name: parts[0] if len(parts) == 1 else torch.cat(parts) for name, parts in self._values.items()}
         self._values = {}
@@ -95,13 +95,13 @@ class TrainingLog:
         means = dict(zip(names, (sums / counts).to(torch.get_default_dtype()).unbind(), strict=True))
         if means.pop(_STOP, None) is not None:
             self._trainer.should_stop = True
-        loss, news = means.pop(LOSS, None), means.pop(_NEWS, None) is not None
+        loss, events = means.pop(LOSS, None), means.pop(_EVENTS, None) is not None
         swarm = self._trainer.lightning_module
         for name, value in means.items():
             options = self._options[name]
             if not lightning.log_again(swarm, name, value, options.get("batch_size")):
                 swarm.log(name, value, **options)
-        return loss, news
+        return loss, events
 
     def _join(self, names: list[str], sums: Tensor, counts: Tensor) -> tuple[list[str], Sequence[Tensor]]:
         """Add up the sums and counts of all ranks. They may log different names: the last flag asks to agree anew."""

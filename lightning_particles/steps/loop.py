@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from lightning_particles.data.batches import Batches
 from lightning_particles.runtime.lightning import overrides, split_output
 from lightning_particles.runtime.trees import fresh
-from lightning_particles.steps.backend import Outcome, Path
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.backend import Backend, Outcome
+from lightning_particles.steps.particles import Particles
 from lightning_particles.vmap.masks import OneParticle, masks_from
 
 # Watching for edits of weights slows a particle's every operation, so it is done in one batch out of this many.
@@ -21,57 +21,57 @@ _WATCH_EVERY = 16
 _ZERO_GRAD = Optimizer.zero_grad
 
 
-class Loop(Path):
+class Loop(Backend):
     together = False
 
     @masks_from(OneParticle())
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
-        group = self.group
+        particles = self.particles
         outputs: list[dict[str, Any]] = []
-        for row, (module, seat) in enumerate(zip(group.modules, group.seats, strict=True)):
-            group.seed_particle(row, "step", group.trainer.current_epoch, batch_idx)
-            seat.strategy.around_update = partial(_around_update, group, row)
+        for row, (module, proxy) in enumerate(zip(particles.modules, particles.proxies, strict=True)):
+            particles.seed_particle(row, "step", particles.trainer.current_epoch, batch_idx)
+            proxy.strategy.around_update = partial(_around_update, particles, row)
             step = _automatic_step if module.automatic_optimization else _manual_step
             outputs.append({})
-            with group.turn(row, "training_step", watch_weights=batch_idx % _WATCH_EVERY == 0):
-                outputs[row] = step(group, row, fresh(batches.of(row)), batch_idx, update)
-        return Outcome(Batches(separate=outputs), [seat.take_entries() for seat in group.seats])
+            with particles.isolated_call(row, "training_step", watch_weights=batch_idx % _WATCH_EVERY == 0):
+                outputs[row] = step(particles, row, fresh(batches.of(row)), batch_idx, update)
+        return Outcome(Batches(separate=outputs), [proxy.take_entries() for proxy in particles.proxies])
 
 
-def _training_step(group: Group, row: int, batch: Any, batch_idx: int) -> Any:
-    with group.trainer.precision_plugin.train_step_context():
-        return group.training_step(row, batch, batch_idx)
+def _training_step(particles: Particles, row: int, batch: Any, batch_idx: int) -> Any:
+    with particles.trainer.precision_plugin.train_step_context():
+        return particles.training_step(row, batch, batch_idx)
 
 
-def _manual_step(group: Group, row: int, batch: Any, batch_idx: int, update: bool) -> dict[str, Any]:
-    output = _training_step(group, row, batch, batch_idx)
+def _manual_step(particles: Particles, row: int, batch: Any, batch_idx: int, update: bool) -> dict[str, Any]:
+    output = _training_step(particles, row, batch, batch_idx)
     result = dict(output) if isinstance(output, Mapping) else {} if output is None else {"loss": output}
     if "loss" in result:
         result["loss"] = result["loss"].detach()
     return result
 
 
-def _automatic_step(group: Group, row: int, batch: Any, batch_idx: int, update: bool) -> dict[str, Any]:
-    trainer, module, seat = group.trainer, group.modules[row], group.seats[row]
-    optimizer, accumulate = seat.optimizers[0], trainer.accumulate_grad_batches
+def _automatic_step(particles: Particles, row: int, batch: Any, batch_idx: int, update: bool) -> dict[str, Any]:
+    trainer, module, proxy = particles.trainer, particles.modules[row], particles.proxies[row]
+    optimizer, accumulate = proxy.optimizers[0], trainer.accumulate_grad_batches
     result: dict[str, Any] = {}
 
     def closure() -> Tensor | None:
         if result:
-            seat.take_entries()  # LBFGS calls this again, and the last values count
-        loss, extra = split_output(_training_step(group, row, batch, batch_idx))
+            proxy.take_entries()  # LBFGS calls this again, and the last values count
+        loss, extra = split_output(_training_step(particles, row, batch, batch_idx))
         if batch_idx % accumulate == 0:
             module.on_before_zero_grad(optimizer)
             _zero_grad(module, trainer.current_epoch, batch_idx, optimizer)
         if loss is None:
             return None
         loss = loss / accumulate if accumulate > 1 else loss
-        seat.strategy.backward(loss, optimizer)
+        proxy.strategy.backward(loss, optimizer)
         result.update(loss=loss.detach(), **extra)
         return result["loss"]
 
     if update:
-        wrapped = seat.strategy.wrapped_optimizers()[0]
+        wrapped = proxy.strategy.wrapped_optimizers()[0]
         module.optimizer_step(trainer.current_epoch, batch_idx, wrapped, partial(_with_gradients, closure))
     else:
         _with_gradients(closure)
@@ -94,22 +94,22 @@ def _with_gradients(closure: Callable[[], Tensor | None]) -> Tensor | None:
 
 
 @contextmanager
-def _around_update(group: Group, row: int, optimizer: Optimizer) -> Iterator[Callable[[], None]]:
-    with group.tuning.applied(group.optimizations[row].optimizers, row, optimizer) as apply_tuning:
+def _around_update(particles: Particles, row: int, optimizer: Optimizer) -> Iterator[Callable[[], None]]:
+    with particles.searched.applied(particles.optimizations[row].optimizers, row, optimizer) as apply_values:
 
         def gradients_final() -> None:
-            apply_tuning()
-            _set_aside_shared_gradients(group, row)
+            apply_values()
+            _set_aside_shared_gradients(particles, row)
 
         yield gradients_final
 
 
-def _set_aside_shared_gradients(group: Group, row: int) -> None:
+def _set_aside_shared_gradients(particles: Particles, row: int) -> None:
     """The species steps a shared parameter once, so the particle's optimizer must not see its gradient."""
-    for name in group.storage.shared:
-        parameter = group.modules[row].get_parameter(name)
+    for name in particles.storage.shared:
+        parameter = particles.modules[row].get_parameter(name)
         if parameter.grad is not None:
-            if name not in group.shared_gradients:
-                group.shared_gradients[name] = parameter.new_zeros(len(group), *parameter.shape)
-            group.shared_gradients[name][row] = parameter.grad
+            if name not in particles.shared_gradients:
+                particles.shared_gradients[name] = parameter.new_zeros(len(particles), *parameter.shape)
+            particles.shared_gradients[name][row] = parameter.grad
             parameter.grad = None

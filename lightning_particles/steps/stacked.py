@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from lightning_particles.population.storage import parameters_by_name
 from lightning_particles.replica.optimizers import rebuilt, settings_of
 from lightning_particles.runtime import pytorch
-from lightning_particles.search.values import Tuning
+from lightning_particles.search.values import SearchedValues
 from lightning_particles.vmap.reasons import NotVectorizable
 
 
@@ -47,11 +47,11 @@ def _stacking(optimizer: optim.Optimizer) -> Stacking:
     return stacking
 
 
-def needs_rows(optimizer: optim.Optimizer, tuning: Tuning) -> bool:
+def needs_rows(optimizer: optim.Optimizer, searched: SearchedValues) -> bool:
     """Whether the particles' settings differ in a way that one stacked update cannot follow."""
     stacking = _stacking(optimizer)
-    others = any(setting.key not in ("lr", "weight_decay") for setting in tuning.settings)
-    return others or (bool(tuning.settings) and not stacking.proportional)
+    others = any(setting.key not in ("lr", "weight_decay") for setting in searched.settings)
+    return others or (bool(searched.settings) and not stacking.proportional)
 
 
 def _names_by_group(optimizer: optim.Optimizer, parameters: Mapping[str, Tensor]) -> list[list[str]]:
@@ -69,14 +69,14 @@ class RowOptimizers:
         modules: Sequence[nn.Module],
         optimizers: Sequence[optim.Optimizer],
         leaves: Mapping[str, Tensor],
-        tuning: Tuning,
+        searched: SearchedValues,
     ) -> None:
-        self._members, self._leaves, self._tuning = optimizers, leaves, tuning
+        self._members, self._leaves, self._searched = optimizers, leaves, searched
         self._parameters = [parameters_by_name(module) for module in modules]
         self.names_by_group = _names_by_group(optimizers[0], self._parameters[0])
 
-    def tune(self, tuning: Tuning) -> None:
-        self._tuning = tuning
+    def set_values(self, searched: SearchedValues) -> None:
+        self._searched = searched
 
     def step(self) -> None:
         settings = [settings_of(group) for group in self._members[0].param_groups]
@@ -86,8 +86,8 @@ class RowOptimizers:
                 group.update(values)
             for name, rows in gradients.items():
                 parameters[name].grad = rows[row]
-            with self._tuning.applied([member], row) as apply_tuning:
-                apply_tuning()
+            with self._searched.applied([member], row) as apply_values:
+                apply_values()
                 pytorch.step(member)
             for name in gradients:
                 parameters[name].grad = None
@@ -111,13 +111,13 @@ class StackedOptimizer:
         modules: Sequence[nn.Module],
         optimizers: Sequence[optim.Optimizer],
         leaves: Mapping[str, Tensor],
-        tuning: Tuning,
+        searched: SearchedValues,
     ) -> None:
         self._stacking = _stacking(optimizers[0])
         self._members, self._leaves = optimizers, leaves
         self._parameters = [parameters_by_name(module) for module in modules]
         self.names_by_group = _names_by_group(optimizers[0], self._parameters[0])
-        self._scaled = bool(tuning.settings)
+        self._scaled = bool(searched.settings)
         self._stepped = {
             name: torch.zeros_like(leaves[name]) if self._scaled else leaves[name]
             for names in self.names_by_group
@@ -128,15 +128,15 @@ class StackedOptimizer:
         self._optimizer = rebuilt(optimizers[0], by_id)
         self._forced = self._forced_settings()
         self._take_state()
-        self.tune(tuning)
+        self.set_values(searched)
 
-    def tune(self, tuning: Tuning) -> None:
+    def set_values(self, searched: SearchedValues) -> None:
         self._factors: dict[str, Tensor] = {}
         self._decays: dict[str, Tensor] = {}
         for group, names in (
             zip(self._members[0].param_groups, self.names_by_group, strict=True) if self._scaled else ()
         ):
-            columns = {"lr": [1.0] * len(self._members)} | tuning.columns(self._members[:1], group)
+            columns = {"lr": [1.0] * len(self._members)} | searched.columns(self._members[:1], group)
             for name in filter(self._stepped.__contains__, names):
                 tensor = self._stepped[name]
                 for key, values in columns.items():

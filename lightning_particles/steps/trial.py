@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.memory import PeakMeter
 from lightning_particles.population.storage import is_inexact
-from lightning_particles.search.values import Tuning
-from lightning_particles.steps.backend import Path
+from lightning_particles.search.values import SearchedValues
+from lightning_particles.steps.backend import Backend
 from lightning_particles.steps.loop import Loop
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.particles import Particles
 from lightning_particles.vmap.batches import stacked
 from lightning_particles.vmap.reasons import NotVectorizable
 
@@ -62,51 +62,53 @@ def jittered(stack: Tensor) -> Tensor:
     return stack * (1 + 0.05 * noise.to(stack))
 
 
-def probe(path: type[Path], group: Group, batches: Batches, batch_idx: int) -> int:
+def try_backend(backend: type[Backend], particles: Particles, batches: Batches, batch_idx: int) -> int:
     """Raise NotVectorizable if the path and the loop disagree. Return the bytes of one particle's activations."""
     stacked(batches)
-    own = Batches(separate=[batches.of(0), batches.of(len(group) - 1)])
+    own = Batches(separate=[batches.of(0), batches.of(len(particles) - 1)])
     pair = batches if batches.stacked is None and batches.separate is None else own
-    looped, tried = Loop(_pair(group, group.tuning)), path(_pair(group, group.tuning))
-    with _WithoutDropout(), full_precision(group.device):
+    looped, tried = Loop(_pair(particles, particles.searched)), backend(_pair(particles, particles.searched))
+    with _WithoutDropout(), full_precision(particles.device):
         expected = _observe(looped, pair, batch_idx, update=False)
         found = _observe(tried, pair, batch_idx, update=False, around=(meter := PeakMeter()))
-    _compare(expected, found, tolerance(str(group.trainer.precision), group.device))
+    _compare(expected, found, tolerance(str(particles.trainer.precision), particles.device))
     # Gradients are there for all particles, in chunks or not.
     return max(0, meter.peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
 
 
 def step_reads(
-    group: Group, batch: Any, batch_idx: int, paths: Sequence[str], values: Sequence[Any], update: bool
+    particles: Particles, batch: Any, batch_idx: int, paths: Sequence[str], values: Sequence[Any], update: bool
 ) -> bool:
     """Whether giving these attributes one value or the other changes a training step, with or without its update."""
     seen = []
     for value in values:
-        pair = _pair(group, Tuning(attributes={path: [value] * 2 for path in paths}))
+        pair = _pair(particles, SearchedValues(attributes={backend: [value] * 2 for backend in paths}))
         observed = _observe(Loop(pair), Batches(batch), batch_idx, update)
         seen.append({name: tensor for name, tensor in observed.items() if not name.startswith("the logged")})
     return seen[0].keys() != seen[1].keys() or not all(torch.equal(seen[0][name], seen[1][name]) for name in seen[0])
 
 
-def _pair(group: Group, tuning: Tuning) -> Group:
-    roles = group.storage.roles
-    pair = Group(group.face, roles, range(2), group.seed, rehearses=group.modules[0])
-    pair.tune(tuning.of([0, -1]))
+def _pair(particles: Particles, searched: SearchedValues) -> Particles:
+    roles = particles.storage.roles
+    pair = Particles(particles.main, roles, range(2), particles.seed, trial_of=particles.modules[0])
+    pair.set_values(searched.of([0, -1]))
     for name, stack in pair.storage.stacked.items():
         if name in roles and is_inexact(stack):
             stack[1:] = jittered(stack[1:])
     return pair
 
 
-def _observe(path: Path, batches: Batches, batch_idx: int, update: bool, around: Any = None) -> dict[str, Any]:
+def _observe(backend: Backend, batches: Batches, batch_idx: int, update: bool, around: Any = None) -> dict[str, Any]:
     with around or nullcontext():
-        outcome = path.step(batches, batch_idx, update)
-    path.release()
-    observed = _tensors(path.group) | {"the loss": _stack([outcome.outputs.of(row).get("loss") for row in range(2)])}
+        outcome = backend.step(batches, batch_idx, update)
+    backend.release()
+    observed = _tensors(backend.particles) | {
+        "the loss": _stack([outcome.outputs.of(row).get("loss") for row in range(2)])
+    }
     logged = [{entry.name: entry.value for entry in entries} for entries in outcome.entries]
     for name in set().union(*logged):
         values = [each.get(name) for each in logged]
-        observed[f"the logged {name!r}"] = values[0] if path.together else _stack(values)
+        observed[f"the logged {name!r}"] = values[0] if backend.together else _stack(values)
     return {name: value for name, value in observed.items() if isinstance(value, Tensor | float)}
 
 
@@ -116,7 +118,7 @@ def _stack(values: list[Any]) -> Tensor | None:
     return torch.stack([torch.as_tensor(value) for value in values])
 
 
-def _tensors(pair: Group) -> dict[str, Any]:
+def _tensors(pair: Particles) -> dict[str, Any]:
     pair.storage.collect()
     found: dict[str, Any] = {f"the tensor {name!r}": stack for name, stack in pair.storage.stacked.items()}
     for name, _ in pair.modules[0].named_parameters():

@@ -18,11 +18,11 @@ from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import LightningModule, overrides, split_output
 from lightning_particles.runtime.trees import fresh, tensors_in
 from lightning_particles.steps.alike import check_alike
-from lightning_particles.steps.backend import Outcome, Path
-from lightning_particles.steps.particles import Group
+from lightning_particles.steps.backend import Backend, Outcome
+from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.stacked import RowOptimizers, StackedOptimizer, needs_rows
 from lightning_particles.vmap.batches import stacked
-from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.clipping import clip_each
 from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_for
 from lightning_particles.vmap.snapshot import Snapshot
@@ -31,7 +31,7 @@ _LOOPED_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", "o
 _FOLLOWED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
-class Vectorized(Path):
+class Vectorized(Backend):
     """The step runs on the first particle's module, with stacked gradients and optimizer state."""
 
     together = True
@@ -44,41 +44,46 @@ class Vectorized(Path):
             if overrides(module, hook):
                 raise NotVectorizable(f"the model overrides {hook}, which needs one particle's gradients")
 
-    def __init__(self, group: Group) -> None:
-        super().__init__(group)
-        if group.device.type == "cpu":
+    def __init__(self, particles: Particles) -> None:
+        super().__init__(particles)
+        if particles.device.type == "cpu":
             keep_freed_pages()
-        self._module, self._seat = group.modules[0], group.seats[0]
-        storage = group.storage
-        self._parameters = [dict(module.named_parameters()) for module in group.modules]
-        check_alike(group, self._parameters)
+        self._module, self._proxy = particles.modules[0], particles.proxies[0]
+        storage = particles.storage
+        self._parameters = [dict(module.named_parameters()) for module in particles.modules]
+        check_alike(particles, self._parameters)
         own = self._parameters[0]
-        sources = storage.stacked | {name: one.expand(len(group), *one.shape) for name, one in storage.shared.items()}
+        sources = storage.stacked | {
+            name: one.expand(len(particles), *one.shape) for name, one in storage.shared.items()
+        }
         self.leaves = {
             name: sources[name].detach().requires_grad_(parameter.requires_grad)
             for name, parameter in own.items()
             if name in sources
         }
         self._buffers = {name: storage.stacked[name] for name, _ in self._module.named_buffers()} | _stacked_attributes(
-            group
+            particles
         )
         stepped = {name: leaf for name, leaf in self.leaves.items() if name not in storage.shared}
-        optimizers = [each.optimizers[0] for each in group.optimizations]
-        kind = RowOptimizers if needs_rows(optimizers[0], group.tuning) else StackedOptimizer
-        self._optimizer = kind(group.modules, optimizers, stepped, group.tuning)
+        optimizers = [each.optimizers[0] for each in particles.optimizations]
+        kind = RowOptimizers if needs_rows(optimizers[0], particles.searched) else StackedOptimizer
+        self._optimizer = kind(particles.modules, optimizers, stepped, particles.searched)
         self._layout = _layout(optimizers[0])
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
         self._take_gradients()
         self._stepped, self._running = False, "training_step"
         self._hooks = {name for name in _FOLLOWED_HOOKS if overrides(self._module, name)}
-        self._host = Host(
-            self._module, len(group), lambda path: [each.get_submodule(path) for each in group.modules], group.device
+        self._batched_module = BatchedModule(
+            self._module,
+            len(particles),
+            lambda path: [each.get_submodule(path) for each in particles.modules],
+            particles.device,
         )
-        self.retune()
+        self.follow_values()
 
-    def retune(self) -> None:
-        self._optimizer.tune(self.group.tuning)
-        self._host.tune(self.group.tuning.attributes)
+    def follow_values(self) -> None:
+        self._optimizer.set_values(self.particles.searched)
+        self._batched_module.set_values(self.particles.searched.attributes)
         self._snapshot = Snapshot(self._module)
 
     def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
@@ -91,7 +96,7 @@ class Vectorized(Path):
         return Outcome(Batches(stacked=output), [entries])
 
     def call(self, hook: str, given: Sequence[Batches], batch_idx: int, moment: tuple[Any, ...]) -> Outcome:
-        module, seat = self._module, self._seat
+        module, proxy = self._module, self._proxy
         rows = [stacked(each) for each in given]
 
         def run(own: Any) -> dict[str, Any]:
@@ -100,10 +105,10 @@ class Vectorized(Path):
                     fresh(each.shared) if mine is None else mine for each, mine in zip(given, own, strict=True)
                 ]
                 before = _identities(arguments, rows)
-            with seat.turn(hook):
+            with proxy.isolated_call(hook):
                 answer = getattr(module, hook)(*arguments, batch_idx)
             with pytorch.without_function_modes():
-                if seat.edits or before != _identities(arguments, rows):
+                if proxy.edits or before != _identities(arguments, rows):
                     raise Refused("edits its arguments or the data")
             return {"answer": answer}
 
@@ -120,27 +125,27 @@ class Vectorized(Path):
         return {name for name, leaf in self.leaves.items() if leaf.grad is not None}
 
     def flush_metrics(self) -> None:
-        self._host.metrics.flush()
-        self._host.metrics.end()
+        self._batched_module.metrics.flush()
+        self._batched_module.metrics.end()
 
     def release(self) -> None:
         self.flush_metrics()
         self._optimizer.give_state()
-        self._share_schedule(self.group.optimizations[1:])
+        self._share_schedule(self.particles.optimizations[1:])
         if self._stepped:
             self._give_gradients({name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None})
 
     def _differentiate(
         self, batches: Batches, batch_idx: int, update: bool
     ) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
-        group, trainer = self.group, self.group.trainer
+        particles, trainer = self.particles, self.particles.trainer
         rows = stacked(batches)
 
         def step(own: Any) -> dict[str, Any]:
             with pytorch.without_function_modes():
                 batch = fresh(batches.shared) if rows is None else own
             with trainer.precision_plugin.train_step_context():
-                loss, extra = split_output(group.training_step(0, batch, batch_idx))
+                loss, extra = split_output(particles.training_step(0, batch, batch_idx))
             loss = self._backward(loss, batch_idx, update)
             return {} if loss is None else {"loss": loss, **extra}
 
@@ -150,19 +155,21 @@ class Vectorized(Path):
         self, function: Callable[[Any], dict[str, Any]], rows: Any, moment: tuple[Any, ...]
     ) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
         """Run the user's code once for all. Returns its result, what it logged, and the buffers that it rebound."""
-        group = self.group
-        seed_all(derive(group.seed, *moment), group.device)
+        particles = self.particles
+        seed_all(derive(particles.seed, *moment), particles.device)
         entries: list[Entry] = []
 
         def step(own: Any) -> list[Any]:
-            result, logged = function(own), self._seat.take_entries()
+            result, logged = function(own), self._proxy.take_entries()
             entries.extend(replace(entry, value=None) for entry in logged)
             return [result, *(entry.value for entry in logged)]
 
-        optimizer, state = group.optimizations[0].optimizers[0], _HiddenState()
+        optimizer, state = particles.optimizations[0].optimizers[0], _HiddenState()
         with placed([((vars(optimizer), "state"), state)]):
             tensors = self.leaves | {name: stack.detach() for name, stack in self._buffers.items()}
-            (output, *values), rebound = self._host.call(step, rows, tensors, lambda row: group.key(row, *moment))
+            (output, *values), rebound = self._batched_module.call(
+                step, rows, tensors, lambda row: particles.key(row, *moment)
+            )
         for name, new in rebound.items():
             old = self._buffers.get(name)
             if old is None or new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
@@ -172,9 +179,13 @@ class Vectorized(Path):
         if pytorch.has_step_hooks(optimizer) or self._layout != _layout(optimizer):
             raise Refused("gives the optimizer a hook or other parameters", "do that in configure_optimizers")
         path = self._snapshot.changed()
-        if path is not None and not self._host.kept_rows and self._snapshot.share_caches(group.modules[1:]):
+        if (
+            path is not None
+            and not self._batched_module.kept_rows
+            and self._snapshot.share_caches(particles.modules[1:])
+        ):
             self._snapshot = Snapshot(self._module)
-        elif path is not None or self._host.kept_rows:
+        elif path is not None or self._batched_module.kept_rows:
             what = "its module" if path is None else "self" + ("" if path.startswith("'") else ".") + path
             raise Refused(f"changes {what}, of which each particle needs its own", "use a buffer or a metric")
         return output, [replace(entry, value=value) for entry, value in zip(entries, values, strict=True)], rebound
@@ -186,21 +197,21 @@ class Vectorized(Path):
 
     def _backward(self, loss: Tensor | None, batch_idx: int, update: bool) -> Tensor | None:
         """Runs under vmap, with the model's hooks in Lightning's order. Returns the loss as Lightning reports it."""
-        accumulate, optimizer = self.group.trainer.accumulate_grad_batches, self._seat.optimizers[0]
+        accumulate, optimizer = self.particles.trainer.accumulate_grad_batches, self._proxy.optimizers[0]
         if batch_idx % accumulate == 0:
             self._hook("on_before_zero_grad", optimizer)
         if loss is not None:
             loss = loss / accumulate if accumulate > 1 else loss
             self._hook("on_before_backward", loss)
-        with self._host.backward() as level:
-            level.edits.check_reads(loss)
+        with self._batched_module.backward() as axis:
+            axis.edits.check_reads(loss)
             earlier = [(leaf, leaf.grad) for leaf in self.leaves.values()] if batch_idx % accumulate else []
             for leaf in self.leaves.values():
                 leaf.grad = None
             if loss is not None:
                 if loss.numel() != 1:
                     raise Refused("returns a loss that is no scalar")
-                losses, loss = level.unwrap(loss), loss.detach()
+                losses, loss = axis.unwrap(loss), loss.detach()
                 with pytorch.outside_vmap():
                     losses.backward(torch.ones_like(losses))
                     _part_gradients(self.leaves.values())
@@ -221,7 +232,7 @@ class Vectorized(Path):
             self._running = "training_step"
 
     def _update(self) -> None:
-        trainer = self.group.trainer
+        trainer = self.particles.trainer
         if trainer.gradient_clip_val:
             gradients = [each for name in self._optimized if (each := self.leaves[name].grad) is not None]
             clip_each(gradients, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
@@ -229,9 +240,9 @@ class Vectorized(Path):
         self._optimizer.step()
 
     def _set_aside_shared_gradients(self) -> None:
-        for name in self.group.storage.shared:
+        for name in self.particles.storage.shared:
             if (gradient := self.leaves[name].grad) is not None:
-                self.group.shared_gradients[name], self.leaves[name].grad = gradient, None
+                self.particles.shared_gradients[name], self.leaves[name].grad = gradient, None
 
     def _note_step(self) -> None:
         """From the first step on, the gradients are here and not with the particles."""
@@ -241,7 +252,7 @@ class Vectorized(Path):
 
     @contextmanager
     def _rolled_back_on_error(self) -> Iterator[None]:
-        optimization = self.group.optimizations[0]
+        optimization = self.particles.optimizations[0]
         optimizer = optimization.optimizers[0]
         tables = [*optimization.groups, *(vars(config.scheduler) for config in optimization.schedulers)]
         tables += pytorch.step_hooks(optimizer)
@@ -249,8 +260,8 @@ class Vectorized(Path):
         try:
             yield
         except Exception as error:
-            self._seat.take_entries()
-            self._host.roll_back()
+            self._proxy.take_entries()
+            self._batched_module.roll_back()
             self._snapshot.restore()
             for leaf, gradient in zip(self.leaves.values(), gradients, strict=True):
                 leaf.grad = gradient
@@ -261,22 +272,22 @@ class Vectorized(Path):
             for settings, count in zip(optimizer.param_groups, self._layout, strict=True):
                 del settings["params"][count:]
             reason = reason_for(error, self._running, getattr(self._module, self._running))
-            if self.group.tuning.attributes and (error.__cause__ or not isinstance(error, NotVectorizable)):
-                reason += f"; under vmap the searched {next(iter(self.group.tuning.attributes))!r} is a tensor"
+            if self.particles.searched.attributes and (error.__cause__ or not isinstance(error, NotVectorizable)):
+                reason += f"; under vmap the searched {next(iter(self.particles.searched.attributes))!r} is a tensor"
             raise NotVectorizable(reason) from error
         finally:
-            self._host.end()
+            self._batched_module.end()
 
     def _take_gradients(self) -> None:
         """The particles keep theirs until a step has succeeded, since a step that is repeated may read them."""
-        for name, leaf in self.leaves.items() if self.group.trainer.accumulate_grad_batches > 1 else ():
+        for name, leaf in self.leaves.items() if self.particles.trainer.accumulate_grad_batches > 1 else ():
             gradients = [parameters[name].grad for parameters in self._parameters]
             if any(each is not None for each in gradients):
                 leaf.grad = torch.stack([torch.zeros_like(leaf[0]) if each is None else each for each in gradients])
 
     def _give_gradients(self, gradients: dict[str, Tensor | None]) -> None:
         for name, stack in gradients.items():
-            rows = [None] * len(self.group) if stack is None else stack.unbind()
+            rows = [None] * len(self.particles) if stack is None else stack.unbind()
             for parameters, gradient in zip(self._parameters, rows, strict=True):
                 parameters[name].grad = gradient
 
@@ -294,12 +305,12 @@ class _HiddenState(dict[Any, Any]):
     get = keys = values = items = clear = pop = setdefault = update = _refuse  # type: ignore[assignment]
 
 
-def _stacked_attributes(group: Group) -> dict[str, Tensor]:
+def _stacked_attributes(particles: Particles) -> dict[str, Tensor]:
     """What the step derives from weights and leaves in an attribute becomes a row of a stack, as a buffer is."""
     stacks = {}
-    for path, (_, key) in derived(group.modules[0]).items():
-        holders = [vars(module.get_submodule(path.rpartition(".")[0])) for module in group.modules]
-        stacks[path] = torch.stack([holder[key].detach().to(group.device) for holder in holders])
+    for path, (_, key) in derived(particles.modules[0]).items():
+        holders = [vars(module.get_submodule(path.rpartition(".")[0])) for module in particles.modules]
+        stacks[path] = torch.stack([holder[key].detach().to(particles.device) for holder in holders])
         for holder, row in zip(holders, stacks[path], strict=True):
             holder[key] = row.data
     return stacks
@@ -323,4 +334,4 @@ def _identities(*trees: Any) -> list[tuple[int, int]]:
 
 
 def _layout(optimizer: torch.optim.Optimizer) -> list[int]:
-    return [len(group["params"]) for group in optimizer.param_groups]
+    return [len(particles["params"]) for particles in optimizer.param_groups]

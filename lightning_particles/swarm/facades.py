@@ -7,35 +7,35 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_particles.steps.group import Stepper
+from lightning_particles.steps.group import Group
 from lightning_particles.swarm.rates import FollowedGroup
 
 
-def facades(steppers: Sequence[Stepper], automatic: bool) -> tuple[list[Any], list[dict[str, Any]]]:
+def facades(groups: Sequence[Group], automatic: bool) -> tuple[list[Any], list[dict[str, Any]]]:
     """With one optimizer for all species, Lightning keeps its own accumulation, clipping checks and step count."""
-    optimizers = [optimizer for stepper in steppers for optimizer in stepper.shown.optimizers]
-    for stepper in steppers if len(steppers) > 1 else ():
-        for position, group in enumerate(stepper.shown.groups):
+    optimizers = [optimizer for group in groups for optimizer in group.shown.optimizers]
+    for group in groups if len(groups) > 1 else ():
+        for position, param_group in enumerate(group.shown.groups):
             # LearningRateMonitor needs the names to differ.
-            group["name"] = f"{stepper.name}/{group.get('name', f'pg{position + 1}')}"
-        stepper.keep_shown_settings()
-    shown = {id(group): _shown(each, group) for each in steppers for group in each.shown.groups}
+            param_group["name"] = f"{group.name}/{param_group.get('name', f'pg{position + 1}')}"
+        group.keep_shown_settings()
+    shown = {id(param_group): _shown(each, param_group) for each in groups for param_group in each.shown.groups}
     if automatic:
         joint = _facade_for(optimizers, shown)
         facade_of = {id(optimizer): joint for optimizer in optimizers}
     else:
         facade_of = {id(optimizer): _facade_for([optimizer], shown) for optimizer in optimizers}
     schedulers = []
-    for stepper in steppers:
-        for position, config in enumerate(stepper.shown.schedulers):
+    for group in groups:
+        for position, config in enumerate(group.shown.schedulers):
             keys = [field.name for field in fields(config)] if automatic else ["name"]
-            facade = SchedulerFacade(facade_of[id(config.scheduler.optimizer)], stepper.name, position)
+            facade = SchedulerFacade(facade_of[id(config.scheduler.optimizer)], group.name, position)
             schedulers.append({key: getattr(config, key) for key in keys} | {"scheduler": facade})
     return [joint] if automatic else list(facade_of.values()), schedulers
 
 
-def _shown(stepper: Stepper, group: dict[str, Any]) -> Any:
-    return FollowedGroup(stepper, group) if stepper.space.settings or stepper.space.fixed else group
+def _shown(group: Group, param_group: dict[str, Any]) -> Any:
+    return FollowedGroup(group, param_group) if group.space.settings or group.space.fixed else param_group
 
 
 class _Stateless:
@@ -51,13 +51,13 @@ class _Stateless:
 class OptimizerFacade(_Stateless, Optimizer):
     """Shows Lightning and its callbacks real parameter groups. The particles step inside the closure."""
 
-    def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
-        self._groups, self.defaults, self.state = groups, defaults, defaultdict(dict)
+    def __init__(self, param_groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
+        self._groups, self.defaults, self.state = param_groups, defaults, defaultdict(dict)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
         """Without those of a shape that has given up its particles."""
-        return [each for each in self._groups if not isinstance(each, FollowedGroup) or each.stepper.shard.total]
+        return [each for each in self._groups if not isinstance(each, FollowedGroup) or each.group.shard.total]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return closure() if closure else None
@@ -78,9 +78,9 @@ class OptimizerFacade(_Stateless, Optimizer):
 def _facade_for(optimizers: Sequence[Optimizer], shown: Mapping[int, Any]) -> OptimizerFacade:
     """One facade over these optimizers, under their class name, which `LearningRateMonitor` logs."""
     name = "+".join(dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)) or "NoOptimizer"
-    groups = [shown[id(group)] for optimizer in optimizers for group in optimizer.param_groups]
+    param_groups = [shown[id(param_group)] for optimizer in optimizers for param_group in optimizer.param_groups]
     return type(name, (OptimizerFacade,), {})(
-        groups, dict(optimizers[0].defaults) if len(set(map(type, optimizers))) == 1 else {}
+        param_groups, dict(optimizers[0].defaults) if len(set(map(type, optimizers))) == 1 else {}
     )
 
 

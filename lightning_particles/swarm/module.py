@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from lightning_particles.checkpoint import files, saving
 from lightning_particles.data.ranks import evaluating_on_all_data
-from lightning_particles.fit import architectures as shaping
-from lightning_particles.fit.feed import Supply, world_of
+from lightning_particles.fit import architectures
+from lightning_particles.fit.feed import Feed, world_of
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, search_of, species_of
 from lightning_particles.fit.start import Draws
@@ -135,13 +135,13 @@ class SwarmModule(EitherModule):
         self._relay = Relay(self, results)
         self._seed = _global_seed() if seed is None else int(seed)
         self._on_leaving = ExitStack()  # undoes what a run did to the Trainer and the process
-        self._supply: Supply | None = None
+        self._feed: Feed | None = None
         self._stage = "fit"
         self._draws: Draws = {}
         self._set_up = False  # whether a Trainer is between `setup` and `teardown`
         shown = self._settings.hyperparameters()
-        for name, face in results.faces.items():
-            own = {key: value for key, value in face.module.hparams.items() if isinstance(value, int | float | str)}
+        for name, main in results.mains.items():
+            own = {key: value for key, value in main.module.hparams.items() if isinstance(value, int | float | str)}
             shown |= {
                 f"{name}/{key}": value
                 for key, value in own.items()
@@ -156,7 +156,7 @@ class SwarmModule(EitherModule):
     @property
     def species(self) -> Mapping[str, SwarmSpecies]:
         """Each species' table of parameter configs, by name. A single model is the species `"model"`."""
-        return MappingProxyType({name: self._results.leading_face(name).table for name in self._results.origins})
+        return MappingProxyType({name: self._results.leading_main(name).table for name in self._results.origins})
 
     @property
     def best_fitness(self) -> float:
@@ -191,8 +191,8 @@ class SwarmModule(EitherModule):
     @property
     def vectorized(self) -> bool | None:
         """Whether every species runs on the vectorized path. None before the first fit."""
-        self._results.note_paths()
-        paths = [face.vectorized for face in self._results.faces.values()]
+        self._results.note_backends()
+        paths = [main.vectorized for main in self._results.mains.values()]
         return None if None in paths else all(paths)
 
     def best_module(self, species: str | None = None) -> Any:
@@ -200,8 +200,8 @@ class SwarmModule(EitherModule):
 
         It needs no collective. With `species`, it is the best of that species.
         """
-        face, candidate = self._results.best(species)
-        return face.copy(candidate.tensors, candidate.attributes)
+        main, candidate = self._results.best(species)
+        return main.copy(candidate.tensors, candidate.attributes)
 
     def ensemble(self, combine: Callable[[list[Any]], Any] | None = None) -> Ensemble:
         """An independent module, in eval mode, that averages the outputs of every island's best.
@@ -209,7 +209,7 @@ class SwarmModule(EitherModule):
         It needs no collective. `combine(outputs)` takes the place of the mean.
         """
         self._results.best()
-        return Ensemble((face.copy(best.tensors, best.attributes) for face, best in self._results.bests()), combine)
+        return Ensemble((main.copy(best.tensors, best.attributes) for main, best in self._results.bests()), combine)
 
     def particle(self, index: int) -> Any:
         """A copy of one particle as a plain module in eval mode, by global index, on the rank that holds it."""
@@ -245,7 +245,7 @@ class SwarmModule(EitherModule):
         return [*([own] if isinstance(own, CALLBACKS) else own), *board, _BeforeCheckpoints()]
 
     def prepare_data(self) -> None:
-        self._relay.seat_faces()
+        self._relay.attach_proxies()
         self._relay.on_all("prepare_data")
 
     def setup(self, stage: str) -> None:
@@ -253,52 +253,52 @@ class SwarmModule(EitherModule):
         lightning.check_private_names(trainer)
         refusals.check_namespaces(trainer, self._results.modules)
         refusals.check_strategy(trainer)
-        self._park()
+        self._leave_fit()
         if type(trainer.strategy.checkpoint_io) in both(TorchCheckpointIO):
             trainer.strategy.checkpoint_io = files.SafeCheckpointIO()
         self._set_up, self._stage = True, stage
         self._on_leaving.enter_context(evaluating_on_all_data(trainer))
         lightning.uncompile(self)
-        relay.seat_faces()
+        relay.attach_proxies()
         relay.on_all("setup", stage)
         if stage == "fit":
             seed = _global_seed() if self._seed is None else self._seed
             seed = world_of(trainer).share_object(int(torch.randint(2**62, ())) if seed is None else seed, 0)
             seed = derive(seed, "fit", self._results.fits) if self._results.fits else seed
-            self._supply = Supply(self, self._results.modules[0], self._settings, seed)
+            self._feed = Feed(self, self._results.modules[0], self._settings, seed)
 
     def configure_model(self) -> None:
         self._relay.on_all("configure_model")
 
     def train_dataloader(self) -> Any:
-        assert self._supply is not None, "this hook belongs to Trainer.fit"
-        return self._supply.new_feed()
+        assert self._feed is not None, "this hook belongs to Trainer.fit"
+        return self._feed.new_feed()
 
     def configure_optimizers(self) -> Any:
-        results, supply = self._results, self._supply
-        assert supply is not None, "this hook belongs to Trainer.fit"
+        results, feed = self._results, self._feed
+        assert feed is not None, "this hook belongs to Trainer.fit"
         # The fit keys every draw, and puts the global generators back afterwards.
-        self._on_leaving.enter_context(kept_random_state(supply.world.device))
-        refusals.check_fit(self.trainer, results.modules, self._settings, supply.has_data)
-        for face in results.faces.values():
-            face.follow_structure()
+        self._on_leaving.enter_context(kept_random_state(feed.world.device))
+        refusals.check_fit(self.trainer, results.modules, self._settings, feed.has_data)
+        for main in results.mains.values():
+            main.follow_structure()
         self._late_configs = results.configure(self._late_configs, final=True)
-        spaces = shaping.plan(results, supply)
-        self._draws = shaping.new_weights(results, supply)
-        self._relay.seat_faces()
-        supply.use(results.modules[0])
+        spaces = architectures.plan(results, feed)
+        self._draws = architectures.new_weights(results, feed)
+        self._relay.attach_proxies()
+        feed.use(results.modules[0])
         results.show_best()
-        results.fit = Fit(results.faces, spaces, results.records, self._settings, supply, results.retire)
-        return facades(results.fit.steppers, self.automatic_optimization)
+        results.fit = Fit(results.mains, spaces, results.records, self._settings, feed, results.retire)
+        return facades(results.fit.groups, self.automatic_optimization)
 
     def on_fit_start(self) -> None:
         draws, self._draws = self._draws, {}
-        self._fit.place(self._results.parked, draws)
+        self._fit.place(self._results.saved, draws)
 
     def on_train_start(self) -> None:
         self._fit.start()
-        self._results.parked = self._results.resume_point = None
-        self._results.fits += not self._fit.supply.resumed
+        self._results.saved = self._results.resume_point = None
+        self._results.fits += not self._fit.feed.resumed
 
     def on_train_epoch_start(self) -> None:
         self._fit.start_epoch()
@@ -335,7 +335,7 @@ class SwarmModule(EitherModule):
 
     def teardown(self, stage: str) -> None:
         self._relay.on_all("teardown", stage)
-        self._park()
+        self._leave_fit()
         self._results.show_best()
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints | SearchBoard)]
@@ -364,22 +364,22 @@ class SwarmModule(EitherModule):
         saving.save(self._results, self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._supply:  # the layers exist by now, and the checkpoint's configs go on top
-            for face in self._results.faces.values():
-                face.follow_structure()
+        if self._feed:  # the layers exist by now, and the checkpoint's configs go on top
+            for main in self._results.mains.values():
+                main.follow_structure()
             self._late_configs = self._results.configure(self._late_configs, final=True)
         with self._loading() as finish:
-            saving.load(self._results, checkpoint, self._supply, not self._set_up, finish)
+            saving.load(self._results, checkpoint, self._feed, not self._set_up, finish)
 
     @contextmanager
     def _loading(self) -> Iterator[Finish]:
-        """A checkpoint may bring other faces. This yields what sets one up."""
-        faces = list(self._results.faces.values())
-        yield partial(shaping.set_up, self.trainer if self._set_up else None, self._stage)
-        if faces != list(self._results.faces.values()):
+        """A checkpoint may bring other main models. This yields what sets one up."""
+        mains = list(self._results.mains.values())
+        yield partial(architectures.set_up, self.trainer if self._set_up else None, self._stage)
+        if mains != list(self._results.mains.values()):
             self.to(self.device)
             if self._set_up:
-                self._relay.seat_faces()
+                self._relay.attach_proxies()
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -412,7 +412,7 @@ class SwarmModule(EitherModule):
     def __getstate__(self) -> dict[str, Any]:
         if self._set_up and self.trainer.state.status == "running":
             raise RuntimeError("A SwarmModule cannot be copied while it runs; use best_module() or particle(i).")
-        self._park()
+        self._leave_fit()
         return super().__getstate__()
 
     def __getattr__(self, name: str) -> Any:
@@ -421,7 +421,7 @@ class SwarmModule(EitherModule):
             return super().__getattr__(name)
         except AttributeError:
             if "_late_configs" in vars(self) and name in self._results.origins:
-                return self._relay.face_of(name).module
+                return self._relay.main_of(name).module
             if not (owners := self._owners(name)):
                 raise
         return getattr(owners[0], name)
@@ -432,7 +432,7 @@ class SwarmModule(EitherModule):
             return
         if name == "trainer":
             inherit_hooks_from(value, self)
-        new = self._results.modules if vars(self).get("_supply") and self._is_foreign(name) and name[0] != "_" else []
+        new = self._results.modules if vars(self).get("_feed") and self._is_foreign(name) and name[0] != "_" else []
         for module in (owners := self._owners(name) or new):
             setattr(module, name, value)
         if not owners:
@@ -455,11 +455,11 @@ class SwarmModule(EitherModule):
         assert self._results.fit is not None, "this hook belongs to Trainer.fit"
         return self._results.fit
 
-    def _park(self) -> None:
-        self._results.park()
-        if self._supply:
-            self._supply.close()
-        self._supply, self._set_up, self._draws = None, False, {}
+    def _leave_fit(self) -> None:
+        self._results.leave_fit()
+        if self._feed:
+            self._feed.close()
+        self._feed, self._set_up, self._draws = None, False, {}
         self._on_leaving.close()
 
 

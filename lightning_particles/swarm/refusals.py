@@ -1,10 +1,10 @@
 """Refuse, before training, the Trainer set-ups under which a swarm would be wrong."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 from lightning_particles.fit.settings import Settings
+from lightning_particles.population.shard import ShardsParticles
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import (
     TRANSFER_HOOKS,
@@ -32,14 +32,6 @@ _REFUSED_CALLBACKS = tuple(
 _GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 
 
-class ShardsParticles(ABC):
-    """Marks a strategy under which every rank holds other particles."""
-
-    @abstractmethod
-    def ranks_are_together(self) -> bool:
-        """False after an exception that did not strike all ranks at once, when a collective would hang."""
-
-
 def check_namespaces(trainer: Any, modules: Sequence[LightningModule]) -> None:
     """A model of `pytorch_lightning` runs under either Trainer, since libraries leave their users no choice."""
     own, sources = namespace_of(trainer), (lightning.train_source(trainer), *lightning.evaluation_sources(trainer))
@@ -60,7 +52,7 @@ def check_strategy(trainer: Trainer) -> None:
         )
 
 
-def check_fit(trainer: Trainer, faces: Sequence[LightningModule], settings: Settings, has_data: bool) -> None:
+def check_fit(trainer: Trainer, mains: Sequence[LightningModule], settings: Settings, has_data: bool) -> None:
     settings.check_complete()
     if lightning.syncs_batchnorm(trainer):
         raise ValueError(
@@ -76,9 +68,9 @@ def check_fit(trainer: Trainer, faces: Sequence[LightningModule], settings: Sett
         raise ValueError("overfit_batches cannot reach a swarm's loader; use limit_train_batches with shuffle=False.")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         _check_callback(callback)
-    for face in faces:
-        _check_model(face, settings)
-        if any(getattr(type(face), hook) is not getattr(type(faces[0]), hook) for hook in TRANSFER_HOOKS):
+    for main in mains:
+        _check_model(main, settings)
+        if any(getattr(type(main), hook) is not getattr(type(mains[0]), hook) for hook in TRANSFER_HOOKS):
             raise ValueError(
                 "The species transfer batches differently, but they are given the same ones; move that code into "
                 "their steps, or into a LightningDataModule."
@@ -101,13 +93,13 @@ def _check_callback(callback: Callback) -> None:
             )
 
 
-def _check_model(face: LightningModule, settings: Settings) -> None:
-    name = type(face).__name__
+def _check_model(main: LightningModule, settings: Settings) -> None:
+    name = type(main).__name__
     for hook in ("training_step", "configure_optimizers") if settings.gradient else ():
-        if not overrides(face, hook):
+        if not overrides(main, hook):
             raise ValueError(f"{name} has no {hook}; define it, or use gradient=False for swarm steps alone.")
-    for step in (face.training_step, face.validation_step):
+    for step in (main.training_step, main.validation_step):
         if step is not None and is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
             raise ValueError(f"{name} takes a dataloader_iter, which particles cannot share; take a batch instead.")
-    if not any(True for _ in face.parameters()):
+    if not any(True for _ in main.parameters()):
         raise ValueError(f"{name} has no parameters, so there is nothing to optimise; add an nn.Parameter.")

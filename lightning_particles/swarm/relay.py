@@ -1,4 +1,4 @@
-"""The hooks that a swarm passes to a face: set-up, loaders, validation, test and predict."""
+"""The hooks that a swarm passes to a main model: set-up, loaders, validation, test and predict."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,8 +10,8 @@ from torchmetrics import Metric
 from lightning_particles.fit.state import Results
 from lightning_particles.fitness.batches import FitnessBatch, every_validation_batch
 from lightning_particles.population.keys import derive, seed_all
-from lightning_particles.replica.main_model import Face
-from lightning_particles.replica.trainer_proxy import Entry, Seat
+from lightning_particles.replica.main_model import MainModel
+from lightning_particles.replica.trainer_proxy import Entry, TrainerProxy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
 from lightning_particles.runtime.process import alone, never_distributed
@@ -30,7 +30,7 @@ class Relay:
     """Every rank runs all batches on the same weights, so every rank logs the same values.
 
     Attributes:
-        evaluated: The face that is being validated, tested or asked for predictions.
+        evaluated: The main model that is being validated, tested or asked for predictions.
     """
 
     def __init__(self, swarm: LightningModule, results: Results) -> None:
@@ -38,7 +38,7 @@ class Relay:
         # The batches of the running validation, by loader and index, and the metric objects that it logged.
         self._batches: set[tuple[int | None, int]] = set()
         self._metrics: list[Metric] = []
-        self.evaluated: Face | None = None
+        self.evaluated: MainModel | None = None
         for hook in _DATA_HOOKS:
             if overrides(results.modules[0], hook):
                 vars(swarm)[hook] = partial(self._on_first, hook)
@@ -46,29 +46,31 @@ class Relay:
             if not any(overrides(module, hook) for module in results.modules):
                 vars(swarm)[hook] = None
 
-    def seat_faces(self) -> None:
+    def attach_proxies(self) -> None:
         trainer, self.evaluated = self._swarm.trainer, None
-        for face in self._results.every_face:
-            Seat(trainer, face.module, trainer.is_global_zero and face.name in self._results.faces).publish = self._log
+        for main in self._results.every_main:
+            TrainerProxy(
+                trainer, main.module, trainer.is_global_zero and main.name in self._results.mains
+            ).publish = self._log
 
-    def face_of(self, species: str) -> Face:
+    def main_of(self, species: str) -> MainModel:
         """Of its shapes, the one that is being evaluated, or else the best so far."""
         if self.evaluated and self._results.species_of(self.evaluated.name) == species:
             return self.evaluated
-        return self._results.leading_face(species)
+        return self._results.leading_main(species)
 
     def owners(self, name: str) -> list[LightningModule]:
-        """The faces' modules that have such a member. The one that answers for them comes first."""
+        """The main models' modules that have such a member. The one that answers for them comes first."""
         found = [each for each in self._results.modules if hasattr(each, name)]
         if len(found) > 1:
-            first = self.evaluated or self.face_of(next(iter(self._results.origins)))
+            first = self.evaluated or self.main_of(next(iter(self._results.origins)))
             found.sort(key=lambda each: each is not first.module)
         return found
 
     def on_all(self, hook: str, *args: Any) -> None:
         with alone(self._swarm.trainer):
-            for face in self._results.every_face:
-                getattr(face.module, hook)(*args)
+            for main in self._results.every_main:
+                getattr(main.module, hook)(*args)
 
     def on_evaluated(self, hook: str, *args: Any) -> Any:
         self.evaluated = self.evaluated or self._enter()
@@ -87,27 +89,27 @@ class Relay:
         return self.on_evaluated(hook, batch, *index, *loader)
 
     def end(self, hook: str) -> None:
-        """What the hooks changed on the face, such as a history or a loss weight, is for every particle."""
+        """What the hooks changed on the main model, such as a history or a loss weight, is for every particle."""
         self.on_evaluated(hook)
-        face, fit, self.evaluated = self.evaluated, self._results.fit, None
-        assert face is not None
+        main, fit, self.evaluated = self.evaluated, self._results.fit, None
+        assert main is not None
         if fit:
             for metric in self._metrics:  # Lightning would do so only later
                 metric.reset()
-            fit.end_validation(face, self._validated_batches)
+            fit.end_validation(main, self._validated_batches)
 
     def train(self, hook: str) -> None:
         self._swarm.train()
         self.on_all(hook)
 
-    def _enter(self) -> Face:
+    def _enter(self) -> MainModel:
         """During a fit the current leader is evaluated; otherwise the best."""
         self._batches, self._metrics = set(), []
         if (fit := self._results.fit) is None:
             return self._results.show_best()
-        face = fit.start_validation()
-        seed_all(derive(fit.supply.seed, "evaluation", fit.trainer.global_step), self._swarm.device)
-        return face
+        main = fit.start_validation()
+        seed_all(derive(fit.feed.seed, "evaluation", fit.trainer.global_step), self._swarm.device)
+        return main
 
     def _validated_batches(self) -> Iterator[FitnessBatch]:
         trainer = self._swarm.trainer
@@ -121,9 +123,9 @@ class Relay:
 
     def _log(self, entry: Entry) -> None:
         if entry.metric is None:
-            fit, face = self._results.fit, self.evaluated
-            stepper = fit.stepper(face.name) if fit and face else None
-            rates = stepper and stepper.followed.logged_rates(stepper.shown.optimizers, entry.name, entry.value)
+            fit, main = self._results.fit, self.evaluated
+            group = fit.group(main.name) if fit and main else None
+            rates = group and group.followed.logged_rates(group.shown.optimizers, entry.name, entry.value)
             self._swarm.log(entry.name, rates[0] if rates else entry.value, **entry.options)
             return
         # Lightning computes it later, outside `alone`.

@@ -10,12 +10,12 @@ from typing import Any
 import torch.distributed as dist
 from typing_extensions import override
 
+from lightning_particles.population.shard import ShardsParticles
 from lightning_particles.population.world import use_host_group
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.lightning import LightningModule, SIGTERMException, Trainer, TrainerFn
 from lightning_particles.runtime.namespaces import REGISTRIES, EitherDDPStrategy, both
 from lightning_particles.swarm.module import SwarmModule
-from lightning_particles.swarm.refusals import ShardsParticles
 
 # How long a failing rank waits to learn whether the others failed with it.
 _ROLL_CALL_SECONDS = 3.0

@@ -1,4 +1,4 @@
-"""Who can read or edit a face while the particles train: callbacks, the training loader and transfer hooks."""
+"""Who can read or edit a main model while the particles train: callbacks, the training loader and transfer hooks."""
 
 import dis
 import functools
@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
-from lightning_particles.replica.main_model import Face
+from lightning_particles.replica.main_model import MainModel
 from lightning_particles.runtime.code import FRAMEWORKS, names_in, own_methods, uses_argument
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, Callback, overrides, rank_zero_warn
 from lightning_particles.runtime.namespaces import TRAINERS
@@ -49,8 +49,8 @@ _DEPTH, _WIDTH = 6, 32
 
 
 @dataclass(frozen=True)
-class Readers:
-    """Keeping the face up to date costs time and traffic, so it is done only as often as somebody can tell.
+class SyncFrequency:
+    """Keeping the main model up to date costs time and traffic, so it is done only as often as somebody can tell.
 
     Attributes:
         each_epoch: Somebody can at least between epochs.
@@ -69,9 +69,9 @@ class Readers:
     asks_for_best: bool = False
 
 
-def find_readers(trainer: Any, face: Face, loader: Any, world: World) -> Readers:
+def find_frequency(trainer: Any, main: MainModel, loader: Any, world: World) -> SyncFrequency:
     """This is collective, since the ranks may have different callbacks."""
-    module, swarm = face.module, trainer.lightning_module
+    module, swarm = main.module, trainer.lightning_module
     parts = {id(each): each for each in (swarm, *_parts(module).values())}
     held = [value for _, _, value in _reach([loader, trainer.datamodule]) if id(value) in parts or _asks_trainer(value)]
     streams = any(isinstance(value, IterableDataset | Iterator) for _, _, value in _reach([loader]))
@@ -94,13 +94,13 @@ def find_readers(trainer: Any, face: Face, loader: Any, world: World) -> Readers
     names = tuple(name for name, each in hooks.items() if any("validation" in hook for hook in each))
     functions = [value for _, _, value in _reach(trainer.callbacks) if isinstance(value, FunctionType)]
     own = (*flags, names, acts or any(_OF_THE_BEST & names_in(each.__code__) for each in functions))
-    return Readers(*map(max, zip(*world.gather_objects(own), strict=True)))
+    return SyncFrequency(*map(max, zip(*world.gather_objects(own), strict=True)))
 
 
-def point_at_face(roots: list[Any], face: Face) -> list[Callable[[], None]]:
-    """Give the face's parts to what holds those of the user's own model, which never trains. Return the undo."""
-    ours = _parts(face.module)
-    theirs = (item for original in face.table.originals() for item in _parts(original).items())
+def point_at_main(roots: list[Any], main: MainModel) -> list[Callable[[], None]]:
+    """Give the main model's parts to what holds those of the user's own model, which never trains. Return the undo."""
+    ours = _parts(main.module)
+    theirs = (item for original in main.table.originals() for item in _parts(original).items())
     twins = {id(each): ours[path] for path, each in theirs if path in ours and ours[path] is not each}
     undo: list[Callable[[], None]] = []
     for holder, key, value in list(_reach(roots)):
@@ -114,8 +114,8 @@ def point_at_face(roots: list[Any], face: Face) -> list[Callable[[], None]]:
             undo.append(functools.partial(put, key, value))
         elif isinstance(part, nn.Module | nn.Parameter) and not isinstance(holder, MethodType):
             rank_zero_warn(
-                f"A loader or callback reaches the {type(face.module).__name__} that was passed to SwarmModule through "
-                f"{key!r}, but only copies of that model train. Give it swarm.{face.name} in its place."
+                f"A loader or callback reaches the {type(main.module).__name__} that was passed to SwarmModule through "
+                f"{key!r}, but only copies of that model train. Give it swarm.{main.name} in its place."
             )
     return undo
 

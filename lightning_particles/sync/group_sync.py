@@ -1,7 +1,7 @@
-"""Keeps a face and its particles in step.
+"""Keeps a main model and its particles in step.
 
-Particles run training. All else runs once, on the face. The face holds the leader's whole state, and what changes on
-it reaches every particle. Rank 0's face speaks for all, so nothing here depends on the number of ranks.
+Particles run training. All else runs once, on the main model. It holds the leader's whole state, and what changes on
+it reaches every particle. Only rank 0's changes count, so nothing here depends on the number of ranks.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -24,47 +24,47 @@ from lightning_particles.replica.state import State, same_deep
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import alone, console
 from lightning_particles.runtime.trees import on_cpu
-from lightning_particles.steps.group import Stepper
-from lightning_particles.steps.particles import Group
-from lightning_particles.sync.frequency import Readers
+from lightning_particles.steps.group import Group
+from lightning_particles.steps.particles import Particles
+from lightning_particles.sync.frequency import SyncFrequency
 
 
-class Mirror:
+class GroupSync:
     """Every method is collective."""
 
-    def __init__(self, stepper: Stepper) -> None:
-        self.stepper, self._face, self._world = stepper, stepper.group.face, stepper.world
-        self.readers = Readers()
+    def __init__(self, group: Group) -> None:
+        self.group, self._main, self._world = group, group.particles.main, group.world
+        self.frequency = SyncFrequency()
         self._said: set[str] = set()
-        self._face.mark(
+        self._main.mark(
             {
                 name: each.detach().clone()
-                for name, each in named_tensors(self._face.module)
-                if name not in self._group.frozen
+                for name, each in named_tensors(self._main.module)
+                if name not in self._particles.frozen
             }
         )
 
     @property
-    def _group(self) -> Group:
-        return self.stepper.group
+    def _particles(self) -> Particles:
+        return self.group.particles
 
     def follow(self, weights: bool = True) -> None:
         """Show the followed particle as it is now or, if that is dead, the first that lives."""
-        stepper, row = self.stepper, self.stepper.leader
-        if not stepper.together:
-            self._group.storage.collect()
-        alive = self._world.gather_rows(self._group.healthy(), stepper.shard)
+        group, row = self.group, self.group.leader
+        if not group.together:
+            self._particles.storage.collect()
+        alive = self._world.gather_rows(self._particles.healthy(), group.shard)
         row = row if alive[row] else int(alive.argmax())
-        self._show(row, stepper.fetch(row) if weights else {}, {})
+        self._show(row, group.fetch(row) if weights else {}, {})
 
     def show(self, leader: Candidate, row: int) -> None:
         """A leader that the rule proposed takes all but its tensors and searched values from the best particle."""
-        self._show(row, leader.tensors, {path: leader.attributes[path] for path in self._group.tuning.attributes})
+        self._show(row, leader.tensors, {path: leader.attributes[path] for path in self._particles.searched.attributes})
 
     def take_changes(self) -> bool:
-        """Pass on what callbacks or the loader did to the face. Return whether they did anything."""
+        """Pass on what callbacks or the loader did to the main model. Return whether they did anything."""
         changes = self._changes(with_schedule=False)
-        if changes and (name := self._conflict(changes)) and (changes.tensors or not self.readers.loader_acts):
+        if changes and (name := self._conflict(changes)) and (changes.tensors or not self.frequency.loader_acts):
             self._refuse("A callback or loader", name)
         return self._pass_on(changes)
 
@@ -75,72 +75,72 @@ class Mirror:
             self._pass_on(changes)
             return False
         # The leader's value would be wrong for the others.
-        self.stepper.keep_shown_settings()
-        self._face.mark(changes.tensors)
-        row = self.stepper.leader
-        before = self.stepper.fetch(row) if self.readers.in_validation and name in changes.tensors else None
+        self.group.keep_shown_settings()
+        self._main.mark(changes.tensors)
+        row = self.group.leader
+        before = self.group.fetch(row) if self.frequency.in_validation and name in changes.tensors else None
         self._validate_each(batches)
-        if before and attributes.same(before[name], self.stepper.fetch(row)[name]):
-            self._refuse(" or ".join(self.readers.in_validation), name)
+        if before and attributes.same(before[name], self.group.fetch(row)[name]):
+            self._refuse(" or ".join(self.frequency.in_validation), name)
         if self._is_new("validation"):
             console.info(
-                f"Each particle of {self._face.name!r} repeats every validation, since that changes its own {name!r}."
+                f"Each particle of {self._main.name!r} repeats every validation, since that changes its own {name!r}."
             )
         return True
 
     def validation_changes(self) -> State:
-        """What a validation did to the face, for the other shapes of its species."""
+        """What a validation did to the main model, for the other shapes of its species."""
         return replace(self._changes(with_schedule=True), metrics={})
 
     def take_from_sibling(self, changes: State, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
-        """Like `take_validation`, when another shape's face was validated. Only attributes suit every shape."""
+        """Like `take_validation`, when another shape's main model was validated. Only attributes suit every shape."""
         if replace(changes, attributes={}):
             self._validate_each(batches)
             return True
-        changes.write(self._face.module)
+        changes.write(self._main.module)
         return self.take_validation(batches)
 
     def _show(self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any]) -> None:
         def read(module: Any, optimization: Optimization) -> State:
-            self.stepper.flush_metrics()
-            state = State.read(module, face.start(), optimization)
-            if not optimization.is_custom or len(optimization.groups) != len(face.optimization.groups):
+            self.group.flush_metrics()
+            state = State.read(module, main.start(), optimization)
+            if not optimization.is_custom or len(optimization.groups) != len(main.optimization.groups):
                 return state
             return replace(state, optimizers=on_cpu([each.state_dict() for each in optimization.optimizers], copy=True))
 
-        face = self._face
-        state = self.stepper.ask(row, read)
-        face.show(
+        main = self._main
+        state = self.group.ask(row, read)
+        main.show(
             replace(state, tensors=tensors, attributes=state.attributes | searched, schedule=_unnamed(state.schedule))
         )
-        self.stepper.keep_shown_settings()
+        self.group.keep_shown_settings()
         for path, value in state.attributes.items():
             lost = isinstance(value, Packed) and value.data is None and isinstance(value.kind, tuple)
-            if lost and not attributes.same(value, face.baseline.attributes.get(path)) and self._is_new(path):
+            if lost and not attributes.same(value, main.baseline.attributes.get(path)) and self._is_new(path):
                 rank_zero_warn(
                     f"Training set self.{path} to a function that cannot be pickled, so validation and best_module() "
                     "do not get it; set it in __init__, setup or on_fit_start, or use a method in its place."
                 )
 
     def _changes(self, with_schedule: bool) -> State:
-        own = self._face.changes()
+        own = self._main.changes()
         own = replace(own, schedule=_unnamed(own.schedule) if with_schedule else None)
         changes = self._world.share_object(own, 0)
         if self._world.rank > 0:
-            # What this rank's face did by itself is undone when it is next shown a particle.
-            changes.write(self._face.module, self._face.optimization)
+            # What this rank's main model did by itself is undone when it is next shown a particle.
+            changes.write(self._main.module, self._main.optimization)
         return changes
 
     def _conflict(self, changes: State) -> str | None:
-        """Something that changed on the face and in which the particles differ. A reset suits them all."""
-        face, stacked = self._face, self._group.storage.stacked
-        if weights := [name for name in changes.tensors if name in face.table.names]:
+        """Something that changed on the main model and in which the particles differ. A reset suits them all."""
+        main, stacked = self._main, self._particles.storage.stacked
+        if weights := [name for name in changes.tensors if name in main.table.names]:
             return weights[0]
-        start, earlier = face.start(), face.baseline
+        start, earlier = main.start(), main.baseline
         moved = {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
         found = [name for name in changes.tensors if (stacked[name] != earlier.tensors[name].to(stacked[name])).any()]
-        together = self.stepper.together and not moved & self.stepper.space.holders
-        for module, optimization in list(zip(self._group.modules, self._group.optimizations, strict=True))[
+        together = self.group.together and not moved & self.group.space.holders
+        for module, optimization in list(zip(self._particles.modules, self._particles.optimizations, strict=True))[
             : 1 if together else None
         ]:
             found += moved & attributes.changes(module, earlier.attributes).keys() if moved else ()
@@ -149,39 +149,42 @@ class Mirror:
         return min((name for each in self._world.gather_objects(found) for name in each), default=None)
 
     def _pass_on(self, changes: State) -> bool:
-        face, stepper = self._face, self.stepper
+        main, group = self._main, self.group
         common = replace(changes, metrics=self._common_metrics(changes.metrics)) if changes.metrics else changes
         if common:
-            with stepper.as_particles():
-                for module, optimization in zip(self._group.modules, self._group.optimizations, strict=True):
+            with group.as_particles():
+                for module, optimization in zip(self._particles.modules, self._particles.optimizations, strict=True):
                     common.write(module, optimization)
         if changes or self._world.rank > 0:
-            face.mark(changes.tensors)
+            main.mark(changes.tensors)
         return bool(common)
 
     def _common_metrics(self, changed: MetricStates) -> MetricStates:
         """A metric that training feeds too keeps each particle's own counts, unless it was reset."""
-        self.stepper.flush_metrics()
-        earlier, fed = self._face.baseline.metrics, set()
-        for module in self._group.modules if any(changed.values()) else ():
+        self.group.flush_metrics()
+        earlier, fed = self._main.baseline.metrics, set()
+        for module in self._particles.modules if any(changed.values()) else ():
             own = read_metrics(module)
             fed |= {path for path, new in changed.items() if new and not same_deep(own[path], earlier[path])}
         fed = fed.union(*self._world.gather_objects(fed))
         return {path: new for path, new in changed.items() if path not in fed}
 
     def _validate_each(self, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
-        group, trainer = self._group, self._group.trainer
-        with self.stepper.as_particles(), alone(trainer), torch.no_grad():
-            for row, (module, seat) in enumerate(zip(group.modules, group.seats, strict=True)):
+        particles, trainer = self._particles, self._particles.trainer
+        with self.group.as_particles(), alone(trainer), torch.no_grad():
+            for row, (module, proxy) in enumerate(zip(particles.modules, particles.proxies, strict=True)):
                 modes = [(layer, layer.training) for layer in module.modules()]
-                seed_all(derive(group.seed, "evaluation", trainer.global_step), group.device)
-                with seat.unheard(validating=True), group.turn(row, "on_validation_epoch_end", watch_weights=True):
-                    logs, _ = validate(module, seat, batches(), epoch_end=True)
+                seed_all(derive(particles.seed, "evaluation", trainer.global_step), particles.device)
+                with (
+                    proxy.silenced(validating=True),
+                    particles.isolated_call(row, "on_validation_epoch_end", watch_weights=True),
+                ):
+                    logs, _ = validate(module, proxy, batches(), epoch_end=True)
                     module.on_validation_end()
                     for entry, _ in (records[-1] for records in logs.values()):
                         if entry.metric is not None:
                             entry.metric.reset()
-                seat.take_entries()
+                proxy.take_entries()
                 for layer, training in modes:
                     layer.training = training
 
@@ -198,7 +201,7 @@ class Mirror:
 
 
 def _unnamed(schedule: Any) -> Any:
-    """The face's parameter groups may carry the name of their species."""
+    """The main model's parameter groups may carry the name of their species."""
     if schedule is None:
         return None
     return schedule | {"settings": [{k: v for k, v in each.items() if k != "name"} for each in schedule["settings"]]}

@@ -1,76 +1,75 @@
-"""The faces of a fit, kept in step with their particles as often as somebody can tell."""
+"""The main models of a fit, kept in step with their particles as often as somebody can tell."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from lightning_particles.fit.feed import Supply
 from lightning_particles.fitness.batches import FitnessBatch
-from lightning_particles.replica.main_model import Face
+from lightning_particles.replica.main_model import MainModel
 from lightning_particles.runtime.lightning import overrides
-from lightning_particles.steps.group import Stepper
-from lightning_particles.sync.frequency import find_readers, point_at_face
-from lightning_particles.sync.group_sync import Mirror
+from lightning_particles.steps.group import Group
+from lightning_particles.sync.frequency import find_frequency, point_at_main
+from lightning_particles.sync.group_sync import GroupSync
 
 When = Literal["batch", "epoch", "always"]
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 
 
-class Mirrors(list[Mirror]):
+class Sync(list[GroupSync]):
     """One for each group. Every method that changes anything is collective."""
 
-    def __init__(self, steppers: Sequence[Stepper], supply: Supply) -> None:
-        super().__init__(map(Mirror, steppers))
-        self._supply = supply
-        self._readers_of: object = None
+    def __init__(self, groups: Sequence[Group]) -> None:
+        super().__init__(map(GroupSync, groups))
+        self._trainer, self._world = groups[0].particles.trainer, groups[0].world
+        self._frequency_for: object = None
         self._undo: list[Callable[[], None]] = []
 
-    def of(self, face: Face) -> Mirror:
-        return next(each for each in self if each.stepper.group.face is face)
+    def of(self, main: MainModel) -> GroupSync:
+        return next(each for each in self if each.group.particles.main is main)
 
     def overridden(self, *hooks: str) -> bool:
-        return any(overrides(each.stepper.group.face.module, hook) for each in self for hook in hooks)
+        return any(overrides(each.group.particles.main.module, hook) for each in self for hook in hooks)
 
     @property
     def first_is_needed(self) -> bool:
-        """Whether the data, which the first face makes, may depend on its state, or somebody was given its parts."""
-        reloads = self._supply.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-        return bool(self[0].readers.each_batch or reloads or self._undo)
+        """Whether the data may depend on the first main model, which makes it, or somebody was given its parts."""
+        reloads = self._trainer.reload_dataloaders_every_n_epochs
+        return bool(self[0].frequency.each_batch or reloads or self._undo)
 
-    def find_readers(self) -> None:
-        """Once for each loader, and again after the model has edited its surroundings."""
-        supply, trainer = self._supply, self._supply.trainer
-        key = supply.feed, [each.stepper.surroundings_edited for each in self]
-        if key != self._readers_of:
-            self._readers_of, loader = key, getattr(supply.feed, "loader", None)
-            roots: list[Any] = [loader, trainer.datamodule, *trainer.callbacks]  # type: ignore[attr-defined]
-            for mirror in self:
-                self._undo += point_at_face(roots, face := mirror.stepper.group.face)
-                mirror.readers = find_readers(trainer, face, loader, supply.world)
+    def find_frequency(self, keyed_loader: Any) -> None:
+        """Once for each loader, and again after the model has edited its shared objects."""
+        trainer = self._trainer
+        key = keyed_loader, [each.group.shared_object_edits for each in self]
+        if key != self._frequency_for:
+            self._frequency_for, loader = key, getattr(keyed_loader, "loader", None)
+            roots: list[Any] = [loader, trainer.datamodule, *trainer.callbacks]
+            for group_sync in self:
+                self._undo += point_at_main(roots, main := group_sync.group.particles.main)
+                group_sync.frequency = find_frequency(trainer, main, loader, self._world)
 
     def follow(self, when: When) -> None:
-        """Bring the faces up to date, if anyone can tell at such a point."""
-        for mirror in self:
-            if _is_seen(mirror, when):
-                mirror.follow()
-            elif mirror.readers.each_batch and (not mirror.stepper.together or self.overridden(*_BATCH_HOOKS)):
-                mirror.follow(weights=False)
+        """Bring the main models up to date, if anyone can tell at such a point."""
+        for group_sync in self:
+            if _is_seen(group_sync, when):
+                group_sync.follow()
+            elif group_sync.frequency.each_batch and (not group_sync.group.together or self.overridden(*_BATCH_HOOKS)):
+                group_sync.follow(weights=False)
 
     def take_changes(self, when: When) -> bool:
-        """Pass on what anyone may have done to the faces by such a point. Return whether they did anything."""
-        return sum(mirror.take_changes() for mirror in self if _is_seen(mirror, when)) > 0
+        """Pass on what anyone may have done to the main models by such a point. Return whether they did anything."""
+        return sum(group_sync.take_changes() for group_sync in self if _is_seen(group_sync, when)) > 0
 
     def take_validation(
-        self, face: Face, siblings: Sequence[str], batches: Callable[[], Iterable[FitnessBatch]]
-    ) -> Iterator[Mirror]:
-        """Pass on what validating a face did, to its species' other shapes too. Yield those that had to repeat it."""
-        changes = self.of(face).validation_changes() if siblings else None
-        for mirror in self:
-            if changes and mirror.stepper.name in siblings:
-                yield from [mirror] * mirror.take_from_sibling(changes, batches)
-            elif mirror.stepper.name == face.name:
-                yield from [mirror] * mirror.take_validation(batches)
+        self, main: MainModel, siblings: Sequence[str], batches: Callable[[], Iterable[FitnessBatch]]
+    ) -> Iterator[GroupSync]:
+        """Pass on what a validation did, to the species' other groups too. Yield those that had to repeat it."""
+        changes = self.of(main).validation_changes() if siblings else None
+        for group_sync in self:
+            if changes and group_sync.group.name in siblings:
+                yield from [group_sync] * group_sync.take_from_sibling(changes, batches)
+            elif group_sync.group.name == main.name:
+                yield from [group_sync] * group_sync.take_validation(batches)
             else:
-                mirror.take_changes()
+                group_sync.take_changes()
 
     def close(self) -> None:
         self.clear()
@@ -78,5 +77,5 @@ class Mirrors(list[Mirror]):
             self._undo.pop()()
 
 
-def _is_seen(mirror: Mirror, when: When) -> bool:
-    return when == "always" or (mirror.readers.acts if when == "batch" else mirror.readers.each_epoch)
+def _is_seen(group_sync: GroupSync, when: When) -> bool:
+    return when == "always" or (group_sync.frequency.acts if when == "batch" else group_sync.frequency.each_epoch)

@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_particles.data.batches import Batches
 from lightning_particles.replica.attributes import SCALARS
 from lightning_particles.runtime.trees import members, with_members
-from lightning_particles.trace.tracer import Tape
+from lightning_particles.trace.tracer import Tracer
 from lightning_particles.vmap.batches import stacked
 from lightning_particles.vmap.reasons import NotVectorizable
 
@@ -19,7 +19,7 @@ class Template:
 
     _tree: Any = None
 
-    def take(self, tree: Any, tape: Tape) -> list[Tensor]:
+    def take(self, tree: Any, tracer: Tracer) -> list[Tensor]:
         """Keep the tree's form, and return its tensors."""
         tensors: list[Tensor] = []
 
@@ -30,7 +30,7 @@ class Template:
             if (parts := members(part)) is not None:
                 return with_members(part, {key: emptied(each) for key, each in parts.items()})
             if not isinstance(part, SCALARS):
-                tape.refuse(f"passes on a {type(part).__name__}", "use tensors and numbers, in lists and dicts")
+                tracer.refuse(f"passes on a {type(part).__name__}", "use tensors and numbers, in lists and dicts")
             return part
 
         self._tree = emptied(tree)

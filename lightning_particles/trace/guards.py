@@ -34,7 +34,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_particles.replica.attributes import SCALARS, own_items, same
-from lightning_particles.replica.trainer_proxy import Seat
+from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.vmap.snapshot import state_access
 
@@ -190,7 +190,7 @@ class Guards:
                 keys |= table.keys()
             if self._any_attribute and kind in (Origin.USER, Origin.STANDARD, Origin.TORCH):
                 keys |= {key for key, _ in own_items(dict(table)) if not key.startswith("__")}
-        if isinstance(owner, Seat):
+        if isinstance(owner, TrainerProxy):
             keys = {"real", *(["optimization"] if self._names & _OPTIMIZERS else [])}
             self._names |= {"optimizers", "schedulers"} if len(keys) > 1 else set()
         for key in sorted(keys):
@@ -274,7 +274,7 @@ class Guards:
         if type(value).__dictoffset__ and isinstance(getattr(value, "__dict__", None), dict):
             # A metric's table changes during a step. Lightning adds to its own objects' as it goes.
             grows = (
-                not isinstance(value, Metric | MetricCollection | Seat)
+                not isinstance(value, Metric | MetricCollection | TrainerProxy)
                 and origin(type(value).__module__) is not Origin.LIGHTNING
             )
             self._hold(path, value, vars(value), grows)

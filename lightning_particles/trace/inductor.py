@@ -1,4 +1,4 @@
-"""A tape whose graph is for Inductor: it asks for no value, and avoids what the compiler does badly."""
+"""A tracer whose graph is for Inductor: it asks for no value, and avoids what the compiler does badly."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,10 +9,10 @@ from torch.fx import Node
 
 from lightning_particles.runtime import pytorch
 from lightning_particles.trace.noise import Noise
-from lightning_particles.trace.tracer import Tape, aten
+from lightning_particles.trace.tracer import Tracer, aten
 
 
-class InductorTape(Tape):
+class InductorTracer(Tracer):
     """The graph of a `checked` one runs to its end, and has one more output: whether the replay holds."""
 
     def __init__(self, named: Mapping[Any, Tensor], noise: Noise) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch
 from lightning_particles.trace.forms import Template
-from lightning_particles.trace.tracer import Tape, unprofiled
-from lightning_particles.vmap.axis import Level
+from lightning_particles.trace.tracer import Tracer, unprofiled
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.metrics import MetricRouter
 
 
@@ -23,20 +23,26 @@ class MetricCalls:
         self._updates: list[tuple[str, Template]] = []
         self._arguments: list[Tensor] = []
 
-    def watching(self, router: MetricRouter, tape: Tape) -> AbstractContextManager[None]:
+    def watching(self, router: MetricRouter, tracer: Tracer) -> AbstractContextManager[None]:
         """The router must have been flushed."""
         one_by_one = router._one_by_one
 
-        def noted(level: Level, path: str, method: str, args: Any, kwargs: Any) -> Any:
+        def noted(axis: Axis, path: str, method: str, args: Any, kwargs: Any) -> Any:
             if method != "update":
-                tape.refuse(
+                tracer.refuse(
                     f"needs the value of {path!r}, a metric that runs for each particle", "call only its update"
                 )
             self._updates.append((path, template := Template()))
-            self._arguments += [each.detach().clone() for each in template.take(level.unwrap_all((args, kwargs)), tape)]
+            self._arguments += [
+                each.detach().clone() for each in template.take(axis.unwrap_all((args, kwargs)), tracer)
+            ]
             # The metric's own code runs in each replay too, so it needs no guards. The sums so far keep waiting.
-            with unprofiled(), tape.paused(), placed([((vars(router), "_pending"), {})] if not tape.objection else []):
-                return one_by_one(level, path, method, args, kwargs)
+            with (
+                unprofiled(),
+                tracer.paused(),
+                placed([((vars(router), "_pending"), {})] if not tracer.objection else []),
+            ):
+                return one_by_one(axis, path, method, args, kwargs)
 
         return placed([((vars(router), "_one_by_one"), noted)])
 

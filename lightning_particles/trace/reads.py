@@ -14,10 +14,10 @@ from torch import Tensor
 
 from lightning_particles.population.keys import keyed
 from lightning_particles.replica.attributes import same
-from lightning_particles.replica.trainer_proxy import Seat
+from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.trace.guards import Guards, Origin, origin
-from lightning_particles.trace.tracer import Tape, ValueReads
+from lightning_particles.trace.tracer import Tracer, ValueReads
 from lightning_particles.vmap.reasons import Refused
 
 # Built-in modules whose functions meet the world outside the process's objects.
@@ -30,12 +30,12 @@ _PER_STEP = frozenset({"global_step", "total_batch_idx"})
 
 
 @contextmanager
-def following(guards: Guards, tape: Tape, entry: CodeType | None) -> Iterator[None]:
-    """Put the block's kernels on the tape, and its Python under the guards. `entry` is the user's, wherever it is."""
+def following(guards: Guards, tracer: Tracer, entry: CodeType | None) -> Iterator[None]:
+    """Put the block's kernels on the tracer, and its Python under the guards. `entry` is the user's, wherever it is."""
     earlier = sys.getprofile()
     # The collector's callbacks and finalizers would count as part of the step, and another thread would not.
-    with torch.autograd.set_multithreading_enabled(False), tape, ValueReads(tape), paused_collector():
-        sys.setprofile(_Reads(guards, tape, entry).event)
+    with torch.autograd.set_multithreading_enabled(False), tracer, ValueReads(tracer), paused_collector():
+        sys.setprofile(_Reads(guards, tracer, entry).event)
         try:
             yield
         finally:
@@ -44,19 +44,19 @@ def following(guards: Guards, tape: Tape, entry: CodeType | None) -> Iterator[No
             sys.setprofile(earlier) if earlier is None or callable(earlier) else earlier.enable()
 
 
-def check_undrawn(key: int, tape: Tape) -> None:
+def check_undrawn(key: int, tracer: Tracer) -> None:
     """Refuse if Python's or NumPy's generator has moved since it was given this key."""
     states = random.getstate(), np.random.get_state()
     with keyed(key, torch.device("cpu")):
         if states[0] != random.getstate() or not same(states[1], np.random.get_state()):
-            tape.refuse("draws from Python's or NumPy's generator", "draw with torch")
+            tracer.refuse("draws from Python's or NumPy's generator", "draw with torch")
 
 
 class _Reads:
     """A profiler. Before each function runs, all that it names comes under the guards."""
 
-    def __init__(self, guards: Guards, tape: Tape, entry: CodeType | None) -> None:
-        self._guards, self._tape, self._entry = guards, tape, entry
+    def __init__(self, guards: Guards, tracer: Tracer, entry: CodeType | None) -> None:
+        self._guards, self._tracer, self._entry = guards, tracer, entry
         # Whether each open frame is the user's, or works for one that is. None for a layer that such a frame calls.
         self._followed: list[bool | None] = []
         self._importing = 0
@@ -79,7 +79,7 @@ class _Reads:
         caller = self._followed[-1] if self._followed else False
         called = bool(caller)
         if kind is Origin.OURS:
-            return called and module == Seat.__module__ and code.co_name != "log"  # it leads on to the Trainer
+            return called and module == TrainerProxy.__module__ and code.co_name != "log"  # it leads on to the Trainer
         if kind is Origin.TORCH:
             self._guards.name_in_torch(code)
             if called:
@@ -90,7 +90,7 @@ class _Reads:
         if kind is Origin.TORCH or (kind is not Origin.USER and not called):
             return False
         if kind is Origin.LIGHTNING and code.co_name in _PER_STEP:
-            self._tape.refuse(f"reads {code.co_name}, which changes in every step", "count steps in a buffer")
+            self._tracer.refuse(f"reads {code.co_name}, which changes in every step", "count steps in a buffer")
         self._guards.name(code, frame.f_globals, kind)
         return True
 
@@ -98,13 +98,13 @@ class _Reads:
         name, owner = function.__name__, getattr(function, "__self__", None)
         if isinstance(owner, Tensor):
             if name == "tolist":
-                self._tape.expect(owner)
+                self._tracer.expect(owner)
             elif name in _EXPORTS or (followed and name == "data_ptr"):
-                self._tape.refuse("takes a tensor out of torch, as .numpy() does", "compute with torch")
+                self._tracer.refuse("takes a tensor out of torch, as .numpy() does", "compute with torch")
         elif followed or (name == "open" and any(self._followed)):
             homes = [owner.__name__] if isinstance(owner, ModuleType) else [c.__module__ for c in type(owner).__mro__]
             if name in _OUTSIDE_NAMES or not _OUTSIDE.isdisjoint(homes):
-                self._tape.refuse(f"calls {name}(), which a recorded step would not repeat", "do that in a hook")
+                self._tracer.refuse(f"calls {name}(), which a recorded step would not repeat", "do that in a hook")
 
 
 class UnreadIndex:

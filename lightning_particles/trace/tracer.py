@@ -30,7 +30,7 @@ class Turned(Exception):
     """A value that the recorded code read in Python is now another."""
 
 
-class Tape(pytorch.TorchDispatchMode):
+class Tracer(pytorch.TorchDispatchMode):
     """The code runs as it would without this. A tensor is known by its memory and layout, which vmap leaves alone.
 
     The graph runs the same kernels on the same layouts, and so gives the same bits. It raises `Turned` where the code
@@ -263,17 +263,17 @@ class unprofiled:
 
 
 class ValueReads(TorchFunctionMode):
-    """Tells the tape of values that Python reads without running a kernel."""
+    """Tells the tracer of values that Python reads without running a kernel."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self._tape = tape
+        self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
         for tensor in tensors_in(args[0] if name in _READS else lists if name in _READS_LISTS else ()):
-            self._tape.expect(tensor)
+            self._tracer.expect(tensor)
         return func(*args, **kwargs)
 
 

@@ -14,11 +14,11 @@ from lightning_particles.vmap.draws import KeyedDraws
 from lightning_particles.vmap.edits import Edits, tensors_in
 from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_for
 
-__all__ = ["Level", "NotVectorizable", "particle_axis", "reason_for"]
+__all__ = ["Axis", "NotVectorizable", "particle_axis", "reason_for"]
 
 
 @dataclass
-class Level:
+class Axis:
     """Converts between a tensor as the step sees it and the real one with a particle axis.
 
     Attributes:
@@ -85,7 +85,7 @@ class Level:
 
 
 @contextmanager
-def particle_axis(size: int, draws: KeyedDraws, edits: Edits) -> Iterator[Level]:
+def particle_axis(size: int, draws: KeyedDraws, edits: Edits) -> Iterator[Axis]:
     # Compiled code is built for one particle; its eager form is what gets batched.
     with pytorch.uncompiled(), pytorch.vmap_level(size) as number:
-        yield Level(number, size, draws, edits)
+        yield Axis(number, size, draws, edits)

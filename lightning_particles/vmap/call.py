@@ -11,7 +11,7 @@ from lightning_particles.replica import attributes, items
 from lightning_particles.replica.slots import Slot, placed, tensor_slots
 from lightning_particles.runtime import pytorch
 from lightning_particles.vmap import escapes
-from lightning_particles.vmap.axis import Level, particle_axis
+from lightning_particles.vmap.axis import Axis, particle_axis
 from lightning_particles.vmap.draws import KeyedDraws, RowKeys
 from lightning_particles.vmap.edits import Edits
 from lightning_particles.vmap.metrics import MetricRouter
@@ -19,7 +19,7 @@ from lightning_particles.vmap.mode import Rerouting
 from lightning_particles.vmap.reasons import Refused
 
 
-class Host:
+class BatchedModule:
     """A module that stands for `size` rows during a call.
 
     Args:
@@ -35,39 +35,41 @@ class Host:
         self._module, self._size, self._device = module, size, device
         self._slots = tensor_slots(module) | {path: [slot] for path, slot in attributes.derived(module).items()}
         self._tensors: dict[str, Tensor] = {name: slots[0][0][slots[0][1]] for name, slots in self._slots.items()}
-        self._tuned: list[tuple[Slot, Tensor]] = []
-        self._tuned_items: list[list[str]] = []
-        self._tuned_paths: list[str] = []
+        self._searched: list[tuple[Slot, Tensor]] = []
+        self._searched_items: list[list[str]] = []
+        self._searched_paths: list[str] = []
         self._edits: Edits | None = None
-        self._level: Level | None = None
+        self._axis: Axis | None = None
         self.metrics = MetricRouter(module, twins)
         self._agreed: dict[str, tuple[int, bool]] = {}
         self.keys = RowKeys(size, device)
         self.kept_rows = False
 
-    def tune(self, values: Mapping[str, list[float]]) -> None:
+    def set_values(self, values: Mapping[str, list[float]]) -> None:
         """Give each row its own value of the attributes at these paths."""
-        holders, self._tuned = attributes.holders(self._module) if values else {}, []
-        self._tuned_items, self._tuned_paths = [items.split(path)[1] for path in values], list(values)
+        holders, self._searched = attributes.holders(self._module) if values else {}, []
+        self._searched_items, self._searched_paths = [items.split(path)[1] for path in values], list(values)
         for path, column in values.items():
             prefix, dot, key = items.split(path)[0].rpartition(".")
             numbers = torch.tensor(column, dtype=torch.get_default_dtype(), device=self._device)
-            self._tuned.append(((holders[prefix + dot], key), numbers))
+            self._searched.append(((holders[prefix + dot], key), numbers))
 
     def inputs(self) -> dict[Any, Tensor]:
         """The tensors of its own that a call reads, by names under which a recording finds them again."""
-        return {("keys",): self.keys.tensor} | {("searched", place): each[1] for place, each in enumerate(self._tuned)}
+        return {("keys",): self.keys.tensor} | {
+            ("searched", place): each[1] for place, each in enumerate(self._searched)
+        }
 
     def searched_slots(self) -> list[Slot]:
-        return [slot for slot, _ in self._tuned]
+        return [slot for slot, _ in self._searched]
 
     def beside_searched(self) -> dict[str, Any]:
         """The other items of the containers that hold searched values, by path."""
         return {
             inner: value
-            for path, (table, key) in zip(self._tuned_paths, self.searched_slots(), strict=True)
+            for path, (table, key) in zip(self._searched_paths, self.searched_slots(), strict=True)
             for inner, value, is_leaf in items.walk(items.split(path)[0], table[key])
-            if is_leaf and inner not in self._tuned_paths
+            if is_leaf and inner not in self._searched_paths
         }
 
     def forget_agreement(self) -> None:
@@ -84,32 +86,32 @@ class Host:
         if pytorch.profiler_holds_tensors():
             raise Refused("runs under a profiler that records shapes", "pass record_shapes=False")
         draws, self._edits = KeyedDraws(key_of, self.keys), Edits(self._owned)
-        with particle_axis(self._size, draws, self._edits) as level:
-            self._level, level.agreed = level, self._agreed
+        with particle_axis(self._size, draws, self._edits) as axis:
+            self._axis, axis.agreed = axis, self._agreed
             try:
                 with torch.set_grad_enabled(torch.is_grad_enabled()):
-                    outcome = self._run(level, function, rows, tensors)
+                    outcome = self._run(axis, function, rows, tensors)
                 draws.check_none_escaped()
-                if escapes.left_module(level.made, self._module):
+                if escapes.left_module(axis.made, self._module):
                     raise Refused("keeps a tensor outside the module, in a global or a closure", "log it or return it")
             except BaseException:
                 self._edits.undo()
                 raise
             finally:
                 self.kept_rows = self._edits.rejoin()
-                for tensor in escapes.survivors(level.made):
+                for tensor in escapes.survivors(axis.made):
                     rows = escapes.rows_of(tensor)
                     self.kept_rows |= rows.requires_grad or not torch.equal(rows[1:], rows[:-1])
                     escapes.make_plain(tensor)
         return outcome
 
     @contextmanager
-    def backward(self) -> Iterator[Level]:
+    def backward(self) -> Iterator[Axis]:
         """For a backward pass in the middle of a call. The block works on stacks, and `.grad` can be read after it."""
-        assert self._level is not None
+        assert self._axis is not None
         with pytorch.without_function_modes():
-            yield self._level
-        self._level.after_backward = True
+            yield self._axis
+        self._axis.after_backward = True
 
     def roll_back(self) -> None:
         """Undo what the calls since the last `end` did to tensors and metrics."""
@@ -122,17 +124,17 @@ class Host:
         self._edits = None
 
     def _run(
-        self, level: Level, function: Callable[[Any], Any], rows: Any, tensors: Mapping[str, Tensor]
+        self, axis: Axis, function: Callable[[Any], Any], rows: Any, tensors: Mapping[str, Tensor]
     ) -> tuple[Any, dict[str, Tensor | None]]:
         slots = [(name, slot) for name in tensors for slot in self._slots.get(name, ())]
         # Placing a tensor where it is already puts it back there, should the function rebind it.
         same = [(slot, self._tensors[name]) for name, slot in slots]
-        columns, filled = [level.wrap(column.clone()) for _, column in self._tuned], dict[Any, Any]()
-        for ((table, key), _), keys, column in zip(self._tuned, self._tuned_items, columns, strict=True):
+        columns, filled = [axis.wrap(column.clone()) for _, column in self._searched], dict[Any, Any]()
+        for ((table, key), _), keys, column in zip(self._searched, self._searched_items, columns, strict=True):
             filled[id(table), key] = items.with_item(filled.get((id(table), key), table[key]), keys, column)
-        searched = [((table, key), filled[id(table), key]) for (table, key), _ in self._tuned]
-        with self._batched(level, tensors), placed([*same, *searched, *self.metrics.begin(level)]):
-            argument, mode = None if rows is None else level.wrap_all(rows), Rerouting(level)
+        searched = [((table, key), filled[id(table), key]) for (table, key), _ in self._searched]
+        with self._batched(axis, tensors), placed([*same, *searched, *self.metrics.begin(axis)]):
+            argument, mode = None if rows is None else axis.wrap_all(rows), Rerouting(axis)
             try:
                 with mode:
                     result = function(argument)
@@ -140,26 +142,26 @@ class Host:
                 if mode.failure:
                     raise mode.failure
             for ((table, key), value), column in zip(searched, columns, strict=True):
-                if table.get(key) is not value or level.edits.reached(column):
+                if table.get(key) is not value or axis.edits.reached(column):
                     raise Refused(f"changes the searched {key!r}")
             rebound = {
                 name: table.get(key) for name, (table, key) in slots if table.get(key) is not self._tensors[name]
             }
-            for name in [each for each in self._agreed if each in rebound or level.edits.reached(self._tensors[each])]:
+            for name in [each for each in self._agreed if each in rebound or axis.edits.reached(self._tensors[each])]:
                 del self._agreed[name]
-            level.edits.check_reads((result, rebound))
-            level.check_unpacked((result, rebound))
-            level.packed.clear()
-            return level.unwrap_all(result), level.unwrap_all(rebound) if rebound else {}
+            axis.edits.check_reads((result, rebound))
+            axis.check_unpacked((result, rebound))
+            axis.packed.clear()
+            return axis.unwrap_all(result), axis.unwrap_all(rebound) if rebound else {}
 
     @contextmanager
-    def _batched(self, level: Level, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    def _batched(self, axis: Axis, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         """The module's own tensor objects stand for all rows, so types, attributes and references to them hold."""
         swapped = []
         try:
             for name, stack in tensors.items():
                 if (own := self._tensors.get(name)) is not None:
-                    pytorch.swap_tensors(own, other := pytorch.add_batch_dim(stack, 0, level.number))
+                    pytorch.swap_tensors(own, other := pytorch.add_batch_dim(stack, 0, axis.number))
                     swapped.append((own, other))
             yield
         finally:

@@ -11,20 +11,20 @@ from torchmetrics import MeanMetric, Metric, SumMetric
 
 from lightning_particles.replica.slots import Slot, placed
 from lightning_particles.runtime import pytorch
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 
 _ASSIGN = Tensor.__setitem__
 
 
 @contextmanager
-def stand_ins(level: Level, metric: Metric) -> Iterator[None]:
+def stand_ins(axis: Axis, metric: Metric) -> Iterator[None]:
     """For a block in which this metric runs under vmap. A mode would double the cost of its dozens of small calls."""
     placements: list[tuple[Slot, Any]] = [(slot, _probabilities) for slot in pytorch.LOGIT_NORMALIZERS]
     table, name = pytorch.CLASS_COUNTER
-    placements.append(((table, name), partial(_class_counts, level, table[name])))
+    placements.append(((table, name), partial(_class_counts, axis, table[name])))
     # Only the library's own metrics are known to give the whole length as `minlength`.
     if type(metric).update.__module__.startswith("torchmetrics."):
-        placements.append(((vars(torch), "bincount"), partial(_bincount, level, torch.bincount)))
+        placements.append(((vars(torch), "bincount"), partial(_bincount, axis, torch.bincount)))
     if isinstance(metric, MeanMetric | SumMetric) and metric.nan_strategy in ("warn", "ignore"):
         placements.append(((vars(metric), pytorch.NAN_FILTER), partial(_without_nans, metric)))
     tensor: Any = Tensor
@@ -54,12 +54,12 @@ def _probabilities(tensor: Tensor, normalization: str | None) -> Tensor:
 
 
 def _bincount(
-    level: Level, original: Callable[..., Tensor], input: Tensor, weights: Tensor | None = None, minlength: int = 0
+    axis: Axis, original: Callable[..., Tensor], input: Tensor, weights: Tensor | None = None, minlength: int = 0
 ) -> Tensor:
     if weights is not None or not minlength:
         return original(input, weights, minlength)
-    places = level.unwrap(input).long()
-    return level.wrap(_counts(places, torch.ones_like(places), minlength))
+    places = axis.unwrap(input).long()
+    return axis.wrap(_counts(places, torch.ones_like(places), minlength))
 
 
 def _counts(places: Tensor, weights: Tensor, length: int) -> Tensor:
@@ -67,7 +67,7 @@ def _counts(places: Tensor, weights: Tensor, length: int) -> Tensor:
 
 
 def _class_counts(
-    level: Level,
+    axis: Axis,
     original: Callable[..., Any],
     preds: Tensor,
     target: Tensor,
@@ -80,7 +80,7 @@ def _class_counts(
     """True positives, false positives, true negatives and false negatives."""
     if top_k != 1 or multidim_average != "global" or preds.shape != target.shape:
         return original(preds, target, classes, top_k, average, multidim_average, ignore_index)
-    preds, target = level.unwrap(preds), level.unwrap(target)
+    preds, target = axis.unwrap(preds), axis.unwrap(target)
     with pytorch.outside_vmap():
         preds, target = preds.flatten(1), target.flatten(1)
         counted = torch.ones_like(target, dtype=torch.long) if ignore_index is None else (target != ignore_index).long()
@@ -93,7 +93,7 @@ def _class_counts(
             right = _counts(target, counted * (preds == target), classes)
             predicted, missed = _counts(preds, counted, classes), _counts(target, counted, classes) - right
             results = right, predicted - right, counted.sum(1, keepdim=True) - predicted - missed, missed
-    return tuple(map(level.wrap, results))
+    return tuple(map(axis.wrap, results))
 
 
 def _without_nans(metric: Metric, value: Any, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:

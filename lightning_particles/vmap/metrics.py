@@ -12,7 +12,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_particles.replica.slots import Slot
 from lightning_particles.runtime import pytorch
-from lightning_particles.vmap.axis import Level, NotVectorizable
+from lightning_particles.vmap.axis import Axis, NotVectorizable
 from lightning_particles.vmap.metric_kernels import stand_ins
 
 
@@ -31,14 +31,14 @@ class MetricRouter:
     is called once for each particle.
 
     Args:
-        host: The module that runs under vmap.
+        batched: The module that runs under vmap.
         twins: Gives each particle's own metric at a dotted path.
     """
 
-    def __init__(self, host: nn.Module, twins: Callable[[str], Sequence[Any]]) -> None:
+    def __init__(self, batched: nn.Module, twins: Callable[[str], Sequence[Any]]) -> None:
         self._twins = twins
         self._metrics = {
-            path: part for path, part in host.named_modules() if isinstance(part, Metric | MetricCollection)
+            path: part for path, part in batched.named_modules() if isinstance(part, Metric | MetricCollection)
         }
         self._scratch: dict[str, Metric | None] = {}
         self._pending: dict[str, tuple[int, dict[str, Tensor]]] = {}
@@ -46,14 +46,14 @@ class MetricRouter:
         self._undo: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._passing = False
 
-    def begin(self, level: Level) -> list[tuple[Slot, Any]]:
+    def begin(self, axis: Axis) -> list[tuple[Slot, Any]]:
         """Start a step, and return what to place on the host for it."""
         assignments: list[tuple[Slot, Any]] = []
         for path, metric in self._metrics.items():
             # A collection's other methods only call its members'.
             methods = ("update",) if isinstance(metric, MetricCollection) else ("forward", "update", "compute", "reset")
             for method in methods:
-                route = partial(self._route, level, path, method, getattr(metric, method))
+                route = partial(self._route, axis, path, method, getattr(metric, method))
                 assignments.append(((vars(metric), method), route))
             if isinstance(metric, Metric):
                 assignments.append(((vars(metric), pytorch.FORWARD_CACHE), None))
@@ -81,41 +81,41 @@ class MetricRouter:
                 pytorch.count_updates(twin, updates)
         self._pending = {}
 
-    def _route(self, level: Level, path: str, method: str, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _route(self, axis: Axis, path: str, method: str, real: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._passing:
             return real(*args, **kwargs)
         metric = self._metrics[path]
         result = NotImplemented
         # A metric makes dozens of small calls, and rerouting each would double its cost.
         with pytorch.without_function_modes():
-            level.edits.check_reads((args, kwargs))
-            level.check_unpacked((args, kwargs))
+            axis.edits.check_reads((args, kwargs))
+            axis.check_unpacked((args, kwargs))
             args = tuple(
                 each.contiguous() if isinstance(each, Tensor) and not each.is_sparse else each for each in args
             )
             if isinstance(metric, MetricCollection):
-                result = self._members_summed(level, path, args, kwargs)
+                result = self._members_summed(axis, path, args, kwargs)
             elif method in ("forward", "update"):
-                result = self._summed(level, path, method, args, kwargs)
+                result = self._summed(axis, path, method, args, kwargs)
             if result is NotImplemented:
-                result = self._one_by_one(level, path, method, args, kwargs)
+                result = self._one_by_one(axis, path, method, args, kwargs)
         if method == "forward":
             vars(metric)[pytorch.FORWARD_CACHE] = result
         return result
 
-    def _members_summed(self, level: Level, path: str, args: Any, kwargs: Any) -> Any:
+    def _members_summed(self, axis: Axis, path: str, args: Any, kwargs: Any) -> Any:
         """All or none, since members that run for each particle may share their states."""
         earlier = dict(self._pending)
         for name, member in self._metrics[path].named_children():
             own = f"{path}.{name}"
             if own not in self._metrics or (
-                self._summed(level, own, "update", args, pytorch.own_keywords(member, kwargs)) is NotImplemented
+                self._summed(axis, own, "update", args, pytorch.own_keywords(member, kwargs)) is NotImplemented
             ):
                 self._pending = earlier
                 return NotImplemented
         return None
 
-    def _summed(self, level: Level, path: str, method: str, args: Any, kwargs: Any) -> Any:
+    def _summed(self, axis: Axis, path: str, method: str, args: Any, kwargs: Any) -> Any:
         if path not in self._scratch:
             self._scratch[path] = _summing_copy(self._metrics[path])
         scratch = self._scratch[path]
@@ -125,15 +125,15 @@ class MetricRouter:
         before = dict(table)
         try:
             for name, default in defaults.items():
-                table[name] = level.wrap(default.new_zeros(level.size, *default.shape))
-            with stand_ins(level, scratch):
+                table[name] = axis.wrap(default.new_zeros(axis.size, *default.shape))
+            with stand_ins(axis, scratch):
                 type(scratch).update(scratch, *args, **kwargs)
             if any(before.get(key) is not value for key, value in table.items() if key not in defaults):
                 raise NotVectorizable("the metric keeps more than its states")
-            states = {name: level.unwrap(table[name]).detach() for name in defaults}
+            states = {name: axis.unwrap(table[name]).detach() for name in defaults}
             result = None
             if method == "forward":
-                with stand_ins(level, scratch):
+                with stand_ins(axis, scratch):
                     result = type(scratch).compute(scratch)
         except Exception:
             # Only the scratch copy was touched. A real fault shows again in the particles' own metrics.
@@ -145,12 +145,12 @@ class MetricRouter:
         self._pending[path] = updates + 1, {name: sums[name] + new if sums else new for name, new in states.items()}
         return apply_to_collection(result, Tensor, lambda value: value.squeeze() if value.numel() == 1 else value)
 
-    def _one_by_one(self, level: Level, path: str, method: str, args: Any, kwargs: Any) -> Any:
+    def _one_by_one(self, axis: Axis, path: str, method: str, args: Any, kwargs: Any) -> Any:
         for each in dict.fromkeys([*self._pending, path]):
             self._undo += [saved for twin in self._twins(each) for saved in _saved_states(twin)]
         self.flush()
         leaves, structure = pytorch.tree_flatten((args, kwargs))
-        columns = [level.unwrap(leaf).unbind() if isinstance(leaf, Tensor) else [leaf] * level.size for leaf in leaves]
+        columns = [axis.unwrap(leaf).unbind() if isinstance(leaf, Tensor) else [leaf] * axis.size for leaf in leaves]
         results = []
         self._passing = True
         try:
@@ -160,7 +160,7 @@ class MetricRouter:
         finally:
             self._passing = False
         joined = [
-            level.wrap(torch.stack(column)) if isinstance(column[0], Tensor) else column[0]
+            axis.wrap(torch.stack(column)) if isinstance(column[0], Tensor) else column[0]
             for column in zip(*(leaves for leaves, _ in results), strict=True)
         ]
         return pytorch.tree_unflatten(joined, results[0][1])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_particles.runtime.pytorch import is_batched
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.draws import may_draw
 from lightning_particles.vmap.edits import RESHAPES, edits_first_argument, keeps_statistics, tensors_in
 from lightning_particles.vmap.lowerings import LOWERINGS
@@ -36,17 +36,17 @@ class Rerouting(TorchFunctionMode):
         failure: The first call that failed. It counts even if the user's code caught the error.
     """
 
-    def __init__(self, level: Level) -> None:
+    def __init__(self, axis: Axis) -> None:
         super().__init__()
-        self._level = level
+        self._axis = axis
         self.failure: Refused | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        level = self._level
+        axis = self._axis
         try:
-            if level.packed and not _knows_packing(sys._getframe(1), func, args, kwargs):
-                level.check_unpacked((args, kwargs))
-            if not kwargs and not level.edits.stale and _is_ordinary(func):
+            if axis.packed and not _knows_packing(sys._getframe(1), func, args, kwargs):
+                axis.check_unpacked((args, kwargs))
+            if not kwargs and not axis.edits.stale and _is_ordinary(func):
                 result = func(*args)
             else:
                 result = self._rerouted(func, args, kwargs or {})
@@ -54,30 +54,30 @@ class Rerouting(TorchFunctionMode):
             self.failure = self.failure or as_refusal(error)
             raise
         if type(result) is Tensor:
-            level.made.append(weakref.ref(result))
+            axis.made.append(weakref.ref(result))
         elif isinstance(result, tuple | list):
-            level.made += [weakref.ref(each) for each in result if type(each) is Tensor]
+            axis.made += [weakref.ref(each) for each in result if type(each) is Tensor]
         return result
 
     def _rerouted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        level, name = self._level, getattr(func, "__name__", "")
+        axis, name = self._axis, getattr(func, "__name__", "")
         if refusal := REFUSALS.get(func):
-            if (result := refusal(level, *args, **kwargs)) is not NotImplemented:
+            if (result := refusal(axis, *args, **kwargs)) is not NotImplemented:
                 return result
         elif kwargs.get("requires_grad"):  # a new tensor by which the step will differentiate
             new = self._watched(func, name, args, kwargs | {"requires_grad": False})
-            return REFUSALS[Tensor.requires_grad_](level, new)
-        if level.edits.stale or _is_special(name) or (kwargs and _edited_by_option(args, kwargs)):
+            return REFUSALS[Tensor.requires_grad_](axis, new)
+        if axis.edits.stale or _is_special(name) or (kwargs and _edited_by_option(args, kwargs)):
             return self._watched(func, name, args, kwargs)
         return self._run(func, name, args, kwargs)
 
     def _watched(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        edits, arguments = self._level.edits, (args, kwargs)
+        edits, arguments = self._axis.edits, (args, kwargs)
         edits.check_reads(arguments, name)
         first = args[0] if args else next(iter(kwargs.values()), None)
         for target in tensors_in(first if edits_first_argument(name) else _edited_by_option(args, kwargs)):
             if not is_batched(target) and (may_draw(name) or any(map(is_batched, tensors_in(arguments)))):
-                self._level.separate(target)
+                self._axis.separate(target)
             edits.before(target)
         if keeps_statistics(name) and not (func is F.batch_norm and not kwargs["training"]):
             edits.before_statistics(arguments)
@@ -89,11 +89,11 @@ class Rerouting(TorchFunctionMode):
         return result
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        level = self._level
-        if (kernel := LOWERINGS.get(func)) and (result := kernel(level, *args, **kwargs)) is not NotImplemented:
+        axis = self._axis
+        if (kernel := LOWERINGS.get(func)) and (result := kernel(axis, *args, **kwargs)) is not NotImplemented:
             return result
         if may_draw(name):
-            with level.draws:
+            with axis.draws:
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_particles.runtime.pytorch import is_batched, outside_vmap, physical
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.reasons import Refused
 
@@ -17,7 +17,7 @@ _TENSOR: Any = Tensor
 
 
 def _refuse(does: str, remedy: str, *operators: Any, always: bool = False) -> None:
-    def refuse(level: Level, *args: Any, **kwargs: Any) -> Any:
+    def refuse(axis: Axis, *args: Any, **kwargs: Any) -> Any:
         if always or any(is_batched(each) for each in tensors_in((args, kwargs))):
             raise Refused(does, remedy)
         return NotImplemented
@@ -46,28 +46,28 @@ _refuse(
 _refuse("prints or formats a tensor", "log it", Tensor.__repr__, Tensor.__format__)
 
 
-def _grad_fn(level: Level, tensor: Tensor) -> Any:
+def _grad_fn(axis: Axis, tensor: Tensor) -> Any:
     if is_batched(tensor) and physical(tensor).grad_fn is not None:
         raise Refused("uses .grad_fn", "test requires_grad")
     return NotImplemented
 
 
-def _grad(level: Level, tensor: Tensor) -> Any:
+def _grad(axis: Axis, tensor: Tensor) -> Any:
     if not is_batched(tensor):
         return NotImplemented
-    if not (level.after_backward and isinstance(tensor, nn.Parameter)):
+    if not (axis.after_backward and isinstance(tensor, nn.Parameter)):
         raise Refused("uses .grad", "do that in on_after_backward")
     gradient = physical(tensor).grad
-    return None if gradient is None else level.wrap(gradient)
+    return None if gradient is None else axis.wrap(gradient)
 
 
-def _set_requires_grad(level: Level, tensor: Tensor, requires_grad: bool = True) -> Any:
+def _set_requires_grad(axis: Axis, tensor: Tensor, requires_grad: bool = True) -> Any:
     if physical(tensor).requires_grad == requires_grad:
         return tensor
-    if isinstance(tensor, nn.Parameter) or level.edits.is_owned(tensor) or not requires_grad:
+    if isinstance(tensor, nn.Parameter) or axis.edits.is_owned(tensor) or not requires_grad:
         raise Refused("sets requires_grad", "freeze and unfreeze in a hook such as on_train_epoch_start")
     # The step is about to differentiate by this tensor, and each row needs a derivative of its own.
-    level.separate(tensor)
+    axis.separate(tensor)
     with outside_vmap():
         physical(tensor).requires_grad_()
     return tensor

@@ -43,7 +43,7 @@ class Watch(SwarmObserver):
         self.moved = {"gradient": set(), "swarm": set()}
 
     def look(self, trainer, kind=None):
-        modules = trainer.lightning_module._fit.steppers[0].group.modules
+        modules = trainer.lightning_module._fit.groups[0].particles.modules
         now = {name: torch.stack([getattr(each, name).detach() for each in modules]) for name in ROWS}
         self.once = {name for name in ROWS if len({getattr(each, name).data_ptr() for each in modules}) == 1}
         if kind:

@@ -22,8 +22,7 @@ from lightning_particles import (
 )
 from lightning_particles.fit.pruning import losers
 from lightning_particles.fit.report import SwarmObserver
-from lightning_particles.rules import SwarmView
-from lightning_particles.rules import targets as tuning
+from lightning_particles.rules import SwarmView, targets
 from tests.support.basics import Bowl, Noisy, assert_same, built, distance, loader, particles, val_loader, val_loss
 from tests.support.ranks import succeeding, trainer
 
@@ -51,7 +50,7 @@ class Moves(SwarmObserver):
         self.before.append(
             {
                 name: stack.clone()
-                for name, stack in trainer.lightning_module._fit.steppers[0].group.storage.stacked.items()
+                for name, stack in trainer.lightning_module._fit.groups[0].particles.storage.stacked.items()
             }
         )
 
@@ -59,7 +58,7 @@ class Moves(SwarmObserver):
         self.after.append(
             {
                 name: stack.clone()
-                for name, stack in trainer.lightning_module._fit.steppers[0].group.storage.stacked.items()
+                for name, stack in trainer.lightning_module._fit.groups[0].particles.storage.stacked.items()
             }
         )
 
@@ -183,7 +182,7 @@ def test_only_the_default_rule_adapts_to_a_search():
     assert torch.equal(head(PSO(social=0.2), search=search), head(PSO(social=0.2, momentum=0.5), search=search))
 
 
-def search_target(*islands, aim=tuning.target, **settings):
+def search_target(*islands, aim=targets.target, **settings):
     """An island is a row of cost, rate, decay and dropout for each particle."""
     tables = [torch.tensor(rows).T for rows in islands]
     peers = [(table[0], dict(zip(("rate", "decay", "dropout"), table[1:], strict=True))) for table in tables]
@@ -199,8 +198,8 @@ def test_a_search_follows_bold_values_that_keep_up_on_any_island():
     assert search_target(near, lr="rate", weight_decay="decay") == [0.3, 0.15, 0.5 - 8 * 0.05]
     assert search_target(near, **{"lr": "rate", "lr#2": "decay", "momentum": "dropout"}) == [0.3, 0.2, 0.45]
     assert search_target(near) == [0, 0, 0.5 - 8 * 0.05]
-    assert search_target(near, far, aim=tuning.boldest, lr="rate") == [0.6, 0.4, 0.5]
-    assert search_target(far, near, aim=tuning.boldest) == [0.1, 0.0, 0.4]
+    assert search_target(near, far, aim=targets.boldest, lr="rate") == [0.6, 0.4, 0.5]
+    assert search_target(far, near, aim=targets.boldest) == [0.1, 0.0, 0.4]
 
 
 def test_islands_of_one_particle_are_ranked_against_each_other():

@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_particles import LogUniform, SwarmModule
 from lightning_particles.population import memory
-from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.call import BatchedModule
 from tests.support import zoo
 from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, trainer, val_loader
 
@@ -14,9 +14,11 @@ from tests.support.basics import Net, Noisy, assert_same, built, loader, particl
 @pytest.fixture
 def sizes(monkeypatch):
     """How many rows each call under vmap had."""
-    found, build = [], Host.__init__
+    found, build = [], BatchedModule.__init__
     monkeypatch.setattr(
-        Host, "__init__", lambda self, module, size, *rest: found.append(size) or build(self, module, size, *rest)
+        BatchedModule,
+        "__init__",
+        lambda self, module, size, *rest: found.append(size) or build(self, module, size, *rest),
     )
     return found
 

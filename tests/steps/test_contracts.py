@@ -8,11 +8,10 @@ from torch import nn
 
 from lightning_particles import LogUniform, SwarmModule
 from lightning_particles.runtime import pytorch
-from lightning_particles.steps import group as stepper
-from lightning_particles.steps import replayed
+from lightning_particles.steps import group, replayed
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.stacked import STACKINGS
-from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.lowerings import LOWERINGS, SAMPLES
 from lightning_particles.vmap.reasons import NotVectorizable
 from tests.support import zoo
@@ -59,8 +58,8 @@ def test_a_lowering_gives_the_loops_values_and_gradients(operator, monkeypatch):
 
         stacks = [leaf for mine, leaf in zip(own, leaves, strict=True) if mine]
         looped = torch.stack([sample_on(operator, inputs([each[row] for each in stacks])) for row in range(ROWS)])
-        host = Host(nn.Module(), ROWS, lambda path: [], torch.device("cpu"))
-        together, _ = host.call(lambda row, inputs=inputs: sample_on(operator, inputs(row)), stacks, {}, int)
+        batched = BatchedModule(nn.Module(), ROWS, lambda path: [], torch.device("cpu"))
+        together, _ = batched.call(lambda row, inputs=inputs: sample_on(operator, inputs(row)), stacks, {}, int)
         assert_same(with_gradients(together, leaves), with_gradients(looped, leaves), exact=False, tolerance=1e-4)
     assert any(handled), "the sample never reaches the kernel"
 
@@ -93,17 +92,17 @@ def test_a_stacked_optimizer_gives_the_loops_weights(kind):
 
 
 @pytest.mark.parametrize("model", [zoo.MetricObjects, zoo.BatchNormConv, zoo.EditsFromHooks, zoo.LateItem], ids=name_of)
-@pytest.mark.parametrize("path", [each for each in stepper.PATHS if each is not Loop], ids=name_of)
+@pytest.mark.parametrize("path", [each for each in group.BACKENDS if each is not Loop], ids=name_of)
 def test_a_path_gives_the_loops_result_or_hands_over_to_it(path, model, monkeypatch, without_inductor):
     """Hooks release it in the middle of an accumulation, and moves retune it."""
     options, steps, step = {"accumulate": 2, "search": {"lr": LogUniform(5e-3, 5e-2)}}, [], path.step
     expected = fitted(built(model), "loop", **options)
-    monkeypatch.setattr(stepper, "PATHS", (path, Loop))
-    monkeypatch.setattr(stepper, "ON_REQUEST", {})
+    monkeypatch.setattr(group, "BACKENDS", (path, Loop))
+    monkeypatch.setattr(group, "ON_REQUEST", {})
     monkeypatch.setattr(replayed, "PAYBACK", 1)
     monkeypatch.setattr(path, "step", lambda self, *args: steps.append(len(self.group)) or step(self, *args))
     assert_same(fitted(built(model), "auto", **options), expected, exact=False)
-    last = 1 if path is stepper.Compiled else 4  # LateItem also reads batch_idx, which a recording cannot follow
+    last = 1 if path is group.Compiled else 4  # LateItem also reads batch_idx, which a recording cannot follow
     assert steps.count(ROWS) == (last if model is zoo.LateItem else 10)
 
 
@@ -128,8 +127,8 @@ def test_a_recurrent_layer_drops_what_it_drops_in_the_loop(kind):
     for row, layer in enumerate(layers):
         torch.manual_seed(row)
         expected.append(layer(x)[0])
-    host = Host(layers[0], ROWS, lambda path: [], torch.device("cpu"))
-    found, _ = host.call(lambda _: layers[0](x)[0], None, torch.func.stack_module_state(layers)[0], int)
+    batched = BatchedModule(layers[0], ROWS, lambda path: [], torch.device("cpu"))
+    found, _ = batched.call(lambda _: layers[0](x)[0], None, torch.func.stack_module_state(layers)[0], int)
     assert_same(found, torch.stack(expected), exact=False, tolerance=1e-5)
 
 
@@ -140,9 +139,9 @@ def test_random_layers_draw_what_the_loop_draws_also_with_a_searched_probability
 
 def test_a_distribution_still_checks_its_arguments(monkeypatch):
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)  # torch.compile turns it off for good
-    host = Host(nn.Module(), ROWS, lambda path: [], torch.device("cpu"))
+    batched = BatchedModule(nn.Module(), ROWS, lambda path: [], torch.device("cpu"))
     with pytest.raises(NotVectorizable, match="reads a tensor's value"):
-        host.call(lambda scale: torch.distributions.Normal(0, scale).mean, torch.tensor([1.0, -1, 1]), {}, int)
+        batched.call(lambda scale: torch.distributions.Normal(0, scale).mean, torch.tensor([1.0, -1, 1]), {}, int)
 
 
 def test_batch_norm_is_vectorized_in_mixed_precision():

@@ -113,7 +113,7 @@ def best_on_rank_one():
 
     class Storage(L.Callback):
         def on_train_end(self, trainer, swarm):
-            self.rows = {len(stack) for each in swarm._fit.steppers for stack in each.group.storage.stacked.values()}
+            self.rows = {len(stack) for each in swarm._fit.groups for stack in each.particles.storage.stacked.values()}
 
     torch.manual_seed(int(os.environ["LOCAL_RANK"]))  # an unseeded script builds another model on each rank
     swarm, storage = SwarmModule(Noisy(), 5, rule=None, init=spoil_all_but_the_last), Storage()

@@ -7,7 +7,7 @@ import torch
 import torchmetrics as tm
 from torch import nn
 
-from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.call import BatchedModule
 from tests.support.kernels import kernels_of
 
 CLASSES = {"task": "multiclass", "num_classes": 4}
@@ -52,30 +52,32 @@ METRICS = {
 def hosted(metric, rows):
     module, twins = nn.ModuleDict({"metric": copy.deepcopy(metric)}), []
     twins += [copy.deepcopy(module) for _ in range(rows)]
-    host = Host(module, rows, lambda path: [each.get_submodule(path) for each in twins], torch.device("cpu"))
+    batched = BatchedModule(
+        module, rows, lambda path: [each.get_submodule(path) for each in twins], torch.device("cpu")
+    )
 
     def call(method, batch):
-        return host.call(lambda own: getattr(module.metric, method)(*own), batch, {}, int)[0]
+        return batched.call(lambda own: getattr(module.metric, method)(*own), batch, {}, int)[0]
 
-    return call, host, [each.metric for each in twins]
+    return call, batched, [each.metric for each in twins]
 
 
 @pytest.mark.parametrize("name", METRICS)
 def test_each_particle_gets_the_values_of_a_metric_of_its_own(name):
     metric, draw = METRICS[name]
     torch.manual_seed(0)
-    (call, host, twins), alone = hosted(metric, 3), [copy.deepcopy(metric) for _ in range(3)]
+    (call, batched, twins), alone = hosted(metric, 3), [copy.deepcopy(metric) for _ in range(3)]
     for method in ("update", "forward", "directly", "update", "update"):
         batch = draw(3)
         for row, each in enumerate(alone):
             expected = getattr(each, method, each.update)(*(part[row] for part in batch))
             if method == "directly":
-                host.metrics.flush()
+                batched.metrics.flush()
                 twins[row].update(*(part[row] for part in batch))
         if method != "directly" and (found := call(method, batch)) is not None:
             last = {key: value[-1] for key, value in found.items()} if isinstance(found, dict) else found[-1]
             torch.testing.assert_close(last, expected)
-    host.metrics.flush()
+    batched.metrics.flush()
     torch.testing.assert_close([each.compute() for each in twins], [each.compute() for each in alone])
 
 

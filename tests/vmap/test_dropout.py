@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_particles.population.keys import derive, seed_torch
 from lightning_particles.vmap import masks
-from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.masks import OneParticle, masks_from
 from tests.support.kernels import kernels_of
 
@@ -25,7 +25,7 @@ def looped(function, *stacks):
 
 
 def together(function, *stacks):
-    return Host(nn.Module(), len(stacks[0]), list, CPU).call(lambda own: function(*own), stacks, {}, derive)[0]
+    return BatchedModule(nn.Module(), len(stacks[0]), list, CPU).call(lambda own: function(*own), stacks, {}, derive)[0]
 
 
 def heads(x, p, need_weights):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import rnn
 
-from lightning_particles.vmap.call import Host
+from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.reasons import Refused
 
 
@@ -14,7 +14,9 @@ def assert_like_a_loop(function, *shapes):
     torch.manual_seed(0)
     stacks = [torch.randn(3, *shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     expected = torch.stack([function(*own) for own in zip(*stacks, strict=True)])
-    found = Host(nn.Module(), 3, list, torch.device("cpu")).call(lambda own: function(*own), stacks, {}, int)[0]
+    found = BatchedModule(nn.Module(), 3, list, torch.device("cpu")).call(lambda own: function(*own), stacks, {}, int)[
+        0
+    ]
     torch.testing.assert_close(found, expected)
     weights = torch.randn_like(expected)
     gradients = [torch.autograd.grad(each, stacks, weights, materialize_grads=True) for each in (found, expected)]
@@ -95,7 +97,7 @@ def test_packed_sequences_of_other_lengths_for_each_row(kind, total):
 def test_a_use_of_a_packed_sequence_that_padding_would_change_is_refused(why, use):
     rows = [torch.ones(3, 5, 1, 2), torch.eye(3).unsqueeze(1)]
     with pytest.raises(Refused, match=why):
-        Host(nn.Module(), 3, list, torch.device("cpu")).call(lambda own: use(packed(*own)), rows, {}, int)
+        BatchedModule(nn.Module(), 3, list, torch.device("cpu")).call(lambda own: use(packed(*own)), rows, {}, int)
 
 
 def test_frozen_statistics_on_a_device_are_compared_again_only_after_a_change(monkeypatch):
@@ -104,10 +106,10 @@ def test_frozen_statistics_on_a_device_are_compared_again_only_after_a_change(mo
     monkeypatch.setattr(torch.Tensor, "equal", lambda *pair: compared.append(1) or equal(*pair))
     norm, x = nn.BatchNorm1d(2, eps=1e-12, affine=False).eval(), torch.ones(4, 2)
     stacks = {name: torch.stack([each] * 3) for name, each in norm.named_buffers()}
-    host = Host(norm, 3, list, torch.device("cpu"))
+    batched = BatchedModule(norm, 3, list, torch.device("cpu"))
 
     def call(function=lambda _: norm(x)[0, 0]):
-        return host.call(function, torch.arange(3.0), {name: each.detach() for name, each in stacks.items()}, int)[0]
+        return batched.call(function, torch.arange(3.0), {name: each.detach() for name, each in stacks.items()}, int)[0]
 
     assert call().tolist() == call().tolist() == [1, 1, 1] and len(compared) == 2
     call(lambda own: norm.running_mean.data.add_(own))
@@ -120,9 +122,9 @@ def test_frozen_statistics_on_a_device_are_compared_again_only_after_a_change(mo
 
 def test_a_profiler_that_records_shapes_is_refused_before_the_module_is_touched():
     layer = nn.Linear(2, 2)
-    host, stacks = Host(layer, 3, list, torch.device("cpu")), {"weight": torch.ones(3, 2, 2)}
+    batched, stacks = BatchedModule(layer, 3, list, torch.device("cpu")), {"weight": torch.ones(3, 2, 2)}
     with torch.profiler.profile():
-        assert host.call(layer, torch.ones(3, 1, 2), stacks, int)[0].shape == (3, 1, 2)
+        assert batched.call(layer, torch.ones(3, 1, 2), stacks, int)[0].shape == (3, 1, 2)
     with torch.profiler.profile(record_shapes=True), pytest.raises(Refused, match="records shapes"):
-        host.call(layer, torch.ones(3, 1, 2), stacks, int)
+        batched.call(layer, torch.ones(3, 1, 2), stacks, int)
     assert layer.weight.data_ptr()

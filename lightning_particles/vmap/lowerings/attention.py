@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_particles.runtime.pytorch import outside_vmap
 from lightning_particles.vmap import masks
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.lowerings.dropout import keyed
 from lightning_particles.vmap.lowerings.linear import affine
@@ -23,9 +23,9 @@ def _product_sample(op: Any, random: Any) -> Tensor:
 
 
 @lowers(F.scaled_dot_product_attention, sample=_product_sample)
-def _product(level: Level, *args: Any, **kwargs: Any) -> Any:
+def _product(axis: Axis, *args: Any, **kwargs: Any) -> Any:
     with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no batching rules
-        return keyed(masks.scaled_dot_product_attention, 4, "dropout_p", level, *args, **kwargs)
+        return keyed(masks.scaled_dot_product_attention, 4, "dropout_p", axis, *args, **kwargs)
 
 
 def _heads_sample(op: Any, random: Any) -> Tensor:
@@ -35,17 +35,17 @@ def _heads_sample(op: Any, random: Any) -> Tensor:
 
 
 @lowers(F.multi_head_attention_forward, sample=_heads_sample)
-def _heads(level: Level, *args: Any, **options: Any) -> Any:
+def _heads(axis: Axis, *args: Any, **options: Any) -> Any:
     query, key, value, width, heads, in_weight, in_bias, bias_k, _, zeros, rate, out_weight, out_bias = args
     padding, mask = options["key_padding_mask"], options["attn_mask"]
     usual = bias_k is None and not zeros and all(options[name] is None or options[name] is False for name in _UNUSUAL)
     if not (usual and _fits(query, key, value, width, heads, padding, mask)) or (options["is_causal"] and mask is None):
         with sdpa_kernel(SDPBackend.MATH):
-            return keyed(F.multi_head_attention_forward, 10, "dropout_p", level, *args, **options)
+            return keyed(F.multi_head_attention_forward, 10, "dropout_p", axis, *args, **options)
     if options["is_causal"] and padding is None:
         mask = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).triu(1)
-    inputs = level.unwrap_all([query] if query is key is value else [query, key, value])
-    in_weight, in_bias, out_weight, out_bias, padding, mask = level.unwrap_all(
+    inputs = axis.unwrap_all([query] if query is key is value else [query, key, value])
+    in_weight, in_bias, out_weight, out_bias, padding, mask = axis.unwrap_all(
         (in_weight, in_bias, out_weight, out_bias, padding, mask)
     )
     # Positions come last in memory, and keys before queries, so that every kernel runs along whole rows.
@@ -57,13 +57,13 @@ def _heads(level: Level, *args: Any, **options: Any) -> Any:
             live = bias.amax(-2, keepdim=True) > -math.inf  # a query that sees no key gives zeros
             scores = scores + torch.where(live, bias, 0)
         weights = scores.softmax(-2)
-    dropped = keyed(F.dropout, 1, "p", level, level.wrap(weights.mT), rate if options["training"] else 0.0)
-    weights = level.unwrap(dropped).mT
+    dropped = keyed(F.dropout, 1, "p", axis, axis.wrap(weights.mT), rate if options["training"] else 0.0)
+    weights = axis.unwrap(dropped).mT
     with outside_vmap():
         mixed = v @ weights if live is None else (v @ weights) * live
         result = affine(out_weight, mixed.permute(0, 2, 3, 1, 4).reshape(size, width, -1), out_bias)
         result = result.view(size, -1, batch, length).permute(0, 3, 2, 1)
-    return level.wrap(result), None
+    return axis.wrap(result), None
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, padding: Any, mask: Any) -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import is_batched, outside_vmap
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.lowerings.linear import affine
 
@@ -22,18 +22,18 @@ def _channels_last(images: Tensor) -> Tensor:
     return images.to(memory_format=torch.channels_last)
 
 
-def fold(level: Level, images: Tensor) -> Tensor:
+def fold(axis: Axis, images: Tensor) -> Tensor:
     """`[batch, particles * channels, ...]`"""
-    return level.unwrap(images).transpose(0, 1).flatten(1, 2)
+    return axis.unwrap(images).transpose(0, 1).flatten(1, 2)
 
 
-def unfold(level: Level, images: Tensor) -> Tensor:
-    return level.wrap(images.unflatten(1, (level.size, -1)), 1)
+def unfold(axis: Axis, images: Tensor) -> Tensor:
+    return axis.wrap(images.unflatten(1, (axis.size, -1)), 1)
 
 
 @lowers(F.conv2d, sample=lambda op, random: op(random(2, 4, 5, 5), random(6, 2, 3, 3), random(6), 2, 1, 1, 2))
 def _conv2d(
-    level: Level,
+    axis: Axis,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -45,15 +45,15 @@ def _conv2d(
     if not is_batched(weight) or input.dim() != 4:
         return NotImplemented
     if is_batched(input) or groups > 1:
-        input, groups = fold(level, input), groups * level.size
-    filters = _channels_last(level.unwrap(weight).flatten(0, 1))
-    biases = None if bias is None else level.unwrap(bias).flatten()
-    return unfold(level, F.conv2d(_channels_last(input), filters, biases, stride, padding, dilation, groups))
+        input, groups = fold(axis, input), groups * axis.size
+    filters = _channels_last(axis.unwrap(weight).flatten(0, 1))
+    biases = None if bias is None else axis.unwrap(bias).flatten()
+    return unfold(axis, F.conv2d(_channels_last(input), filters, biases, stride, padding, dilation, groups))
 
 
 @lowers(F.conv1d, sample=lambda op, random: op(random(2, 4, 7), random(6, 2, 3), random(6), 2, (1,), 1, 2))
 def _conv1d(
-    level: Level,
+    axis: Axis,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -66,42 +66,42 @@ def _conv1d(
         return NotImplemented
     sizes = _planar(stride, 1), _planar(padding, 0), _planar(dilation, 1)
     if groups == 1 and input.is_cpu and not isinstance(padding, str):
-        result = _as_product(level, input, weight, bias, *(each[1] for each in sizes))
+        result = _as_product(axis, input, weight, bias, *(each[1] for each in sizes))
         if result is not NotImplemented:
             return result
     # As an image of height 1, for which there is a layout with the channels last.
-    return _conv2d(level, input.unsqueeze(2), weight.unsqueeze(2), bias, *sizes, groups).squeeze(2)
+    return _conv2d(axis, input.unsqueeze(2), weight.unsqueeze(2), bias, *sizes, groups).squeeze(2)
 
 
 def _as_product(
-    level: Level, input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
+    axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
 ) -> Any:
     """Windows as columns. Examples come last in memory, so that gathering them copies whole rows."""
     (batch, channels, length), width = input.shape, weight.shape[2]
     count = (length + 2 * padding - dilation * (width - 1) - 1) // stride + 1
     if not 0 < channels * width * count * batch <= _FEW_WINDOWS or padding < 0:
         return NotImplemented
-    points, filters, biases = level.unwrap(input), level.unwrap(weight), level.unwrap_all(bias)
+    points, filters, biases = axis.unwrap(input), axis.unwrap(weight), axis.unwrap_all(bias)
     with outside_vmap():
         points = F.pad(points.permute(0, 2, 3, 1), (0, 0, padding, padding)).contiguous()
         places = torch.arange(width).unsqueeze(1) * dilation + torch.arange(0, count * stride, stride)
         columns, filters = (
-            points.index_select(2, places.flatten()).view(level.size, -1, count * batch),
+            points.index_select(2, places.flatten()).view(axis.size, -1, count * batch),
             filters.flatten(2),
         )
         result = affine(filters, columns, biases)
-        result = result.view(level.size, -1, count, batch).permute(0, 3, 1, 2)
-    return level.wrap(result)
+        result = result.view(axis.size, -1, count, batch).permute(0, 3, 1, 2)
+    return axis.wrap(result)
 
 
 def _planar(size: Any, height: int) -> Any:
     return size if isinstance(size, str) else (height, size if isinstance(size, int) else size[0])
 
 
-def _pool2d(pool: Callable[..., Tensor], level: Level, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _pool2d(pool: Callable[..., Tensor], axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not is_batched(input) or input.dim() != 4 or kwargs.get("return_indices"):
         return NotImplemented
-    return unfold(level, pool(fold(level, input), *args, **kwargs))
+    return unfold(axis, pool(fold(axis, input), *args, **kwargs))
 
 
 for _pool in (F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_particles.runtime.pytorch import outside_vmap, transform_level
 from lightning_particles.vmap import masks
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.reasons import Refused
 
@@ -23,7 +23,7 @@ _SOME_RATE = 0.5
 class AllRows:
     """The masks that `masks.OneParticle` would give each row."""
 
-    level: Level
+    axis: Axis
     searched: Tensor | None = None
 
     def serves(self, size: int, rate: float) -> bool:
@@ -33,37 +33,37 @@ class AllRows:
         return given if self.searched is None or not given else self.searched
 
     def skip(self) -> None:
-        self.level.draws.masks += 1
+        self.axis.draws.masks += 1
 
     def noise(self, like: Tensor, rate: masks.Rate) -> Tensor:
-        level = self.level
-        if transform_level() != level.number:
+        axis = self.axis
+        if transform_level() != axis.number:
             raise Refused("applies dropout inside a torch.func transform")
         if like.numel() > masks.LARGEST:
-            return level.wrap(_row_by_row(level, level.unwrap(like)[0], level.numbers(rate)))
-        rows, column = level.unwrap(like), (level.size, *[1] * like.dim())
-        rates = level.unwrap(rate).view(column) if isinstance(rate, Tensor) else rate
+            return axis.wrap(_row_by_row(axis, axis.unwrap(like)[0], axis.numbers(rate)))
+        rows, column = axis.unwrap(like), (axis.size, *[1] * like.dim())
+        rates = axis.unwrap(rate).view(column) if isinstance(rate, Tensor) else rate
         with outside_vmap():
-            factors, flips = level.draws.next_words(like.device).view(*column, 2).unbind(-1)
+            factors, flips = axis.draws.next_words(like.device).view(*column, 2).unbind(-1)
             noise = masks.hashed(rows.detach()[0], factors, flips, rates)
-        return level.wrap(noise)
+        return axis.wrap(noise)
 
 
-def _row_by_row(level: Level, like: Tensor, rates: list[float]) -> Tensor:
+def _row_by_row(axis: Axis, like: Tensor, rates: list[float]) -> Tensor:
     """The scaled masks that PyTorch's kernel draws for a contiguous tensor, on each row's stream."""
     with outside_vmap():
         ones = like.new_ones(like.shape)
-        return torch.stack(level.draws.each(lambda row: torch.dropout(ones, rates[row], True)))
+        return torch.stack(axis.draws.each(lambda row: torch.dropout(ones, rates[row], True)))
 
 
-def keyed(function: Callable[..., Any], place: int, name: str, level: Level, *args: Any, **kwargs: Any) -> Any:
+def keyed(function: Callable[..., Any], place: int, name: str, axis: Axis, *args: Any, **kwargs: Any) -> Any:
     """Call a function whose probability of dropping has this place, or this name."""
     rate = args[place] if len(args) > place else kwargs.get(name)
     if isinstance(rate, Tensor) and len(args) > place:
         args = (*args[:place], _SOME_RATE, *args[place + 1 :])
     elif isinstance(rate, Tensor):
         kwargs[name] = _SOME_RATE
-    with masks.masks_from(AllRows(level, rate if isinstance(rate, Tensor) else None)):
+    with masks.masks_from(AllRows(axis, rate if isinstance(rate, Tensor) else None)):
         return function(*args, **kwargs)
 
 

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import batch_dim, is_batched, outside_vmap, physical
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
 
 
 @lowers(F.embedding, sample=lambda op, random: op(random(9, 3).argmax(1), random(3, 2), padding_idx=1))
-def _embedding(level: Level, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
+def _embedding(axis: Axis, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
     if padding_idx is None or not is_batched(weight):
         return NotImplemented
     # vmap joins the particles' tables, and then keeps the gradient from the first one's padding row alone.
@@ -23,14 +23,14 @@ def _embedding(level: Level, input: Tensor, weight: Tensor, padding_idx: int | N
 
 
 @lowers(Tensor.view, sample=lambda op, random: op(F.linear(random(5, 3), random(4, 3)), -1))
-def _view(level: Level, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
+def _view(axis: Axis, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
     # The layouts above are not the ones for which the model's `view` calls were written.
     if kwargs or not is_batched(tensor) or isinstance(shape[0], torch.dtype):
         return NotImplemented
-    return _reshape(Tensor.reshape, level, tensor, *shape)
+    return _reshape(Tensor.reshape, axis, tensor, *shape)
 
 
-def _reshape(reshape: Callable[..., Tensor], level: Level, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _reshape(reshape: Callable[..., Tensor], axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Images get their gradient back in their own layout. A CPU kernel that meets two layouts is many times slower."""
     images = physical(input)
     if is_batched(input) and input.dim() == 4 and images.is_cpu and images.grad_fn and input.stride(1) == 1:
@@ -55,16 +55,16 @@ for _name, _arguments in {"flatten": (1,), "reshape": ((2, -1),)}.items():
 
 
 @lowers(Tensor.requires_grad.__get__, sample=lambda op, random: random(2) * op(random(2)))  # type: ignore[attr-defined]
-def _requires_grad(level: Level, tensor: Tensor) -> Any:
+def _requires_grad(axis: Axis, tensor: Tensor) -> Any:
     # A batched tensor always says False, which would empty a penalty over the trainable parameters.
     return physical(tensor).requires_grad
 
 
 @lowers(Tensor.is_leaf.__get__, sample=lambda op, random: random(2) * op(random(2) * 2))  # type: ignore[attr-defined]
-def _is_leaf(level: Level, tensor: Tensor) -> Any:
+def _is_leaf(axis: Axis, tensor: Tensor) -> Any:
     return physical(tensor).is_leaf
 
 
 @lowers(Tensor.data.__get__, sample=lambda op, random: random(2) * op(random(2)))  # type: ignore[attr-defined]
-def _data(level: Level, tensor: Tensor) -> Any:
-    return level.wrap(physical(tensor).data, batch_dim(tensor)) if is_batched(tensor) else NotImplemented
+def _data(axis: Axis, tensor: Tensor) -> Any:
+    return axis.wrap(physical(tensor).data, batch_dim(tensor)) if is_batched(tensor) else NotImplemented

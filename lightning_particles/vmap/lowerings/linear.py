@@ -7,34 +7,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import is_batched
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
 
 
 @lowers(F.linear, sample=lambda op, random: op(random(5, 3), random(4, 3), random(4)))
-def _linear(level: Level, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def _linear(axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not is_batched(weight) or weight.dim() != 2:
         return NotImplemented
     # Features come before examples in memory, so the weights and their gradients are used as stored, with no copy.
-    weights = level.unwrap(weight)
+    weights = axis.unwrap(weight)
     size, outputs, inputs = weights.shape
-    biases, is_table = None if bias is None else level.unwrap(bias), input.dim() == 2
+    biases, is_table = None if bias is None else axis.unwrap(bias), input.dim() == 2
     if is_batched(input):
-        columns = (level.unwrap(input) if is_table else level.unwrap(input).reshape(size, -1, inputs)).mT
+        columns = (axis.unwrap(input) if is_table else axis.unwrap(input).reshape(size, -1, inputs)).mT
         result = affine(weights, columns, biases)
     else:
         rows, columns = weights.reshape(-1, inputs), (input if is_table else input.reshape(-1, inputs)).mT
         result = torch.mm(rows, columns) if biases is None else torch.addmm(biases.reshape(-1, 1), rows, columns)
         result = result.view(size, outputs, -1)
     result = result.mT
-    return level.wrap(result if is_table else result.view(size, *input.shape[:-1], outputs))
+    return axis.wrap(result if is_table else result.view(size, *input.shape[:-1], outputs))
 
 
 @lowers(F.cross_entropy, sample=lambda op, random: op(random(5, 3), random(5, 3).argmax(1), ignore_index=0))
-def _cross_entropy(level: Level, input: Tensor, target: Tensor, label_smoothing: Any = 0.0, **options: Any) -> Any:
+def _cross_entropy(axis: Axis, input: Tensor, target: Tensor, label_smoothing: Any = 0.0, **options: Any) -> Any:
     if isinstance(label_smoothing, Tensor):
         # A searched value. The loss is linear in it.
-        hard, flat = (_cross_entropy(level, input, target, value, **options) for value in (0.0, 1.0))
+        hard, flat = (_cross_entropy(axis, input, target, value, **options) for value in (0.0, 1.0))
         return hard + label_smoothing * (flat - hard)
     if torch.is_autocast_enabled(input.device.type) and input.element_size() < 4:
         input = input.float()  # vmap's decomposition skips autocast's promotion
@@ -42,15 +42,15 @@ def _cross_entropy(level: Level, input: Tensor, target: Tensor, label_smoothing:
     if not (plain and is_batched(input) and input.dim() == 2 and target.dtype == torch.int64):
         return F.cross_entropy(input, target, label_smoothing=label_smoothing, **options)
     ignored, reduction = options.get("ignore_index", -100), options.get("reduction", "mean")
-    logits, targets = level.unwrap(input).mT, level.unwrap(target)
+    logits, targets = axis.unwrap(input).mT, axis.unwrap(target)
     losses = F.cross_entropy(logits, targets, ignore_index=ignored, reduction="none", label_smoothing=label_smoothing)
     if reduction != "none":
         losses = losses.sum(1)
-    return level.wrap(losses / (targets != ignored).sum(1) if reduction == "mean" else losses)
+    return axis.wrap(losses / (targets != ignored).sum(1) if reduction == "mean" else losses)
 
 
 @lowers(torch.argmax, Tensor.argmax, sample=lambda op, random: op(random(5, 3), axis=1))
-def _argmax(level: Level, input: Tensor, dim: int | None = None, keepdim: bool = False, **numpy_names: Any) -> Any:
+def _argmax(axis: Axis, input: Tensor, dim: int | None = None, keepdim: bool = False, **numpy_names: Any) -> Any:
     dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
     if dim is None or numpy_names or not is_batched(input):
         return NotImplemented

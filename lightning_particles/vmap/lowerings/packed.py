@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import pack_padded, pad_packed
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.reasons import Refused
 
 
-def sealed(level: Level, padded: Tensor, lengths: Tensor) -> Tensor:
+def sealed(axis: Axis, padded: Tensor, lengths: Tensor) -> Tensor:
     """The `data` that stands for these sequences, which are `[time, batch, ...]`."""
     data = padded.flatten(0, 1)
-    level.packed[id(data)] = data, lengths
+    axis.packed[id(data)] = data, lengths
     return data
 
 
-def unsealed(level: Level, data: Tensor) -> tuple[Tensor, Tensor]:
+def unsealed(axis: Axis, data: Tensor) -> tuple[Tensor, Tensor]:
     """The padded sequences, and their lengths."""
-    if id(data) not in level.packed:
+    if id(data) not in axis.packed:
         raise Refused("uses a PackedSequence that it did not pack itself", "call pack_padded_sequence in the step")
-    lengths = level.packed[id(data)][1]
+    lengths = axis.packed[id(data)][1]
     return data.unflatten(0, (-1, len(lengths))), lengths
 
 
@@ -41,14 +41,14 @@ def _sample(op: Any, random: Any) -> Tensor:
 
 
 @lowers(pack_padded, sample=_sample)
-def _pack(level: Level, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+def _pack(axis: Axis, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     padded = input.transpose(0, 1) if batch_first else input
     fits = lengths.is_cpu and lengths.shape == padded.shape[1:2] and padded.numel() > 0
-    if not (fits and level.unwrap(_in_order(lengths, len(padded))).all()):
+    if not (fits and axis.unwrap(_in_order(lengths, len(padded))).all()):
         raise Refused("packs sequences by lengths that do not fit them")
     batch_sizes = torch.tensor([len(lengths)], device="cpu")
-    level.packed[id(batch_sizes)] = batch_sizes, lengths
-    return sealed(level, torch.where(live_steps(padded, lengths), padded, 0), lengths), batch_sizes
+    axis.packed[id(batch_sizes)] = batch_sizes, lengths
+    return sealed(axis, torch.where(live_steps(padded, lengths), padded, 0), lengths), batch_sizes
 
 
 def _in_order(lengths: Tensor, most: int) -> Tensor:
@@ -56,9 +56,9 @@ def _in_order(lengths: Tensor, most: int) -> Tensor:
 
 
 @lowers(pad_packed, sample=_sample)
-def _pad(level: Level, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total_length: int) -> Any:
-    padded, lengths = unsealed(level, data)
-    longest = level.unwrap(lengths)[:, 0]
+def _pad(axis: Axis, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total_length: int) -> Any:
+    padded, lengths = unsealed(axis, data)
+    longest = axis.unwrap(lengths)[:, 0]
     if total_length == len(batch_sizes):  # none was given
         total_length = int(longest.min())
     if total_length < len(padded) and longest.max() > total_length:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import is_batched, outside_vmap
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.lowerings.packed import live_steps, sealed, unsealed
@@ -80,32 +80,32 @@ def _direction(
     return torch.stack(outputs[order], 2), states
 
 
-def _packed_layers(cell: Cell, level: Level, data: Tensor, batch_sizes: Tensor, hx: Any, *options: Any) -> Any:
-    padded, lengths = unsealed(level, data)
-    output, *finals = _layers(cell, level, padded, hx, *options, False, live=live_steps(padded, lengths))
-    return sealed(level, output, lengths), *finals
+def _packed_layers(cell: Cell, axis: Axis, data: Tensor, batch_sizes: Tensor, hx: Any, *options: Any) -> Any:
+    padded, lengths = unsealed(axis, data)
+    output, *finals = _layers(cell, axis, padded, hx, *options, False, live=live_steps(padded, lengths))
+    return sealed(axis, output, lengths), *finals
 
 
-def _layers(cell: Cell, level: Level, input: Tensor, hx: Any, *options: Any, live: Tensor | None = None) -> Any:
+def _layers(cell: Cell, axis: Axis, input: Tensor, hx: Any, *options: Any, live: Tensor | None = None) -> Any:
     if not isinstance(options[1], bool):
-        return _packed_layers(cell, level, input, hx, *options)
+        return _packed_layers(cell, axis, input, hx, *options)
     params, has_biases, layers, dropout, train, bidirectional, batch_first = options
     drops = train and layers > 1 and (isinstance(dropout, Tensor) or dropout > 0)
     if live is not None:
         if drops:
             raise Refused("drops units between the layers of a packed sequence", "use one module for each layer")
-        live = level.unwrap(live).permute(0, 3, 1, 2)
+        live = axis.unwrap(live).permute(0, 3, 1, 2)
     elif not drops and not any(map(is_batched, tensors_in((input, hx, params)))):
         return NotImplemented
-    sequence = level.unwrap(input).permute((0, 3, 2, 1) if batch_first else (0, 3, 1, 2))
-    starts = list(zip(*(level.unwrap(each).mT.unbind(1) for each in tensors_in(hx)), strict=True))
-    weights, directions = [level.unwrap(each) for each in params], 1 + bidirectional
-    count, rates, ends = len(weights) // len(starts), level.numbers(dropout) if drops else [], []
+    sequence = axis.unwrap(input).permute((0, 3, 2, 1) if batch_first else (0, 3, 1, 2))
+    starts = list(zip(*(axis.unwrap(each).mT.unbind(1) for each in tensors_in(hx)), strict=True))
+    weights, directions = [axis.unwrap(each) for each in params], 1 + bidirectional
+    count, rates, ends = len(weights) // len(starts), axis.numbers(dropout) if drops else [], []
     with outside_vmap():
         sequence = sequence.contiguous()
         for layer in range(layers):
             if layer and drops:
-                sequence = sequence * _masks(level, sequence, rates)
+                sequence = sequence * _masks(axis, sequence, rates)
             outputs = []
             for place in range(layer * directions, (layer + 1) * directions):
                 own = weights[place * count : (place + 1) * count]
@@ -114,22 +114,22 @@ def _layers(cell: Cell, level: Level, input: Tensor, hx: Any, *options: Any, liv
                 ends.append(end)
             sequence = torch.cat(outputs, 1) if bidirectional else outputs[0]
         finals = [torch.stack(each, 1).mT for each in zip(*ends, strict=True)]
-    return tuple(map(level.wrap, (sequence.permute((0, 3, 2, 1) if batch_first else (0, 2, 3, 1)), *finals)))
+    return tuple(map(axis.wrap, (sequence.permute((0, 3, 2, 1) if batch_first else (0, 2, 3, 1)), *finals)))
 
 
-def _masks(level: Level, sequence: Tensor, rates: list[float]) -> Tensor:
+def _masks(axis: Axis, sequence: Tensor, rates: list[float]) -> Tensor:
     """In the loop these are drawn inside the layer's kernel, where no stand-in reaches."""
     ones = sequence.new_ones(*sequence.shape[2:], sequence.shape[1])
-    return torch.stack(level.draws.each(lambda row: torch.dropout(ones, rates[row], True))).permute(0, 3, 1, 2)
+    return torch.stack(axis.draws.each(lambda row: torch.dropout(ones, rates[row], True))).permute(0, 3, 1, 2)
 
 
-def _one_step(cell: Cell, level: Level, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
+def _one_step(cell: Cell, axis: Axis, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
     if not any(map(is_batched, tensors_in((input, hx, w_ih, w_hh, biases)))):
         return NotImplemented
-    input_bias, hidden_bias = _biases(cell, [level.unwrap_all(each) for each in (*biases, None, None)[:2]])
-    given = _affine(level.unwrap(w_ih), level.unwrap(input).mT, input_bias)
-    states = cell(given, [level.unwrap(each).mT for each in tensors_in(hx)], level.unwrap(w_hh), hidden_bias)
-    results = tuple(level.wrap(each.mT) for each in states)
+    input_bias, hidden_bias = _biases(cell, [axis.unwrap_all(each) for each in (*biases, None, None)[:2]])
+    given = _affine(axis.unwrap(w_ih), axis.unwrap(input).mT, input_bias)
+    states = cell(given, [axis.unwrap(each).mT for each in tensors_in(hx)], axis.unwrap(w_hh), hidden_bias)
+    results = tuple(axis.wrap(each.mT) for each in states)
     return results if cell is _lstm else results[0]
 
 

@@ -8,29 +8,29 @@ import torch
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import is_batched
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
 
 
 def _scatter_reduce(
-    level: Level, input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+    axis: Axis, input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
     if not any(map(is_batched, (input, index, src))) or not input.dim():
         return NotImplemented
-    stacks = level.unwrap(input), dim % input.dim() + 1, level.unwrap(index), level.unwrap(src)
-    return level.wrap(torch.scatter_reduce(*stacks, reduce, include_self=include_self))
+    stacks = axis.unwrap(input), dim % input.dim() + 1, axis.unwrap(index), axis.unwrap(src)
+    return axis.wrap(torch.scatter_reduce(*stacks, reduce, include_self=include_self))
 
 
 def _index_reduce(
-    level: Level, input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+    axis: Axis, input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Any:
     if not any(map(is_batched, (input, index, source))):
         return NotImplemented
     spread = _spread(index, dim, source)
-    return _scatter_reduce(level, input, dim, spread, source, reduce, include_self=include_self)
+    return _scatter_reduce(axis, input, dim, spread, source, reduce, include_self=include_self)
 
 
-def _index_add(level: Level, input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
+def _index_add(axis: Axis, input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
     if not is_batched(index) or not input.dim():
         return NotImplemented
     return input.scatter_add(dim, _spread(index, dim, source), source if alpha == 1 else alpha * source)
@@ -41,8 +41,8 @@ def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
     return index.long().reshape(shape).expand_as(source)
 
 
-def _in_place(kernel: Callable[..., Any], level: Level, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result = kernel(level, input.clone(), *args, **kwargs)
+def _in_place(kernel: Callable[..., Any], axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = kernel(axis, input.clone(), *args, **kwargs)
     return result if result is NotImplemented else input.copy_(result)
 
 
@@ -61,5 +61,5 @@ for _name, _kernel, _shape, _reduce in (
 
 
 @lowers(Tensor.scatter_, sample=lambda op, random: op(random(3, 2).clone(), 1, random(3, 1, 2).argmax(2), 1.0))
-def _scatter_in_place(level: Level, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _scatter_in_place(axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return input.copy_(input.clone().scatter(*args, **kwargs)) if is_batched(input) else NotImplemented

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import is_all_true, is_batched
-from lightning_particles.vmap.axis import Level
+from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.reasons import KEEP_TENSOR, READS_VALUE, Refused
 
 
-def _agreed(read: Callable[[Tensor], Any], level: Level, tensor: Tensor) -> Any:
+def _agreed(read: Callable[[Tensor], Any], axis: Axis, tensor: Tensor) -> Any:
     if not is_batched(tensor):
         return NotImplemented
-    rows = level.unwrap(tensor)
+    rows = axis.unwrap(tensor)
     if read is Tensor.__bool__ and tensor.numel() == 1:
-        if 0 < (count := int(rows.count_nonzero())) < level.size:
+        if 0 < (count := int(rows.count_nonzero())) < axis.size:
             raise Refused(READS_VALUE, KEEP_TENSOR)
         return count > 0
     # Real numbers agree only by accident, as on a rank that has one particle.
@@ -33,13 +33,13 @@ for _read in (Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float_
 
 
 @lowers(is_all_true, sample=lambda op, random: op(random(2) > 0))
-def _is_all_true(level: Level, tensor: Tensor) -> Any:
+def _is_all_true(axis: Axis, tensor: Tensor) -> Any:
     # The argument checks of torch.distributions. vmap's own rule gives one answer for all rows.
     return tensor.all()
 
 
 @lowers(torch.tensor, sample=lambda op, random: op([random(2).sum().detach(), random(2).sum().detach()]))
-def _tensor(level: Level, data: Any, **options: Any) -> Any:
+def _tensor(axis: Axis, data: Any, **options: Any) -> Any:
     if not any(map(is_batched, tensors_in(data))) or options.keys() - {"dtype", "device"}:
         return NotImplemented
     if isinstance(data, Tensor):
