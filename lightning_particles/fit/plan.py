@@ -152,8 +152,6 @@ def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin
     result.chunk_size = settings.chunk_size
     if group.together:
         result.probe(low, high)
-    if settings.execution == "compiled":
-        result.compile(group.name)
     if is_rank_zero and species:
         count, goal = len(fitness.batches), "lower" if settings.mode == "min" else "higher"
         on = f" on {count} {origin} batch{'es' * (count != 1)}" if origin else ""

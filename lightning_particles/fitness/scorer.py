@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lightning_particles.fitness.compiled import CompiledScoring
 from lightning_particles.fitness.sources import Fitness
 from lightning_particles.population.keys import keyed
 from lightning_particles.population.memory import PeakMeter, rows_that_fit
@@ -21,7 +20,7 @@ from lightning_particles.replica.optimizers import Optimization, load_optimizer
 from lightning_particles.replica.state import State
 from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
 from lightning_particles.runtime.lightning import LightningModule, Trainer
-from lightning_particles.runtime.process import alone, console, ranks_on_device
+from lightning_particles.runtime.process import alone, ranks_on_device
 from lightning_particles.steps.trial import full_precision, jittered, tolerance
 from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.masks import OneParticle, masks_from
@@ -61,7 +60,6 @@ class Scorer:
         self.errors: dict[int, Exception] = {}
         self.reads_optimizer = False
         self.chunk_size: int | None = None
-        self._compiled: CompiledScoring | None = None
         self.fitness: Fitness = self._one(find, module, tensors, {})
 
     def score(
@@ -86,16 +84,6 @@ class Scorer:
             except Exception as error:
                 self.errors[row] = error
         return scores
-
-    def compile(self, name: str) -> None:
-        """From now on, particles that are scored together are scored by a compiled program."""
-
-        def give_up(reason: str) -> None:
-            self._compiled = None
-            if self._trainer.is_global_zero:
-                console.info(f"Scoring {name!r} runs vectorized and without a program, because {reason}.")
-
-        self._compiled = CompiledScoring(self._key, self._device, self.fitness.function, self._searched, give_up)
 
     def depends_on(self, one: Changes, other: Changes) -> bool:
         first, second = (self._one(self.fitness, self._module, self._tensors, each) for each in (one, other))
@@ -136,16 +124,6 @@ class Scorer:
     def _many(self, source: LightningModule, stacked: Mapping[str, Tensor], changes: Sequence[Changes]) -> Tensor:
         size, first = len(changes), changes[0]
         searched = {path: [each[path] for each in changes] for path in self._searched}
-        # Proposals stand on the model itself. They are few, and may differ from it in any attribute.
-        compiled = None if source is self._module else self._compiled
-        inputs: dict[Any, Tensor] = {("tensor", name): stack for name, stack in stacked.items()}
-        if compiled:
-            inputs |= {
-                ("searched", place): torch.tensor(column, dtype=torch.get_default_dtype(), device=self._device)
-                for place, column in enumerate(searched.values())
-            }
-            if (scores := compiled.replay(source, size, inputs)) is not None:
-                return scores.reshape(size).cpu().double()
         # If the model reaches a weight by a way that vmap does not cover, it finds NaN and not some particle's value.
         poisoned = {
             name: stack.new_full((), math.nan).expand(stack.shape[1:]) if is_inexact(stack) else stack[0].clone()
@@ -156,25 +134,12 @@ class Scorer:
                 holder[key] = holder[key].detach() * math.nan
             batched = BatchedModule(proxy.model, size, _metric_twins(source, size), self._device)
             batched.set_values(searched)
-
-            def evaluate() -> Tensor:
-                tensors = {name: stack.detach() for name, stack in stacked.items()}
-                tensors |= {name: stacked[name].clone() for name, _ in proxy.model.named_buffers()}
-                return batched.call(lambda _: self.fitness(proxy.model, proxy), None, tensors, lambda row: self._key)[0]
-
+            tensors = {name: stack.detach() for name, stack in stacked.items()}
+            tensors |= {name: stacked[name].clone() for name, _ in proxy.model.named_buffers()}
             try:
-                if compiled and self._compiled:
-                    batched.keys.load(lambda row: self._key)
-                    inputs |= {name: each for name, each in batched.inputs().items() if name in inputs}
-                    scores = compiled.record(source, batched, inputs, evaluate)
-                else:
-                    scores = evaluate()
+                scores, _ = batched.call(lambda _: self.fitness(proxy.model, proxy), None, tensors, lambda _: self._key)
             except Exception as error:
                 raise NotVectorizable(reason_for(error, "the fitness")) from error
-        # The program's numbers count, so that a resumed fit rounds as the first one did. It compiles in this call,
-        # outside the model's turn, since Inductor's files are not the model's.
-        if compiled and self._compiled and (replayed := compiled.replay(source, size, inputs)) is not None:
-            scores = replayed
         return scores.detach().reshape(size).cpu().double()
 
     @contextmanager

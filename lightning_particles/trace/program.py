@@ -39,7 +39,6 @@ class Plan:
         written: The inputs that the graph edits.
         copies: Pairs of an input and the output that it is set to.
         clipped: The outputs that are clipped together, by `clipping`.
-        captured: Whether it becomes a CUDA graph, on such a device.
     """
 
     recorded: int
@@ -48,7 +47,6 @@ class Plan:
     clipped: Sequence[int] = ()
     clipping: tuple[Any, Any] = (None, None)
     updates: Sequence[Update] = ()
-    captured: bool = True
 
     def edited(self) -> list[int]:
         places = {*self.written, *(place for place, _ in self.copies)}
@@ -82,7 +80,7 @@ def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: b
 
     key = signature(graph, plan, inputs)
     if key not in _PROGRAMS:
-        _PROGRAMS[key] = compiled(tracing.traced(whole, inputs), plan.captured and any(each.is_cuda for each in inputs))
+        _PROGRAMS[key] = compiled(tracing.traced(whole, inputs), any(each.is_cuda for each in inputs))
         if len(_PROGRAMS) > _KEPT_PROGRAMS:
             _PROGRAMS.popitem(last=False)
     _PROGRAMS.move_to_end(key)

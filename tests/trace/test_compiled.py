@@ -5,14 +5,11 @@ import csv
 import pytest
 import torch
 import torch.nn.functional as F
-import torchmetrics as tm
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_particles import SwarmModule, Uniform
-from lightning_particles.fitness.compiled import CompiledScoring
-from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.steps.compiled import Compiled
 from lightning_particles.trace import program
@@ -32,14 +29,13 @@ from tests.support.changes import (
     unrecorded,
 )
 
-INDUCTOR, TRACED, COMPILE_SCORING = program.compiled, tracing.traced, Scorer.compile
+INDUCTOR, TRACED = program.compiled, tracing.traced
 CALLS = []
 
 
 @pytest.fixture(autouse=True)
 def replays(monkeypatch, without_inductor):
-    """The `batch_idx` of each step that a program took. Scoring is compiled only where a test asks for `scorings`."""
-    monkeypatch.setattr(Scorer, "compile", lambda self, name: None)
+    """The `batch_idx` of each step that a program took."""
     found, replay = [], Compiled._replay
 
     def counted(self, recording, batch, batch_idx, update):
@@ -48,22 +44,6 @@ def replays(monkeypatch, without_inductor):
         return outcome
 
     monkeypatch.setattr(Compiled, "_replay", counted)
-    return found
-
-
-@pytest.fixture
-def scorings(monkeypatch, replays):
-    """The number of rows in each scoring that a program did, and `"record"` before each recording."""
-    found, replay, record = [], CompiledScoring.replay, CompiledScoring.record
-
-    def counted(self, source, size, inputs):
-        scores = replay(self, source, size, inputs)
-        found.extend([] if scores is None else [size])
-        return scores
-
-    monkeypatch.setattr(Scorer, "compile", COMPILE_SCORING)
-    monkeypatch.setattr(CompiledScoring, "replay", counted)
-    monkeypatch.setattr(CompiledScoring, "record", lambda *args: found.append("record") or record(*args))
     return found
 
 
@@ -114,11 +94,11 @@ def test_each_chunk_has_its_own_recording(replays):
     assert len(replays) == 20
 
 
-def test_inductor_gives_the_same(monkeypatch, replays, scorings):
+def test_inductor_gives_the_same(monkeypatch, replays):
     monkeypatch.setattr(program, "compiled", INDUCTOR)
     monkeypatch.setattr(tracing, "traced", TRACED)
     compare(Noisy, gradient_clip_val=0.5, swarm={"fitness_batches": 1})
-    assert len(replays) == 10 and scorings[-2:] == [3, 3]
+    assert len(replays) == 10
 
 
 def test_a_cuda_graph_could_capture_the_program(monkeypatch, replays):
@@ -151,72 +131,10 @@ def test_a_cuda_graph_could_capture_the_program(monkeypatch, replays):
     assert len(addresses) == 10 and len(addresses[0]) > 20 and all(each == addresses[0] for each in addresses)
 
 
-class Scored(Noisy):
-    """Its fitness draws, and reads a searched value, a number, a tensor and a metric's."""
-
-    def __init__(self):
-        super().__init__()
-        self.smoothing, self.factor, self.shift, self.accuracy = 0.1, 1.0, torch.zeros(()), zoo.accuracy()
-
-    def validation_step(self, batch, batch_idx):
-        logits = self(batch[0] + 0.3 * torch.randn_like(batch[0]))
-        loss = F.cross_entropy(logits, batch[1], label_smoothing=self.smoothing) - self.accuracy(logits, batch[1])
-        self.log("val_loss", loss * self.factor + self.shift)
-
-
 @pytest.mark.filterwarnings("ignore:The fitness.*depends directly")
-@pytest.mark.parametrize(
-    "change",
-    [lambda self: None, lambda self: setattr(self, "factor", 2.0), lambda self: self.shift.data.fill_(0.5)],
-    ids=["nothing", "a number", "a tensor"],
-)
-def test_scoring_is_recorded_once_and_again_after_a_change(change, request, scorings, lines):
-    class Model(Scored):
-        def on_train_epoch_start(self):
-            change(self) if self.current_epoch else None
-
-    compare(Model, size=16, swarm={"search": SEARCH, "every_n_steps": 1})
-    records = 1 if "nothing" in request.node.name else 2
-    assert scorings.count("record") == records and scorings.count(3) >= 4
-    assert not [line for line in lines if "without a program" in line]
-
-
-@pytest.mark.filterwarnings("ignore:The fitness.*depends directly")
-def test_a_change_beside_a_searched_item_is_followed(replays, scorings):
+def test_a_change_beside_a_searched_item_is_followed(replays):
     compare(Weighted, swarm={"search": {"weights.size": Uniform(0, 1)}})
-    assert len(replays) == 10 and scorings.count("record") == 2
-
-
-def test_the_compilers_files_are_not_blamed_on_the_model(monkeypatch, scorings, recwarn):
-    def writing(graph, cuda):
-        return lambda *inputs: open("header.hpp", "w").close() or graph(*inputs)
-
-    monkeypatch.setattr(program, "compiled", writing)
-    fitted(built(Net), "compiled", swarm={}, max_steps=1)
-    assert 3 in scorings and not [each for each in recwarn if "header.hpp" in str(each.message)]
-
-
-def by_rows(module, batch):
-    module.auroc.update(module(batch[0]), batch[1])
-    return module.loss(batch)
-
-
-@pytest.mark.parametrize(
-    ("why", "fitness"),
-    [
-        ("reads global_step", lambda module, batch: module.loss(batch) + module.global_step),
-        ("edits a tensor that is no buffer", lambda module, batch: module.loss(batch) + module.shift.add_(1)),
-        ("a metric runs for each particle", by_rows),
-    ],
-)
-def test_a_fitness_that_no_program_can_follow_is_named_once(why, fitness, scorings, lines):
-    class Model(Scored):
-        def __init__(self):
-            super().__init__()
-            self.auroc = tm.AUROC("multiclass", num_classes=3)
-
-    compare(Model, swarm={"fitness": fitness}, max_steps=1)
-    assert scorings == ["record"] and [why in line for line in lines if "without a program" in line] == [True]
+    assert len(replays) == 10
 
 
 @pytest.mark.parametrize("options", [{"amsgrad": True, "weight_decay": 0.3}, {"maximize": True, "betas": (0.5, 0.9)}])
@@ -289,7 +207,7 @@ def test_a_branch_on_values_that_turns_leaves_no_trace_of_its_replay(replays):
 
 
 @pytest.mark.parametrize("kind", [Counted, scaled(FREQUENT_CHANGES["keeps changing"])], ids=["replayed", "handed over"])
-def test_a_resume_is_exact(kind, tmp_path, replays, scorings):
+def test_a_resume_is_exact(kind, tmp_path, replays):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6, save_top_k=-1)
     whole = fitted(built(kind), "compiled", swarm={}, callbacks=[saver], enable_checkpointing=True)
     replays.clear()
