@@ -150,9 +150,7 @@ class Scorer:
         State(attributes=changes).write(module)
         _reset_metrics(module)
         proxy = TrainerProxy(self._trainer, module.eval(), False, partial(self._optimization_like, source), trial=True)
-        isolated_call = proxy.isolated_call(
-            "validation_step or a validation hook", watch_files=self._trainer.is_global_zero
-        )
+        isolated_call = proxy.isolated_call("validation_step or a validation hook")
         with (
             keyed(self._key, self._device),
             alone(self._trainer),

@@ -31,7 +31,7 @@ from lightning_particles.runtime.lightning import (
     overrides,
 )
 from lightning_particles.runtime.namespaces import MODULES, OLD, both, namespace_of
-from lightning_particles.runtime.process import as_rank_zero, never_distributed, written_files
+from lightning_particles.runtime.process import as_rank_zero, never_distributed
 
 _LOG_OPTIONS = (
     *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
@@ -128,19 +128,18 @@ class TrainerProxy:
         return self._in_call
 
     @contextmanager
-    def isolated_call(self, hook: str, watch_files: bool = False) -> Iterator[None]:
+    def isolated_call(self, hook: str) -> Iterator[None]:
         """Run user code that other copies run too. Its edits of shared objects are undone, and left in `edits`."""
         self._in_call, self.edits = True, {}
         self._watch = self.shared_objects() if self._data_in_use else None
         try:
-            with as_rank_zero(self.is_global_zero), written_files(watch_files) as files:
+            with as_rank_zero(self.is_global_zero):
                 yield
         finally:
             watch, self._in_call, self._watch = self._watch, False, None
             self.edits, stuck = watch.undo() if watch else ({}, None)
-        if files or stuck:
-            what = f"writes {files[0]!r}" if files else f"edits the large {'.'.join(map(str, stuck or ()))} in place"
-            self._warn_of_repeats(hook, what)
+        if stuck:
+            self._warn_of_repeats(hook, f"edits the large {'.'.join(map(str, stuck))} in place")
 
     @contextmanager
     def silenced(self, validating: bool = False) -> Iterator[None]:

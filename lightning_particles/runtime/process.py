@@ -1,10 +1,6 @@
 """What the package does to the process: its printed lines, and what user code finds of the other ranks."""
 
-import builtins
-import io
 import logging
-import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -45,30 +41,6 @@ def as_rank_zero(is_rank_zero: bool) -> Iterator[None]:
         yield
     finally:
         switch.rank = rank
-
-
-@contextmanager
-def written_files(watch: bool) -> Iterator[list[str]]:
-    """Collects the files that the block opens for writing, except temporary ones and PyTorch's caches."""
-
-    def watched(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if set(mode) & set("wax") and not isinstance(file, int) and not os.fsdecode(file).startswith(_caches()):
-            names.extend(() if "opener" in kwargs else [os.fsdecode(file)])
-        return real(file, mode, *args, **kwargs)
-
-    names: list[str] = []
-    real, builtin = io.open, builtins.open
-    if watch:
-        io.open = builtins.open = watched
-    try:
-        yield names
-    finally:
-        io.open, builtins.open = real, builtin
-
-
-def _caches() -> tuple[str, ...]:
-    own = os.environ.get("TORCHINDUCTOR_CACHE_DIR", os.path.join(tempfile.gettempdir(), "torchinductor"))
-    return own, os.path.expanduser("~/.cache"), os.path.expanduser("~/.triton"), os.devnull
 
 
 def ranks_on_device(trainer: Trainer) -> int:

@@ -168,7 +168,7 @@ class Particles:
         with (
             alone(self.trainer),
             proxy.silenced(),
-            proxy.isolated_call(hook, watch_files=self.indices[row] == self._first_index),
+            proxy.isolated_call(hook),
         ):
             yield
 
@@ -182,7 +182,7 @@ class Particles:
         first, shared = index == self._first_index, {name: each.clone() for name, each in self.storage.shared.items()}
         watch = WeightEdits(module, events.edited_by_model.add) if first and watch_weights else nullcontext()
         try:
-            with proxy.isolated_call(hook, watch_files=index == self._first_index + 1 and not self.is_trial), watch:
+            with proxy.isolated_call(hook), watch:
                 yield
         except Exception as error:
             if self.is_trial:

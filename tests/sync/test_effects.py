@@ -1,7 +1,6 @@
 """What a module, its callbacks and its loaders do happens once, and reaches the copies that train."""
 
 from collections import Counter, deque
-from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -471,17 +470,6 @@ def test_what_is_guarded_by_the_rank_happens_once():
 
     trainer(max_epochs=1).fit(twins(Guarded()), loader(), val_loader())
     assert calls == ["decorated", "decorated", "global_rank", "is_global_zero"]
-
-
-@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_start", "on_save_checkpoint"])
-def test_a_file_that_every_copy_writes_is_warned_of_once(hook):
-    def write(self, *_):
-        with Path("diary.txt").open("a") as file:
-            file.write("entry")
-
-    with pytest.warns(UserWarning, match="writes 'diary.txt'.*is_global_zero") as caught:
-        trainer().fit(twins(type("Diary", (Net,), {hook: write})()), loader(), val_loader())
-    assert sum("diary" in str(each.message) for each in caught) == 1
 
 
 def test_an_edit_of_large_data_that_cannot_be_undone_is_warned_of():
