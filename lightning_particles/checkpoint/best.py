@@ -24,7 +24,7 @@ from lightning_particles.replica.trainer_proxy import TrainerProxy, detach_proxy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRAINER, LightningModule, Trainer, overrides
 from lightning_particles.runtime.namespaces import MODULES
-from lightning_particles.runtime.process import alone
+from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.factory import Constructor, built_by
 

@@ -17,7 +17,7 @@ from lightning_particles.replica.slots import placed
 from lightning_particles.replica.trainer_proxy import loading
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Trainer
-from lightning_particles.runtime.process import alone
+from lightning_particles.runtime.patches import alone
 
 _ONLY_RANK = {
     **dict.fromkeys(("global_rank", "local_rank", "node_rank"), 0),

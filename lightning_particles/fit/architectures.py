@@ -14,7 +14,8 @@ from lightning_particles.population.keys import derive
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.trainer_proxy import TrainerProxy, detach_proxy
 from lightning_particles.runtime.lightning import Trainer, overrides
-from lightning_particles.runtime.process import alone, as_rank_zero, console
+from lightning_particles.runtime.patches import alone, as_rank_zero
+from lightning_particles.runtime.process import console
 from lightning_particles.search import readers
 from lightning_particles.search.analysis import Analysis, Shape
 from lightning_particles.search.architectures import combinations

@@ -12,7 +12,7 @@ from lightning_particles.population.roles import rest_untrained, unconfigured
 from lightning_particles.population.shard import Shard
 from lightning_particles.population.start import scatter
 from lightning_particles.replica.attributes import same
-from lightning_particles.runtime.process import alone
+from lightning_particles.runtime.patches import alone
 from lightning_particles.steps.group import Group
 
 # Other starts for the weights of a main model, by key.

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.runtime.lightning import rank_zero_warn
-from lightning_particles.runtime.process import alone
+from lightning_particles.runtime.patches import alone
 from lightning_particles.search import readers, refusals
 from lightning_particles.search.distributions import Distribution
 from lightning_particles.steps.group import Group

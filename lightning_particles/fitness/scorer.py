@@ -20,7 +20,8 @@ from lightning_particles.replica.optimizers import Optimization, load_optimizer
 from lightning_particles.replica.state import State
 from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
 from lightning_particles.runtime.lightning import LightningModule, Trainer
-from lightning_particles.runtime.process import alone, ranks_on_device
+from lightning_particles.runtime.patches import alone
+from lightning_particles.runtime.process import ranks_on_device
 from lightning_particles.steps.trial import full_precision, jittered, tolerance
 from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.masks import OneParticle, masks_from

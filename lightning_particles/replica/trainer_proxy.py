@@ -31,7 +31,7 @@ from lightning_particles.runtime.lightning import (
     overrides,
 )
 from lightning_particles.runtime.namespaces import MODULES, OLD, both, namespace_of
-from lightning_particles.runtime.process import as_rank_zero, never_distributed
+from lightning_particles.runtime.patches import as_rank_zero, never_distributed
 
 _LOG_OPTIONS = (
     *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),

@@ -18,7 +18,8 @@ from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import overrides
-from lightning_particles.runtime.process import alone, console, ranks_on_device
+from lightning_particles.runtime.patches import alone
+from lightning_particles.runtime.process import console, ranks_on_device
 from lightning_particles.runtime.tracing import missing_compiler
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.search.values import SearchedValues

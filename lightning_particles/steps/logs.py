@@ -11,7 +11,7 @@ from lightning_particles.population.world import World, widest_float
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Trainer
-from lightning_particles.runtime.process import alone
+from lightning_particles.runtime.patches import alone
 from lightning_particles.vmap.metrics import metric_at
 
 # Values that travel with the logs but go to no logger.

@@ -22,7 +22,7 @@ from lightning_particles.replica.state import State
 from lightning_particles.replica.trainer_proxy import TrainerProxy, without_proxy
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.lightning import overrides, takes_batch_idx
-from lightning_particles.runtime.process import alone
+from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.history import History
 from lightning_particles.search.values import SearchedValues

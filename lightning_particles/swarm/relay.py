@@ -14,7 +14,7 @@ from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.trainer_proxy import Entry, TrainerProxy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
-from lightning_particles.runtime.process import alone, never_distributed
+from lightning_particles.runtime.patches import alone, never_distributed
 
 # Lightning does other things when a module lacks these, so the swarm has each only if the user's model does.
 _DATA_HOOKS = ("val_dataloader", "test_dataloader", "predict_dataloader", *TRANSFER_HOOKS)

@@ -22,7 +22,8 @@ from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT, Packed
 from lightning_particles.replica.state import State, same_deep
 from lightning_particles.runtime.lightning import rank_zero_warn
-from lightning_particles.runtime.process import alone, console
+from lightning_particles.runtime.patches import alone
+from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.particles import Particles

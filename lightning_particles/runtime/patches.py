@@ -1,0 +1,39 @@
+"""Every change that the package makes to another library, and so to the whole process."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from lightning_particles.runtime.lightning import Trainer
+
+
+def never_distributed() -> bool:
+    return False
+
+
+@contextmanager
+def _hidden_process_group() -> Iterator[None]:
+    real, torch.distributed.is_initialized = torch.distributed.is_initialized, never_distributed
+    try:
+        yield
+    finally:
+        torch.distributed.is_initialized = real
+
+
+def alone(trainer: Trainer) -> AbstractContextManager[None]:
+    """Hide the process group from user code. A metric that synced would mix particles, and hang on uneven shards."""
+    return _hidden_process_group() if trainer.world_size > 1 else nullcontext()
+
+
+@contextmanager
+def as_rank_zero(is_rank_zero: bool) -> Iterator[None]:
+    """Make `rank_zero_only` functions run in the block, or not."""
+    switch: Any = rank_zero_only
+    rank, switch.rank = switch.rank, int(not is_rank_zero)
+    try:
+        yield
+    finally:
+        switch.rank = rank
