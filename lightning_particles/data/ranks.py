@@ -17,7 +17,7 @@ from lightning_particles.replica.slots import placed
 from lightning_particles.replica.trainer_proxy import loading
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Trainer
-from lightning_particles.runtime.patches import alone
+from lightning_particles.runtime.patches import alone, world_of_one
 
 _ONLY_RANK = {
     **dict.fromkeys(("global_rank", "local_rank", "node_rank"), 0),
@@ -53,8 +53,7 @@ def as_only_rank(trainer: Trainer) -> Iterator[None]:
         if trainer.world_size > 1:
             stack.enter_context(alone(trainer))
             stack.enter_context(loading())
-            swap(torch.distributed, "get_rank", lambda group=None: 0)
-            swap(torch.distributed, "get_world_size", lambda group=None: 1)
+            stack.enter_context(world_of_one())
             if (datamodule := trainer.datamodule) is not None:  # type: ignore[attr-defined]
                 swap(datamodule, "trainer", _OnlyRank(trainer, strategy=_OnlyRank(trainer.strategy)))
         yield
