@@ -57,9 +57,20 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
-    return (
-        [] if type(tree) in _SCALARS else [each for part in (members(tree) or {}).values() for each in tensors_in(part)]
-    )
+    # This runs on the arguments of single operators, so the usual containers skip `members`.
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        parts = tree
+    elif kind is dict:
+        parts = tree.values()
+    elif kind in _SCALARS:
+        return []
+    else:
+        parts = (members(tree) or {}).values()
+    found = []
+    for part in parts:
+        found += tensors_in(part)
+    return found
 
 
 def zip_trees(join: Callable[[Sequence[Any]], Any], trees: Sequence[Any]) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.population.keys import seed_torch
-from lightning_particles.vmap.edits import tensors_in
+from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.vmap.reasons import Refused
 
 aten = torch.ops.aten

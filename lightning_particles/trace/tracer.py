@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch, tracing
+from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.trace.noise import Noise
-from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.reasons import Refused
 
 aten = torch.ops.aten

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from lightning_particles.runtime import pytorch
-from lightning_particles.runtime.trees import map_tensors
+from lightning_particles.runtime.trees import map_tensors, tensors_in
 from lightning_particles.vmap.draws import KeyedDraws
-from lightning_particles.vmap.edits import Edits, tensors_in
+from lightning_particles.vmap.edits import Edits
 from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_for
 
 __all__ = ["Axis", "NotVectorizable", "particle_axis", "reason_for"]

@@ -5,7 +5,7 @@ So once one side of such a call has been edited, the other side may no longer be
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lightning_particles.runtime import pytorch
+from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.vmap.reasons import Refused
 
 RESHAPES = frozenset({"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"})
@@ -31,14 +32,6 @@ def edits_first_argument(name: str) -> bool:
 def keeps_statistics(name: str) -> bool:
     """Whether the call may update the buffers that it is given, though its name does not say so."""
     return any(part in name for part in ("batch_norm", "instance_norm", "moving_avg"))
-
-
-def tensors_in(tree: Any) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from tensors_in(item)
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage:

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_particles.runtime.pytorch import is_batched
+from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.draws import may_draw
-from lightning_particles.vmap.edits import RESHAPES, edits_first_argument, keeps_statistics, tensors_in
+from lightning_particles.vmap.edits import RESHAPES, edits_first_argument, keeps_statistics
 from lightning_particles.vmap.lowerings import LOWERINGS
 from lightning_particles.vmap.reasons import Refused, as_refusal
 from lightning_particles.vmap.refusals import REFUSALS

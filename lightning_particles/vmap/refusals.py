@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_particles.runtime.pytorch import is_batched, outside_vmap, physical
+from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.vmap.axis import Axis
-from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.reasons import Refused
 
 # Like lowerings, these return NotImplemented for a call that may go ahead.

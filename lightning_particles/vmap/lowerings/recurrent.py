@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import is_batched, outside_vmap
+from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.vmap.axis import Axis
-from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.lowerings.packed import live_steps, sealed, unsealed
 from lightning_particles.vmap.reasons import Refused

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_particles.runtime.pytorch import is_all_true, is_batched
+from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.vmap.axis import Axis
-from lightning_particles.vmap.edits import tensors_in
 from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.reasons import KEEP_TENSOR, READS_VALUE, Refused
 
