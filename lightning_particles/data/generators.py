@@ -3,11 +3,10 @@
 import pickle
 import random
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from logging import Logger
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch.utils.data import Dataset
 
 from lightning_particles.population.keys import derive
 from lightning_particles.replica.trainer_proxy import TrainerProxy
+from lightning_particles.runtime import graph
 from lightning_particles.runtime.namespaces import TRAINERS
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -53,7 +53,7 @@ class Generators:
                 continue
             if isinstance(part, list | tuple | dict):
                 self._visit_items(part.values() if isinstance(part, dict) else part, depth + 1)
-            self._visit(_members(part), depth + 1)
+            self._visit(_children(part), depth + 1)
 
     def _visit_items(self, items: Any, depth: int) -> None:
         before, head = len(self._found), list(islice(items, 1))
@@ -88,42 +88,21 @@ class Loan:
             _setter(generator)(state)
 
 
-def _members(part: Any) -> Iterable[Any]:
-    if isinstance(part, FunctionType):
-        cells = [cell.cell_contents for cell in part.__closure__ or () if _is_filled(cell)]
-        return [*cells, *(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values(), *_globals(part)]
-    if isinstance(part, MethodType):
-        return part.__self__, part.__func__
-    if isinstance(part, partial):
-        return part.func, part.args, part.keywords
+def _children(part: Any) -> list[Any]:
+    """Where to look besides a container's items. A generator's seed follows from its place in this order."""
     if isinstance(part, type):
-        own = [each for base in part.__mro__ for each in vars(base).values()]
-        named = [value for each in own if isinstance(each, FunctionType) for value in _globals(each)]
-        return [each for each in own if isinstance(each, _KINDS)] + named
-    members = [*getattr(part, "__dict__", {}).values()] if type(part).__dictoffset__ else []
-    for base in type(part).__mro__:
-        for slot in vars(base).values() if "__slots__" in vars(base) else ():
-            if isinstance(slot, MemberDescriptorType):
-                with suppress(AttributeError):
-                    members.append(slot.__get__(part))
-    return [*members, type(part)]
+        members = [each for base in part.__mro__ for each in vars(base).values()]
+        named = [value for each in members if isinstance(each, FunctionType) for value in _global_generators(each)]
+        return [each for each in members if isinstance(each, _KINDS)] + named
+    if isinstance(part, FunctionType | MethodType | partial):
+        found = [child for _, _, child in graph.captured(part)]
+        return found + _global_generators(part) if isinstance(part, FunctionType) else found
+    return [*graph.attributes(part).values(), *(child for _, child in graph.slots(part)), type(part)]
 
 
-def _globals(function: FunctionType) -> list[Any]:
+def _global_generators(function: FunctionType) -> list[Any]:
     """The generators that a function names. Following its other globals would reach the whole program."""
-    known = function.__globals__
-    return [known[name] for name in _names(function.__code__) if name in known and isinstance(known[name], _KINDS)]
-
-
-def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))]
-
-
-def _is_filled(cell: Any) -> bool:
-    try:
-        return cell.cell_contents is not None
-    except ValueError:
-        return False
+    return [each for each in graph.named_globals(function).values() if isinstance(each, _KINDS)]
 
 
 def _state(generator: Any) -> Any:

@@ -17,7 +17,8 @@ import torch
 from torch import nn
 
 from lightning_particles.particles import internals
-from lightning_particles.particles.ownership import ATOMS, WEAK, Ownership, referent
+from lightning_particles.particles.ownership import ATOMS, WEAK, Ownership
+from lightning_particles.runtime.graph import referent
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_particles.particles import internals
-from lightning_particles.runtime.code import names_in
+from lightning_particles.runtime import graph
 
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type, property, types.CodeType, types.EllipsisType}
@@ -106,39 +106,26 @@ class Ownership:
             return ()
         if issubclass(kind, WEAK):
             # Nothing would keep the copy of an outside referent alive.
-            target = referent(item)
+            target = graph.referent(item)
             owner = target.__self__ if kind is weakref.WeakMethod and target is not None else target
             return [owner] if id(owner) in self.owned else ()
         if kind is types.FunctionType:
-            defaults = (*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values())
-            return (*(item.__closure__ or ()), *defaults, *vars(item).values(), *self.globals_of(item).values())
+            # The cells count too, since a copy of the function shares those that do not lead back to the module.
+            held = [child for _, _, child in graph.children(item)]
+            return [*(item.__closure__ or ()), *held, *self.globals_of(item).values()]
         if issubclass(kind, _FUNCTIONS):
             return [item.__self__]
         if kind is types.CellType:
-            try:
-                return [item.cell_contents]
-            except ValueError:  # a variable that is not assigned yet
-                return ()
+            return [graph.cell_contents(item)]
         return _contents(item)
 
     def globals_of(self, function: types.FunctionType) -> dict[str, Any]:
         """The owned modules and tensors that a function names as globals, as one written in a notebook does."""
-        found = {name: function.__globals__.get(name) for name in sorted(names_in(function.__code__))}
         return {
             name: value
-            for name, value in found.items()
+            for name, value in graph.named_globals(function).items()
             if id(value) in self.owned and isinstance(value, nn.Module | torch.Tensor)
         }
-
-
-def referent(reference: Any) -> Any:
-    """What a weak reference or proxy points to, or None if that is gone."""
-    if issubclass(type(reference), weakref.ReferenceType):
-        return reference()
-    try:
-        return reference.__repr__.__self__  # a proxy forwards the look-up, and so gives its referent away
-    except (ReferenceError, AttributeError):
-        return None
 
 
 def _is_constant(item: Any) -> bool:
@@ -165,7 +152,7 @@ def _is_shared_class(kind: type) -> bool:
 def _contents(item: Any) -> list[Any]:
     kind = type(item)
     if kind is types.MethodType:
-        return [item.__self__, item.__func__]
+        return [child for _, _, child in graph.captured(item)]
     found: list[Any] = []
     if isinstance(item, dict):
         found += [*dict.keys(item), *dict.values(item)]
@@ -174,7 +161,7 @@ def _contents(item: Any) -> list[Any]:
     elif isinstance(item, list | tuple | set | frozenset | deque):
         found += item
     elif isinstance(item, functools.partial):
-        found += [item.func, *item.args, *item.keywords.values()]
+        found += [child for _, _, child in graph.captured(item)]
     elif isinstance(item, torch.Tensor):
         return [*vars(item).values(), *(hook for hooks in internals.gradient_hooks(item).values() for hook in hooks)]
     elif isinstance(item, nn.Module):

@@ -1,7 +1,6 @@
 """The Python state of a module: whatever it keeps beside parameters, buffers and metrics."""
 
 import functools
-import gc
 import random
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
@@ -24,7 +23,8 @@ from lightning_particles.particles.species import ROOT_IDS, TABLE
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import items
 from lightning_particles.replica.packing import ABSENT, SERVICES, Packed, pack, unpack
-from lightning_particles.runtime import lightning, pytorch
+from lightning_particles.runtime import graph, lightning, pytorch
+from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.runtime.pytorch import forward_hooks
 from lightning_particles.runtime.trees import map_tensors, tensors_in
@@ -33,7 +33,6 @@ _SKIPPED = (lightning.FRAMEWORK_ATTRIBUTES - {"training"}) | {"log", TABLE, ROOT
 # These have a __dict__, but their state is elsewhere.
 _OPAQUE = (*SERVICES, Tensor, Enum, type, random.Random, functools.partial, nn.Module, Mapping, list, tuple)
 _METRICS = (Metric, MetricCollection)
-SCALARS = (bool, int, float, str, type(None))
 DEPTH = 4
 # Copies of attributes are on the CPU. On an accelerator, a path with this ending says which of their tensors were not.
 PLACES = " (on device)"
@@ -254,7 +253,7 @@ def _filled(old: Any, new: Any, arrays_too: bool) -> bool:
 
 def _kind(value: Any) -> object:
     if isinstance(value, FunctionType):
-        held = [each for each in gc.get_referents(*value.__closure__ or ()) if type(each) in SCALARS]
+        held = [each for _, _, each in graph.closure(value) if type(each) in SCALARS]
         return value.__qualname__, value.__code__.co_firstlineno, *held
     return type(value).__qualname__ if isinstance(value, nn.Module) or is_record(value) else None
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_particles.replica import attributes
 from lightning_particles.replica.packing import ABSENT
-from lightning_particles.runtime import pytorch
+from lightning_particles.runtime import graph, pytorch
 from lightning_particles.runtime.namespaces import LOGGERS, TRAINERS
 
 # Up to this many items, a container or an array is backed up. Of a larger one, only growth can be undone.
@@ -61,7 +61,7 @@ class SharedObjects:
 
     def _visit(self, above: Place, items: Iterable[tuple[Any, Any]], depth: int) -> None:
         for key, item in items:
-            if type(item) in attributes.SCALARS or id(item) in self._seen or isinstance(item, _FOREIGN):
+            if type(item) in graph.SCALARS or id(item) in self._seen or isinstance(item, _FOREIGN):
                 continue
             self._seen.add(id(item))
             self.objects[place := (*above, key)], body = item, _body(item)
@@ -72,7 +72,7 @@ class SharedObjects:
                 if not isinstance(body, tuple):
                     self._backups[place] = _copy(body) if len(body) <= _SMALL else _mark(body)
                 if depth and len(body) <= 64 and not isinstance(body, set):
-                    self._visit(place, body.items() if isinstance(body, dict) else enumerate(body), depth - 1)
+                    self._visit(place, graph.items(body), depth - 1)
 
 
 class _Tail(list[Any]):

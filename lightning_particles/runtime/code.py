@@ -8,6 +8,8 @@ from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
+from lightning_particles.runtime.graph import ordered_names
+
 FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_particles.", "torch.", "builtins")
 
 
@@ -22,7 +24,7 @@ def own_methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
 
 def names_in(code: CodeType) -> set[str]:
     """The attributes and globals that it uses."""
-    return set(code.co_names).union(*(names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+    return set(ordered_names(code))
 
 
 @lru_cache(maxsize=64)

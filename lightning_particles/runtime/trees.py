@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.runtime.pytorch import tree_map_only
-
-_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 def is_flat(tree: Any) -> bool:
@@ -49,7 +48,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
         return function(tree)
     if is_flat(tree):
         return type(tree)(map(function, tree))
-    if type(tree) in _SCALARS or (parts := members(tree)) is None:
+    if type(tree) in SCALARS or (parts := members(tree)) is None:
         return tree
     return with_members(tree, {key: map_tensors(function, part) for key, part in parts.items()})
 
@@ -63,7 +62,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
         parts = tree
     elif kind is dict:
         parts = tree.values()
-    elif kind in _SCALARS:
+    elif kind in SCALARS:
         return []
     else:
         parts = (members(tree) or {}).values()
@@ -93,7 +92,7 @@ def on_cpu(tree: Any, copy: bool = False) -> Any:
     """Without `copy`, tensors that are on the CPU stay views. NumPy numbers become Python's."""
     # A save walks a tree for each particle, and PyTorch's walk takes ten times as long for the usual containers.
     kind = type(tree)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return tree
     if kind is dict:
         return {key: on_cpu(value, copy) for key, value in tree.items()}

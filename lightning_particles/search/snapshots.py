@@ -1,6 +1,5 @@
 """All that can be seen of a module and its optimizers, as flat tables that compare between two builds."""
 
-import gc
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 from lightning_particles.population.storage import checksums, named_tensors
 from lightning_particles.replica import attributes, items
 from lightning_particles.replica.optimizers import Optimization, settings_of
-from lightning_particles.runtime import pytorch
+from lightning_particles.runtime import graph, pytorch
+from lightning_particles.runtime.graph import SCALARS
 
 # The keys of a table. The first item says what the rest leads to.
 Key = tuple[Any, ...]
@@ -79,7 +79,7 @@ def _leaves(values: Mapping[str, Any], **options: Any) -> Iterator[tuple[str, An
 
 
 def _settings(metric: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(metric).items() if type(value) in attributes.SCALARS and key[0] != "_"}
+    return {key: value for key, value in vars(metric).items() if type(value) in SCALARS and key[0] != "_"}
 
 
 def _scheduler_state(scheduler: Any) -> dict[str, Any]:
@@ -103,14 +103,10 @@ def _scheduler_state(scheduler: Any) -> dict[str, Any]:
 def _comparable(value: Any) -> Any:
     if isinstance(value, nn.Parameter):
         return None  # a second reference, as a recurrent layer keeps
-    if (
-        type(value) in attributes.SCALARS
-        or isinstance(value, Tensor | list | tuple | dict | set)
-        or hasattr(value, "shape")
-    ):
+    if type(value) in SCALARS or isinstance(value, Tensor | list | tuple | dict | set) or hasattr(value, "shape"):
         return value
     text = repr(value)
     if isinstance(value, FunctionType):
-        held = (*gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ()))
-        text += repr([value.__code__.co_firstlineno, *(each for each in held if type(each) in attributes.SCALARS)])
+        held = [each for _, _, each in graph.closure(value)] + list(value.__defaults__ or ())
+        text += repr([value.__code__.co_firstlineno, *(each for each in held if type(each) in SCALARS)])
     return Described(re.sub(r" at 0x\w+", "", text))

@@ -2,13 +2,11 @@
 
 import dis
 import functools
-import gc
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from types import CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from lightning_particles.population.storage import named_tensors
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.replica.main_model import MainModel
+from lightning_particles.runtime import graph
 from lightning_particles.runtime.code import FRAMEWORKS, names_in, own_methods, uses_argument
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, Callback, overrides, rank_zero_warn
 from lightning_particles.runtime.namespaces import TRAINERS
@@ -112,7 +111,7 @@ def point_at_main(roots: list[Any], main: MainModel) -> list[Callable[[], None]]
             put = functools.partial(setattr, holder) if isinstance(holder, CellType) else holder.__setitem__
             put(key, twin)
             undo.append(functools.partial(put, key, value))
-        elif isinstance(part, nn.Module | nn.Parameter) and not isinstance(holder, MethodType):
+        elif isinstance(part, nn.Module | nn.Parameter) and key != "__self__":
             rank_zero_warn(
                 f"A loader or callback reaches the {type(main.module).__name__} that was passed to SwarmModule through "
                 f"{key!r}, but only copies of that model train. Give it swarm.{main.name} in its place."
@@ -144,43 +143,25 @@ def _asks_trainer(value: Any) -> bool:
     return "lightning_module" in names or ("model" in names and "trainer" in {*names, *value.__code__.co_varnames})
 
 
-def _reach(roots: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
-    """Each holder, key and value that the roots lead to, short of a module's inside and of the Trainer."""
-    queue, seen = deque([(tuple(roots), 0)]), set()
-    alive = []  # so that no id is reused
-    while queue:
-        item, depth = queue.popleft()
-        for holder, key, value in _slots(item):
-            if type(value) in attributes.SCALARS:
-                continue
-            yield holder, key, value
-            ends = isinstance(value, (nn.Module, Tensor, type, ModuleType, *TRAINERS))
-            if depth < _DEPTH and id(value) not in seen and not ends:
-                seen.add(id(value))
-                alive.append(value)
-                queue.append((value, depth + 1))
+def _reach(roots: list[Any]) -> Iterator[graph.Edge]:
+    """All that the roots lead to, short of the inside of a module or of the Trainer."""
+    return graph.walk(roots, _children, _DEPTH)
 
 
-def _slots(item: Any) -> Iterator[tuple[Any, Any, Any]]:
-    if isinstance(item, dict):
-        yield from ((item, key, value) for key, value in islice(item.items(), _WIDTH))
-    elif isinstance(item, list | tuple | deque):
-        yield from ((item, key, value) for key, value in enumerate(islice(item, _WIDTH)))
-    elif isinstance(item, MethodType):
-        if getattr(item, "__name__", "") not in ("log", "log_dict"):  # which Lightning gives to every callback
-            yield from ((item, name, getattr(item, name)) for name in ("__self__", "__func__"))
-    elif isinstance(item, functools.partial):
-        yield from ((None, "functools.partial", value) for value in (item.func, *item.args, *item.keywords.values()))
-    elif isinstance(item, GeneratorType):
-        yield from ((None, *each) for each in inspect.getgeneratorlocals(item).items())
-    elif isinstance(item, FunctionType):
-        yield from (
-            (cell, "cell_contents", value) for cell in item.__closure__ or () for value in gc.get_referents(cell)
-        )
-        names = (each.argval for each in dis.get_instructions(item) if each.opname == "LOAD_GLOBAL")
-        found = ((name, item.__globals__.get(name)) for name in names)
-        yield from ((None, name, value) for name, value in found if isinstance(value, nn.Module))
-    else:
-        table = getattr(item, "__dict__", {})
-        yield from ((table, key, value) for key, value in list(table.items()))
-        yield from ((None, *each) for each in own_methods(type(item)) if not each[0].endswith(("__init__", "setup")))
+def _children(value: Any) -> list[graph.Edge]:
+    """What an object holds, and what its code can use: its methods, and the modules that they name as globals."""
+    if isinstance(value, (nn.Module, Tensor, type, ModuleType, *TRAINERS)):
+        return []
+    if isinstance(value, MethodType) and getattr(value, "__name__", "") in ("log", "log_dict"):
+        return []  # Lightning gives these methods of the module to every callback.
+    found = graph.children(value, _WIDTH)
+    for name, method in own_methods(type(value)):
+        if not name.endswith(("__init__", "setup")):
+            found.append((None, name, method))
+    if isinstance(value, FunctionType):
+        # `named_globals` would take the attribute in `self.model` for a global called `model`.
+        for instruction in dis.get_instructions(value):
+            name = instruction.argval
+            if instruction.opname == "LOAD_GLOBAL" and isinstance(value.__globals__.get(name), nn.Module):
+                found.append((None, name, value.__globals__[name]))
+    return found

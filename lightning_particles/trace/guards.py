@@ -14,17 +14,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from functools import cache, lru_cache, partial
 from itertools import chain
-from types import (
-    BuiltinMethodType,
-    CellType,
-    CodeType,
-    FunctionType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 from weakref import ProxyTypes, ReferenceType
 
@@ -33,9 +23,10 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lightning_particles.replica.attributes import SCALARS, own_items, same
+from lightning_particles.replica.attributes import own_items, same
 from lightning_particles.replica.trainer_proxy import TrainerProxy
-from lightning_particles.runtime import pytorch, tracing
+from lightning_particles.runtime import graph, pytorch, tracing
+from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.vmap.snapshot import state_access
 
 _ABSENT = object()
@@ -225,8 +216,7 @@ class Guards:
             return
         self._seen[id(value)] = value
         if type(value) in ProxyTypes:
-            with suppress(ReferenceError):
-                self._visit(path, value.__repr__.__self__)
+            self._visit(path, graph.referent(value))
         elif isinstance(value, FunctionType):
             if value.__code__ in self._codes:
                 self._visit_closure(path, value)
@@ -266,7 +256,7 @@ class Guards:
         elif isinstance(value, Iterator) and not hasattr(value, "__dict__"):
             self._content(path, partial(next, iter(range(sys.maxsize))))  # where it stands cannot be told
         else:
-            for part in _parts(value):
+            for part in _fixed_children(value):
                 self._visit(path, part)
             with suppress(TypeError, ValueError):
                 self._content(path, memoryview(value).tobytes)
@@ -278,10 +268,8 @@ class Guards:
                 and origin(type(value).__module__) is not Origin.LIGHTNING
             )
             self._hold(path, value, vars(value), grows)
-        for base in (each for each in type(value).__mro__ if "__slots__" in vars(each)):
-            for key, member in vars(base).items():
-                if isinstance(member, MemberDescriptorType):
-                    self._slot(f"{path}.{key}", partial(getattr, value, key, _ABSENT))
+        for name, _ in graph.declared_slots(type(value)):
+            self._slot(f"{path}.{name}", partial(getattr, value, name, _ABSENT))
 
     def _visit_items(self, path: str, *views: Any) -> None:
         for item in self._watch_items(path, *views):
@@ -298,7 +286,7 @@ class Guards:
 
     def _visit_closure(self, path: str, function: FunctionType) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._slot(name, partial(_contents, cell))
+            self._slot(name, partial(graph.cell_contents, cell, _ABSENT))
         self._visit(path, function.__defaults__)
         self._visit(path, function.__kwdefaults__)
         self._hold(path, function, vars(function), grows=False)
@@ -335,30 +323,17 @@ def _importable(name: str, namespace: dict[str, Any]) -> list[str]:
     return [name, name.partition(".")[0], *(".".join([*parts[:end], name]).rstrip(".") for end in range(1, len(parts)))]
 
 
-def _parts(value: Any) -> Iterable[Any]:
-    """What an object holds for good."""
+def _fixed_children(value: Any) -> Iterable[Any]:
+    """The children that an object cannot exchange for others, so that their places need no guard."""
     if isinstance(value, tuple | frozenset):
         return value
     if isinstance(value, _DICT_VIEWS):
         return gc.get_referents(value)
-    if isinstance(value, MethodType):
-        return value.__self__, value.__func__
-    if isinstance(value, partial):
-        return value.func, value.args, value.keywords
     if isinstance(value, ReferenceType):
         return [value()]
-    if isinstance(value, property):
-        return [value.fget]
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    return [value.__self__] if isinstance(value, BuiltinMethodType) else ()
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords  # The dict of keywords can be edited, so it needs guards.
+    return [child for _, _, child in graph.captured(value)]
 
 
 def _layout(tensor: Tensor) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_particles.replica.attributes import SCALARS, is_record
-from lightning_particles.runtime import pytorch
+from lightning_particles.replica.attributes import is_record
+from lightning_particles.runtime import graph, pytorch
 
 
 def survivors(made: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
@@ -19,15 +19,13 @@ def survivors(made: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
 
 def left_module(made: Sequence[weakref.ref[Tensor]], module: nn.Module) -> bool:
     """Whether something other than the module holds one of these. Cycles that are garbage do not count."""
-    for generation in (0, 1, 2, None):
-        if not survivors(made):
+    if not survivors(made):
+        return False
+    held = {id(value) for _, _, value in graph.walk([module], _state_children)}
+    for generation in range(3):
+        if all(id(tensor) in held for tensor in survivors(made)):
             return False
-        if generation is not None:
-            if generation == 0:
-                held = _held_by(module)
-            if all(id(tensor) in held for tensor in survivors(made)):
-                return False
-            gc.collect(generation)
+        gc.collect(generation)
     return any(id(tensor) not in held for tensor in survivors(made))
 
 
@@ -39,17 +37,10 @@ def make_plain(tensor: Tensor) -> None:
     pytorch.swap_tensors(tensor, rows_of(tensor)[0].detach().clone())
 
 
-def _held_by(module: nn.Module) -> set[int]:
-    seen: set[int] = set()
-    waiting: list[Any] = [module]
-    while waiting:
-        if type(value := waiting.pop()) in SCALARS or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, dict):
-            waiting += value.values()
-        elif isinstance(value, list | tuple | set | deque):
-            waiting += value
-        elif isinstance(value, nn.Module) or is_record(value):
-            waiting += vars(value).values()
-    return seen
+def _state_children(value: Any) -> list[graph.Edge]:
+    """Only the places that a `Snapshot` watches. A tensor in any other place has left the module."""
+    if isinstance(value, dict | list | tuple | set | deque):
+        return [(value, key, item) for key, item in graph.items(value)]
+    if isinstance(value, nn.Module) or is_record(value):
+        return _state_children(vars(value))
+    return []

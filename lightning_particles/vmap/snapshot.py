@@ -11,8 +11,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from lightning_particles.population.storage import named_tensors
-from lightning_particles.replica.attributes import DEPTH, SCALARS, is_record, layers, own_items, refill, same
+from lightning_particles.replica.attributes import DEPTH, is_record, layers, own_items, refill, same
 from lightning_particles.runtime import pytorch
+from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.vmap.edits import storage_of
 
 
