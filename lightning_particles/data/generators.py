@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
 from logging import Logger
@@ -21,9 +21,9 @@ from lightning_particles.runtime.namespaces import TRAINERS
 
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OPAQUE = (str, bytes, int, float, type(None), Tensor, np.ndarray, ModuleType, Logger, random.SystemRandom)
-# Behind these lies the whole fit.
+# A walk through these would reach the whole fit.
 _TRAINERS = (*TRAINERS, TrainerProxy)
-# A longer container is taken for examples, and judged by its first item.
+# A longer container is taken to hold data, and is judged by its first item.
 _LONG = 64
 _DEEPEST = 40
 
@@ -40,8 +40,8 @@ class Generators:
         places: dict[bytes, int] = {}
         self._places = [places.setdefault(_fingerprint(each), place) for place, each in enumerate(self._found)]
 
-    def keyed(self, key: int) -> "Loan":
-        return Loan(self._found, [derive(key, "own generator", place) for place in self._places])
+    def keyed(self, key: int) -> "KeyedGenerators":
+        return KeyedGenerators(self._found, [derive(key, "own generator", place) for place in self._places])
 
     def _visit(self, parts: Iterable[Any], depth: int) -> None:
         for part in parts:
@@ -56,25 +56,29 @@ class Generators:
             self._visit(_children(part), depth + 1)
 
     def _visit_items(self, items: Any, depth: int) -> None:
-        before, head = len(self._found), list(islice(items, 1))
+        before = len(self._found)
+        head = list(islice(items, 1))
         self._visit(head, depth)
         if len(items) <= _LONG or len(self._found) > before or isinstance(head[0], Dataset) or callable(head[0]):
             self._visit(items, depth)
 
 
-class Loan:
+class KeyedGenerators:
     """Inside its block the generators follow the keys, and outside it they are as their owner left them.
 
     A later block goes on where the one before it ended.
     """
 
     def __init__(self, generators: Sequence[Any], keys: Sequence[int]) -> None:
-        self._generators, self._keys = generators, keys
+        self._generators = generators
+        self._keys = keys
+        # The states that are not in use: the owner's inside the block, and ours outside it.
         self._other: list[Any] | None = None
 
     def __enter__(self) -> None:
         if self._other is not None:
-            return self._swap()
+            self._swap()
+            return
         self._other = [_state(each) for each in self._generators]
         for generator, key in zip(self._generators, self._keys, strict=True):
             _seed(generator, key)
@@ -83,9 +87,10 @@ class Loan:
         self._swap()
 
     def _swap(self) -> None:
-        states, self._other = self._other or [], [_state(each) for each in self._generators]
+        states = self._other or []
+        self._other = [_state(each) for each in self._generators]
         for generator, state in zip(self._generators, states, strict=True):
-            _setter(generator)(state)
+            _set_state(generator, state)
 
 
 def _children(part: Any) -> list[Any]:
@@ -113,10 +118,13 @@ def _state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _setter(generator: Any) -> Callable[[Any], object]:
+def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state")
-    return generator.setstate if isinstance(generator, random.Random) else generator.set_state
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def _seed(generator: Any, key: int) -> None:
@@ -125,7 +133,8 @@ def _seed(generator: Any, key: int) -> None:
     elif isinstance(generator, random.Random):
         generator.seed(key)
     else:
-        _setter(generator)(getattr(np.random, _state(generator)["bit_generator"])(key).state)
+        bit_generator = getattr(np.random, _state(generator)["bit_generator"])
+        _set_state(generator, bit_generator(key).state)
 
 
 def _fingerprint(generator: Any) -> bytes:

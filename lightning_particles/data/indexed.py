@@ -14,8 +14,13 @@ from lightning_particles.population.keys import derive, seed_all
 
 _CPU = torch.device("cpu")
 _WORKER_OPTIONS = (
-    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
-    *("prefetch_factor", "persistent_workers"),
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
 )
 
 
@@ -41,7 +46,8 @@ class IndexedBatches:
     """
 
     def __init__(self, loader: DataLoader, seed: int) -> None:
-        self.loader, self._seed = loader, seed
+        self.loader = loader
+        self._seed = seed
         self._requests = _Requests()
         self._workers: DataLoader | None = None
 
@@ -51,15 +57,17 @@ class IndexedBatches:
     def steps(self, epoch: int, steps: Sequence[int], streams: Sequence[int] | None) -> Iterator[Batches]:
         keys = self._keys(epoch, streams)
         order = orders(self.loader, keys, epoch)
-        if isinstance(order, StockOrders) and (memory := _InMemory(self.loader)).holds():
+        memory = _InMemory(self.loader)
+        if isinstance(order, StockOrders) and memory.applies():
             for done, step in enumerate(steps):
-                if not memory.holds():
+                if not memory.applies():  # The user has changed the data set in the middle of the epoch.
                     steps = steps[done:]
                     break
                 rows = memory.rows(order.table(step).reshape(-1))
-                yield (
-                    Batches(stacked=[each.unflatten(0, (len(keys), -1)) for each in rows]) if streams else Batches(rows)
-                )
+                if streams:
+                    yield Batches(stacked=[each.unflatten(0, (len(keys), -1)) for each in rows])
+                else:
+                    yield Batches(rows)
             else:
                 return
         fetched = self._fetch(
@@ -120,6 +128,7 @@ class _KeyedFetch:
 
     def __init__(self, loader: DataLoader) -> None:
         batched = loader.batch_sampler is not None
+        # `__setattr__` would pass these on to the data set.
         vars(self).update(_dataset=loader.dataset, _collate=loader.collate_fn, _batched=batched, _generators=None)
 
     def __getattr__(self, name: str) -> Any:
@@ -134,7 +143,8 @@ class _KeyedFetch:
     def __getitem__(self, request: tuple[int, Any]) -> Any:
         key, indices = request
         # Looked for only now, since a worker has copies of them, and its worker_init_fn may have made others.
-        vars(self)["_generators"] = generators = self._generators or Generators(self._dataset, self._collate)
+        generators = self._generators or Generators(self._dataset, self._collate)
+        vars(self)["_generators"] = generators
         seed_all(key, _CPU)
         with generators.keyed(key):
             if not self._batched:
@@ -147,10 +157,11 @@ class _InMemory:
     """A plain TensorDataset, or subsets of one, which can be indexed for all particles at once."""
 
     def __init__(self, loader: DataLoader) -> None:
-        self._loader, self._collate = loader, loader.collate_fn
+        self._loader = loader
+        self._collate = loader.collate_fn
         self._converted: dict[int, tuple[Any, Tensor]] = {}
 
-    def holds(self) -> bool:
+    def applies(self) -> bool:
         dataset = self._loader.dataset
         while type(dataset) is Subset:
             dataset = dataset.dataset
@@ -160,16 +171,20 @@ class _InMemory:
     def rows(self, indices: Tensor) -> list[Tensor]:
         dataset: Any = self._loader.dataset
         while type(dataset) is Subset:
-            indices, dataset = self._through(dataset, indices), dataset.dataset
+            indices = self._through(dataset, indices)
+            dataset = dataset.dataset
         return [each.index_select(0, indices.to(each.device, non_blocking=each.is_cuda)) for each in dataset.tensors]
 
     def _through(self, subset: Any, places: Tensor) -> Tensor:
-        known, chosen = self._converted.get(id(subset)), subset.indices
+        """The indices in a subset's data set of some places in the subset."""
+        known = self._converted.get(id(subset))
+        chosen = subset.indices
         if known is None or known[0] is not chosen:
             # A range of millions would become as many Python integers on its way to a tensor.
             ranged = isinstance(chosen, range)
             table = torch.arange(chosen.start, chosen.stop, chosen.step) if ranged else torch.as_tensor(chosen)
-            known = self._converted[id(subset)] = chosen, table.long()
+            known = chosen, table.long()
+            self._converted[id(subset)] = known
         indices = known[1][places]
         return indices.where(indices >= 0, indices + len(subset.dataset))
 

@@ -57,10 +57,15 @@ class KeyedLoader:
         sample_size: int | None,
     ) -> None:
         self.loader = loader
-        self._trainer, self._seed, self._position, self._transforms = trainer, seed, position, transforms
+        self._trainer = trainer
+        self._seed = seed
+        self._position = position
+        self._transforms = transforms
         self._combined = loader if isinstance(loader, CombinedLoader) else CombinedLoader(loader, "max_size_cycle")
         refuse_sharded(self._combined.flattened)
-        self._sample_size, leaves = sample_size, self._combined.flattened
+        self._sample_size = sample_size
+        # An iterator can be read only once, so its first batches are set aside for `sample` and then served again.
+        leaves = self._combined.flattened
         self._heads = [list(islice(leaf, sample_size or 0)) if isinstance(leaf, Iterator) else leaf for leaf in leaves]
         self._combined.flattened = [
             leaf if head is leaf else chain(fresh(head), leaf) for head, leaf in zip(self._heads, leaves, strict=True)
@@ -87,8 +92,10 @@ class KeyedLoader:
         return getattr(self.loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = name == "loader" or name.startswith("_")
-        object.__setattr__(self, name, value) if own else setattr(self.loader, name, value)
+        if name == "loader" or name.startswith("_"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.loader, name, value)
 
     def __getitem__(self, key: Any) -> Any:
         return self.loader[key]
@@ -109,8 +116,10 @@ class KeyedLoader:
             batches = self._ready_to_copy(batches)
             if self._streams:
                 self._waiting = {batch_idx: batches}
-            editable = self._streams and (self._transforms or self._editors)
-            yield self._pinned(fresh(batches.of(0))) if editable else batches.of(0)
+            if self._streams and (self._transforms or self._editors):
+                yield self._pinned(fresh(batches.of(0)))  # A copy, since hooks may edit it.
+            else:
+                yield batches.of(0)
 
     def take(self, batch: Any, batch_idx: int) -> Batches:
         """The batches of this step, on the device. `batch` is the one that Lightning transferred."""
@@ -165,10 +174,13 @@ class KeyedLoader:
         return [batch for _, batch in sample.batches]
 
     def _sample(self) -> Sample:
-        count, leaves, trainer = self._sample_size, self._combined.flattened, self._trainer
+        count = self._sample_size
+        leaves = self._combined.flattened
+        trainer = self._trainer
         if count is None and any(sized_len(leaf) is None for leaf in leaves):
             raise ValueError("fitness_batches=None needs a loader with a length; give a number of batches.")
-        horizon, length = _SURVEYED * (count or 1), sized_len(self)
+        horizon = _SURVEYED * (count or 1)
+        length = sized_len(self)
         # Of data that is served in order, a limit leaves the rest unseen.
         limit = None if count is None else batch_limit(length, trainer.limit_train_batches)
         if self._indexed:
@@ -181,7 +193,8 @@ class KeyedLoader:
             return islice(keyed_pass(trainer, self._combined, self._seed, 0), limit or None)
 
         # Reading must cost training nothing: an iterator gives the head that was set aside, and a state is put back.
-        state, self._combined.flattened = self.state_dict(), self._heads
+        state = self.state_dict()
+        self._combined.flattened = self._heads
         sample = sample_stream(begin, self.loader, count, horizon)
         self._combined.flattened = leaves
         if state:
@@ -191,8 +204,9 @@ class KeyedLoader:
         return sample
 
     def state_dict(self) -> dict[str, Any]:
-        stateful = self._obstacle and keeps_state(self.loader)
-        return {"loader": self.loader.state_dict()} if stateful else {}
+        if self._obstacle and keeps_state(self.loader):
+            return {"loader": self.loader.state_dict()}
+        return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state:
@@ -200,7 +214,9 @@ class KeyedLoader:
             self._restored = True
 
     def close(self) -> None:
-        self._position, self._waiting, self._indexed = lambda: (0, 0), {}, None
+        self._position = lambda: (0, 0)
+        self._waiting = {}
+        self._indexed = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unchanged, (self.loader,)
@@ -222,7 +238,8 @@ class KeyedLoader:
         steps = spread(len(self), _COMPARED)
         with as_only_rank(self._trainer):
             one, other = (digest_of([each.shared for each in indexed.steps(0, steps, None)]) for _ in range(2))
-        if erratic := self._world.maximum(one != other):
+        erratic = self._world.maximum(one != other)
+        if erratic:
             rank_zero_warn(
                 "The training data set gives other values each time that it is read, whatever the seed, so the result "
                 "depends on the number of ranks. Draw from a global generator, or from one that the data set holds."
@@ -231,13 +248,16 @@ class KeyedLoader:
         self._compared = True
 
     def _replayed(self, epoch: int, start: int) -> Iterator[Batches]:
-        skipped, self._restored = 0 if self._restored else start, False
+        # A loader whose state was restored is already at the start. Any other is read up to there.
+        skipped = 0 if self._restored else start
+        self._restored = False
         batches: Iterator[Any] = keyed_pass(self._trainer, self._combined, self._seed, epoch, start - skipped)
         if not self._compared:
             # On the batch that is served anyway, since reading a stream once more could change it.
             first = list(islice(batches, 1))
             refuse_different(self._world, (sized_len(self), len(first), digest_of(first)))
-            batches, self._compared = chain(first, batches), True
+            batches = chain(first, batches)
+            self._compared = True
         return map(Batches, islice(batches, skipped, None))
 
 

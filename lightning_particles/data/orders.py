@@ -51,25 +51,29 @@ class StockOrders:
 
     def __init__(self, loader: DataLoader, keys: Sequence[int]) -> None:
         batcher = sampler_of(loader)
-        self._keys, self._rows, self._batch_size = keys, len(batcher.sampler), batcher.batch_size
+        self._keys = keys
+        self._rows = len(batcher.sampler)
+        self._batch_size = batcher.batch_size
         self._shuffled = shuffles(loader, 0)
-        self._first, self._block = 0, torch.empty(len(keys), 0, dtype=torch.int64)
+        # The block holds each stream's indices from the place `_first` on.
+        self._first = 0
+        self._block = torch.empty(len(keys), 0, dtype=torch.int64)
         if self._shuffled and self._rows <= _TABLE_ROWS:
             self._block = torch.empty(len(keys), self._rows, dtype=torch.int32)
             for row, key in zip(self._block, keys, strict=True):
                 torch.randperm(self._rows, generator=torch.Generator().manual_seed(key), out=row)
         elif self._shuffled:
-            self._round_keys = np.array(
-                [[derive(key, isolated_call) for key in keys] for isolated_call in range(_ROUNDS)], np.uint64
-            )
+            self._round_keys = np.array([[derive(key, index) for key in keys] for index in range(_ROUNDS)], np.uint64)
 
     def table(self, step: int) -> Tensor:
         """The indices of one step, as `[streams, batch size]`."""
-        start, stop = step * self._batch_size, min((step + 1) * self._batch_size, self._rows)
+        start = step * self._batch_size
+        stop = min(start + self._batch_size, self._rows)
         if start < self._first or stop > self._first + self._block.shape[1]:
             places = np.arange(start, min(max(stop, start + _BLOCK // len(self._keys)), self._rows))
             block = _permuted(places, self._rows, self._round_keys) if self._shuffled else places
-            self._first, self._block = start, torch.from_numpy(block).expand(len(self._keys), -1)
+            self._first = start
+            self._block = torch.from_numpy(block).expand(len(self._keys), -1)
         return self._block[:, start - self._first : stop - self._first]
 
     def at(self, step: int) -> list[Any]:
@@ -101,7 +105,8 @@ class ListedOrders:
 
 def _packed(request: Any) -> Any:
     """A list of Python's integers takes nine times the memory."""
-    request = request.tolist() if hasattr(request, "tolist") else request
+    if hasattr(request, "tolist"):
+        request = request.tolist()
     if type(request) is list and all(type(index) is int and 0 <= index < 1 << 32 for index in request):
         return array("I", request)
     return request
@@ -112,11 +117,13 @@ def _permuted(places: np.ndarray, size: int, round_keys: np.ndarray) -> np.ndarr
 
     A Feistel network permutes the next power of two, and is applied again to whatever lands beyond the size.
     """
-    bits, streams = (size - 1).bit_length(), round_keys.shape[1]
+    bits = (size - 1).bit_length()
+    streams = round_keys.shape[1]
     values = _feistel(np.tile(places.astype(np.uint64), (streams, 1)), bits, round_keys[:, :, None]).reshape(-1)
     beyond = np.flatnonzero(values >= size)
     while len(beyond):
-        values[beyond] = again = _feistel(values[beyond], bits, round_keys[:, beyond // len(places)])
+        again = _feistel(values[beyond], bits, round_keys[:, beyond // len(places)])
+        values[beyond] = again
         beyond = beyond[again >= size]
     return values.view(np.int64).reshape(streams, -1)
 
@@ -124,8 +131,9 @@ def _permuted(places: np.ndarray, size: int, round_keys: np.ndarray) -> np.ndarr
 def _feistel(values: np.ndarray, bits: int, round_keys: np.ndarray) -> np.ndarray:
     low_bits = bits // 2
     halves = [(values >> np.uint64(low_bits), bits - low_bits), (values & np.uint64((1 << low_bits) - 1), low_bits)]
-    for isolated_call, key in enumerate(round_keys):
-        (target, width), (source, _) = halves[isolated_call % 2], halves[1 - isolated_call % 2]
+    for index, key in enumerate(round_keys):
+        target, width = halves[index % 2]
+        source, _ = halves[1 - index % 2]
         mixed = (source ^ key) * np.uint64(0x9E3779B97F4A7C15)
         mixed ^= mixed >> np.uint64(32)
         mixed *= np.uint64(0xBF58476D1CE4E5B9)

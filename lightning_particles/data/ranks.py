@@ -30,6 +30,7 @@ class _OnlyRank:
     """A Trainer or a strategy as rank 0 of 1. `is_global_zero` stays true to the rank, as it guards writes."""
 
     def __init__(self, real: Any, **own: Any) -> None:
+        # `__setattr__` would pass these on to the real object.
         vars(self).update(_ONLY_RANK, _real=real, **own)
 
     def __getattr__(self, name: str) -> Any:
@@ -54,7 +55,8 @@ def as_only_rank(trainer: Trainer) -> Iterator[None]:
             stack.enter_context(alone(trainer))
             stack.enter_context(loading())
             stack.enter_context(world_of_one())
-            if (datamodule := trainer.datamodule) is not None:  # type: ignore[attr-defined]
+            datamodule = trainer.datamodule  # type: ignore[attr-defined]
+            if datamodule is not None:
                 swap(datamodule, "trainer", _OnlyRank(trainer, strategy=_OnlyRank(trainer.strategy)))
         yield
 

@@ -32,13 +32,17 @@ def batch_limit(length: int | None, limit: int | float) -> int | None:
     """How many batches a Trainer's `limit_*_batches` leaves of a loader; None for all of an unknown number."""
     if isinstance(limit, int):
         return limit if length is None else min(limit, length)
-    return length and max(1, int(length * limit))
+    if not length:
+        return length
+    return max(1, int(length * limit))
 
 
 def spread(length: int, count: int) -> list[int]:
     """Up to `count` places at even distances, the first and the last among them."""
-    if length <= count or count == 1:
-        return list(range(length)) if length <= count else [length // 2]
+    if length <= count:
+        return list(range(length))
+    if count == 1:
+        return [length // 2]
     return [(2 * step * (length - 1) + count - 1) // (2 * (count - 1)) for step in range(count)]
 
 
@@ -105,7 +109,8 @@ def _chosen(
     regroup: Callable[[Groups], list[Any]] | None,
 ) -> Sample:
     """Whole batches where they will do, since a step may rely on which rows come together."""
-    chosen, gap = spread(len(steps), count), None
+    chosen = spread(len(steps), count)
+    gap = None
     classes = _Classes(labels, count)
     if not classes.are_fair_in(chosen):
         if regroup and classes.separable:
@@ -125,7 +130,8 @@ class _Classes:
         places = [place for place in labels[0] if all(place in each for each in labels)]
         self._columns: list[np.ndarray] = []  # each row's class, numbered through all columns
         self._owners: list[np.ndarray] = []  # each row's batch
-        self._total, self.separable = 0, True
+        self._total = 0
+        self.separable = True
         for place in places:
             parts = [each[place] for each in labels]
             values, column = np.unique(np.concatenate(parts), return_inverse=True)
@@ -162,14 +168,19 @@ class _Classes:
 
     def stratified(self, count: int) -> Groups:
         """`count` batches of rows, in which each class has its share and at least one row."""
-        owners, table = self._owners[0], np.stack(self._columns)
+        owners = self._owners[0]
+        table = np.stack(self._columns)
         starts = np.searchsorted(owners, owners)
         size = count * int(np.count_nonzero(owners == 0))
         by_class = np.lexsort(table[::-1])
         rows = by_class[spread(len(by_class), size)]
         for wanted in range(self._total):
             counts = np.bincount(table[:, rows].ravel(), minlength=self._total)
-            if not counts[wanted] and (plenty := counts[table[:, rows]].min(0)).max() > 1:
+            if counts[wanted]:
+                continue
+            # The missing class replaces a row whose own classes have the most rows to spare.
+            plenty = counts[table[:, rows]].min(0)
+            if plenty.max() > 1:
                 spare = np.flatnonzero(plenty == plenty.max())
                 rows[spare[len(spare) // 2]] = (table == wanted).any(0).argmax()
         # Dealt out in turn, so that each batch is a small likeness of the whole.

@@ -78,7 +78,8 @@ class _Copier:
         self, module: nn.Module, survey: Ownership, layouts: dict[int, _Layout | None], replace: Mapping[int, Any]
     ) -> None:
         self.module = module
-        self.survey, self.layouts = survey, layouts
+        self.survey = survey
+        self.layouts = layouts
         # In copy.deepcopy's format, so that a class's own __deepcopy__ can take part.
         self.memo: dict[int, Any] = {key: kind() for key, kind in survey.empty_tables.items()}
         self.memo.update({**survey.shared, **replace})

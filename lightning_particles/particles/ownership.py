@@ -62,7 +62,8 @@ class Ownership:
         pending: list[Any] = [module]
         while pending:
             item = pending.pop()
-            kind, key = type(item), id(item)
+            kind = type(item)
+            key = id(item)
             if kind in ATOMS or key in self.owned:
                 continue
             if key in self._replaced:

@@ -129,7 +129,8 @@ def share_table(module: nn.Module, species: Species) -> None:
 
 def settle(module: TableHolder) -> Species:
     """Bring the tables of a Particle and the Particles in it up to date with its structure, and return its own."""
-    old, now = vars(module).get(TABLE), describe(module)
+    old = vars(module).get(TABLE)
+    now = describe(module)
     found = _configs_in(module)
     ids: Sequence[int] = range(len(found))
     if old is not None and difference(old, now):
@@ -138,7 +139,8 @@ def settle(module: TableHolder) -> Species:
     else:
         if old is not None:
             ids = vars(module)[ROOT_IDS]
-        configs, taken = [], set()
+        configs = []
+        taken = set()
         for candidates in found:
             # Two submodules may be clones of each other, but here they are two positions.
             config = candidates[0] if candidates and id(candidates[0]) not in taken else _merged(candidates)
@@ -227,12 +229,15 @@ def _merged(configs: list[ParamConfig]) -> ParamConfig:
 
 def _bind(module: nn.Module, configs: Sequence[ParamConfig], root_ids: Sequence[int]) -> None:
     found = list(holders(module))
-    position = {id(parameter): i for i, parameter in enumerate(module.parameters() if found else ())}
+    if not found:
+        return
+    position = {id(parameter): i for i, parameter in enumerate(module.parameters())}
     for holder in found:
         own = [position[id(parameter)] for parameter in holder.parameters()]
         table = describe(holder)
         table.configs = [configs[i] for i in own]
-        vars(holder).update({TABLE: table, ROOT_IDS: tuple(root_ids[i] for i in own)})
+        vars(holder)[TABLE] = table
+        vars(holder)[ROOT_IDS] = tuple(root_ids[i] for i in own)
 
 
 def _suggest(name: str, paths: list[str]) -> str:

@@ -36,7 +36,8 @@ _METRICS = (Metric, MetricCollection)
 DEPTH = 4
 # Copies of attributes are on the CPU. On an accelerator, a path with this ending says which of their tensors were not.
 PLACES = " (on device)"
-_HOLDS_TENSORS, _CPU = (Tensor, list, tuple, dict), torch.device("cpu")
+_HOLDS_TENSORS = (Tensor, list, tuple, dict)
+_CPU = torch.device("cpu")
 _CHILDREN = "_modules"
 
 
@@ -61,7 +62,7 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
     if a is b:
         return True
     if isinstance(a, nn.Parameter) and isinstance(b, nn.Parameter) and a.shape == b.shape:
-        return True  # each copy's reference to its own, as a recurrent layer keeps
+        return True  # Each copy refers to its own parameter, as a recurrent layer does.
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         b = b.to(a.device)
         return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
@@ -73,11 +74,15 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
         return False
     if isinstance(a, Packed):
         return a.kind == b.kind and (a.kind is not None or a.data == b.data)
-    if depth and isinstance(a, Mapping):
+    if not depth:
+        return True
+    if isinstance(a, Mapping):
         return a.keys() == b.keys() and all(same(a[key], b[key], depth - 1) for key in a)
-    if depth and isinstance(a, list | tuple | deque):
+    if isinstance(a, list | tuple | deque):
         return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=True))
-    return not (depth and is_record(a)) or same(vars(a), vars(b), depth - 1)
+    if is_record(a):
+        return same(vars(a), vars(b), depth - 1)
+    return True
 
 
 def holders(module: nn.Module) -> dict[str, dict[str, Any]]:
@@ -96,8 +101,11 @@ def _contents(module: nn.Module) -> dict[str, tuple[dict[str, Any], list[tuple[s
 
 def _add_holders(found: dict[str, Any], seen: set[int], prefix: str, holder: dict[str, Any], depth: int) -> None:
     """As a closure, this would leave a reference cycle behind for each particle."""
-    found[prefix] = holder, (own := own_items(holder))
-    for key, value in own if depth else ():
+    own = own_items(holder)
+    found[prefix] = holder, own
+    if not depth:
+        return
+    for key, value in own:
         if type(value) not in SCALARS and id(value) not in seen:
             seen.add(id(value))
             if key == lightning.HPARAMS and isinstance(value, dict):
@@ -125,25 +133,29 @@ def changes(module: nn.Module, baseline: Mapping[str, Any]) -> dict[str, Any]:
     """
     parts = _Parts(module)
     changed: dict[str, Any] = {}
-    live, accelerated = entries(module), getattr(module, "device", _CPU).type != "cpu"
+    live = entries(module)
+    accelerated = getattr(module, "device", _CPU).type != "cpu"
     for path, value in live.items():
         old = baseline.get(path, ABSENT)
         if old is value and type(value) in SCALARS:
             continue
-        places = (
-            [not tensor.is_cpu for tensor in tensors_in(value)] if accelerated and type(value) in _HOLDS_TENSORS else []
-        )
+        places = []
+        if accelerated and type(value) in _HOLDS_TENSORS:
+            places = [not tensor.is_cpu for tensor in tensors_in(value)]
         if type(old) is not Packed and same(value, old) and places == baseline.get(path + PLACES, []):
             continue
-        changed |= {path + PLACES: places} if places else {}
-        if (kind := _kind(value)) is not None:
+        if places:
+            changed[path + PLACES] = places
+        kind = _kind(value)
+        if kind is not None:
             if not same(Packed(None, kind), old):
                 changed[path] = Packed(parts.pack(value, path), kind)
             continue
         try:
             changed[path] = plain(value)
         except TypeError:
-            if not same(packed := Packed(parts.pack(value, path)), old):
+            packed = Packed(parts.pack(value, path))
+            if not same(packed, old):
                 changed[path] = packed
     gone = baseline.keys() - live.keys()
     return changed | {path: ABSENT for path in gone if baseline[path] is not ABSENT and not path.endswith(PLACES)}
@@ -152,7 +164,8 @@ def changes(module: nn.Module, baseline: Mapping[str, Any]) -> dict[str, Any]:
 @contextmanager
 def unchanged(module: LightningModule) -> Iterator[None]:
     """Undo what the block does to the module's attributes."""
-    before, own = changes(module, {}), {id(value) for value in entries(module).values()}
+    before = changes(module, {})
+    own = {id(value) for value in entries(module).values()}
     yield
     assign(module, {path: before.get(path, ABSENT) for path in changes(module, before)}, module.device, own)
 
@@ -183,27 +196,31 @@ def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.devic
     """
     if not attributes:
         return
-    parts, tables = _Parts(module), holders(module)
+    parts = _Parts(module)
+    tables = holders(module)
     uses = Counter(id(value) for holder in tables.values() for value in holder.values())
     # Holders first, since the other paths may lie within them.
     for path in sorted(attributes, key=lambda path: (getattr(attributes[path], "kind", None) is None, len(path))):
-        value, (base, keys) = attributes[path], items.split(path)
+        value = attributes[path]
+        base, keys = items.split(path)
         prefix, dot, key = base.rpartition(".")
-        if (holder := tables.get(prefix + dot)) is None or path.endswith(PLACES):
+        holder = tables.get(prefix + dot)
+        if holder is None or path.endswith(PLACES):
             continue
         if keys and key in holder:
-            holder[key] = holder[key] if value is ABSENT else items.with_item(holder[key], keys, value)
+            if value is not ABSENT:
+                holder[key] = items.with_item(holder[key], keys, value)
             continue
         key += path[len(base) :]
-        children = holder.get(_CHILDREN, {})
-        old = children.get(key, holder.get(key, ABSENT))
+        old = holder.get(_CHILDREN, {}).get(key, holder.get(key, ABSENT))
         if not isinstance(value, Packed):
             places = attributes.get(path + PLACES)
-            if not isinstance(places, list):
-                places = None
-                if same(old, value):
-                    continue
-            new = _placed(plain(value), places, old.device if places is None and isinstance(old, Tensor) else device)
+            if isinstance(places, list):
+                new = _placed(plain(value), places, device)
+            elif same(old, value):
+                continue
+            else:
+                new = _placed(plain(value), [], old.device if isinstance(old, Tensor) else device)
         elif value is ABSENT:
             new = ABSENT
         elif value.data is None or (value.kind is not None and value.kind == _kind(old)):
@@ -214,27 +231,41 @@ def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.devic
             other is old and not same(attributes.get(name, ABSENT), value) for name, other in entries(module).items()
         )
         if aliased or not _filled(old, new, id(old) in own):
-            table = children if isinstance(new, nn.Module) and _CHILDREN in holder else holder
-            for each in (children, holder):
-                if each is not table or new is ABSENT:
-                    each.pop(key, None)
-            if new is not ABSENT:
-                table[key] = new
+            _replace(holder, key, new)
             if _kind(new) is not None:
                 tables = holders(module)
 
 
-def _placed(value: Any, places: list[bool] | None, device: torch.device) -> Any:
-    flags = iter(places or ())
+def _replace(holder: dict[str, Any], key: str, new: Any) -> None:
+    """Set or delete an attribute. A module keeps its layers in a table of their own."""
+    children = holder.get(_CHILDREN, {})
+    if new is ABSENT:
+        children.pop(key, None)
+        holder.pop(key, None)
+    elif isinstance(new, nn.Module) and _CHILDREN in holder:
+        holder.pop(key, None)
+        children[key] = new
+    else:
+        children.pop(key, None)
+        holder[key] = new
+
+
+def _placed(value: Any, places: list[bool], device: torch.device) -> Any:
+    """Move the tensors to the device, except those for which `places` says False."""
+    flags = iter(places)
     return map_tensors(lambda tensor: tensor.to(device) if next(flags, True) else tensor, value)
 
 
 def refill(container: Any, items: Any) -> None:
     container.clear()
-    container.extend(items) if isinstance(container, list | deque) else container.update(items)
+    if isinstance(container, list | deque):
+        container.extend(items)
+    else:
+        container.update(items)
 
 
 def _filled(old: Any, new: Any, arrays_too: bool) -> bool:
+    """Write the new content into the old object if that is possible, and tell whether it was."""
     if type(old) is not type(new):
         return False
     if isinstance(old, list | deque | dict | set) and getattr(old, "maxlen", 0) == getattr(new, "maxlen", 0):
@@ -252,6 +283,7 @@ def _filled(old: Any, new: Any, arrays_too: bool) -> bool:
 
 
 def _kind(value: Any) -> object:
+    """The `Packed.kind` of a function, a layer or a helper object. None for any other value."""
     if isinstance(value, FunctionType):
         held = [each for _, _, each in graph.closure(value) if type(each) in SCALARS]
         return value.__qualname__, value.__code__.co_firstlineno, *held
@@ -278,14 +310,15 @@ class _Parts:
     def pack(self, value: Any, path: str) -> bytes | None:
         if not isinstance(value, nn.Module):
             return pack(value, self._names)
-        if any(True for _ in named_tensors(value)):  # the storage fixes such a layer
+        if any(True for _ in named_tensors(value)):  # A layer with tensors is tied to the storage.
             return None
         return pack(value, {key: name for key, name in self._names.items() if not f"{name}.".startswith(f"{path}.")})
 
 
 def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None:
     """The path of an attribute on which these copies of one model disagree."""
-    first, ignored = values(modules[0]), {*ignored, *derived(modules[0])}
+    first = values(modules[0])
+    ignored = {*ignored, *derived(modules[0])}
     for module in modules[1:]:
         other = values(module)
         if first.keys() == other.keys() and all(map(is_, first.values(), map(other.get, first))):

@@ -49,10 +49,11 @@ def load_own_checkpoint(module: LightningModule, saved: Mapping[str, Any], optim
 def as_edited(checkpoint: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """Repeat what `on_save_checkpoint` did."""
     for key, (changed, removed) in saved.get("tables", {}).items():
-        table = checkpoint[key] = copy.copy(checkpoint.get(key, {}))
+        table = copy.copy(checkpoint.get(key, {}))
         table.update(changed)
         for name in removed:
             table.pop(name, None)
+        checkpoint[key] = table
     return checkpoint | saved["entries"]
 
 

@@ -6,12 +6,15 @@ from typing import Any
 from lightning_particles.runtime.trees import members, with_members
 
 # A larger or deeper container is data, not settings.
-_MOST_ITEMS, _DEPTH = 256, 5
+_MOST_ITEMS = 256
+_DEPTH = 5
 
 
 def split(path: str) -> tuple[str, list[str]]:
     """The path of the container, and the keys within it."""
-    base, *keys = path.replace("]", "").split("[") if path.endswith("]") else [path]
+    if not path.endswith("]"):
+        return path, []
+    base, *keys = path.replace("]", "").split("[")
     return base, keys
 
 
@@ -26,9 +29,11 @@ def walk(
 ) -> Iterator[tuple[str, Any, bool]]:
     """The value and all within it, each with its path and whether it is a leaf. `opens` admits other objects."""
     parts = vars(value) if opens(value) else members(value)
-    leaf = not (parts and depth and len(parts) <= _MOST_ITEMS)
-    yield path, value, leaf
-    for key, part in {} if leaf or not parts else parts.items():
+    if not parts or not depth or len(parts) > _MOST_ITEMS:
+        yield path, value, True
+        return
+    yield path, value, False
+    for key, part in parts.items():
         yield from walk(f"{path}[{key}]", part, opens, depth - 1)
 
 
@@ -37,7 +42,9 @@ def with_item(container: Any, keys: Sequence[str], value: Any) -> Any:
     if not keys:
         return value
     parts = members(container) or dict(getattr(container, "__dict__", {}))
-    for key in (key for key in parts if str(key) == keys[0]):
-        changed = {key: with_item(parts[key], keys[1:], value)}
-        return with_members(container, parts | changed if isinstance(container, tuple) else changed)
+    for key, part in parts.items():
+        if str(key) == keys[0]:
+            changed = {key: with_item(part, keys[1:], value)}
+            # A tuple is built anew, so it needs all its items.
+            return with_members(container, parts | changed if isinstance(container, tuple) else changed)
     return container

@@ -27,7 +27,9 @@ def read_metrics(module: nn.Module) -> MetricStates:
 
 
 def write_metrics(module: nn.Module, saved: MetricStates) -> None:
-    for path, part in module.named_modules() if saved else ():
+    if not saved:
+        return
+    for path, part in module.named_modules():
         if path in saved and isinstance(part, Metric):
             Metric.reset(part)
             updates, states = saved[path] or (0, {})

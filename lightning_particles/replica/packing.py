@@ -18,10 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_particles.runtime.namespaces import DATA_MODULES, LOGGERS, TRAINERS
 
 # What a module refers to but does not own.
-SERVICES = (
-    *(Dataset, DataLoader, *DATA_MODULES, *TRAINERS, *LOGGERS, logging.Logger),
-    *(Optimizer, LRScheduler, ModuleType),
-)
+SERVICES = (Dataset, DataLoader, *DATA_MODULES, *TRAINERS, *LOGGERS, logging.Logger, Optimizer, LRScheduler, ModuleType)
 # Pickle cannot name a class that was defined in a function.
 _LOCAL_CLASSES: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
@@ -32,8 +29,8 @@ class Packed:
 
     Attributes:
         data: None if the value cannot be pickled, in which case it stays with its copy.
-        kind: For a value that counts as unchanged while this is: a function, a layer or a helper object, whose fields
-            have paths of their own.
+        kind: What identifies a function, a layer or a helper object. Such a value counts as unchanged while its kind
+            is, since its fields have paths of their own.
     """
 
     data: bytes | None
@@ -65,8 +62,9 @@ def pack(value: Any, names: Mapping[int, Any], services: bool = False) -> bytes 
                 raise TypeError("a service belongs to no copy")
             return None
 
+    file = io.BytesIO()
     try:
-        Pickler(file := io.BytesIO()).dump(value)
+        Pickler(file).dump(value)
     except Exception:  # a class's own __reduce__ may raise anything
         return None
     return file.getvalue()
@@ -90,5 +88,8 @@ def unpack(data: bytes, part: Callable[[Any], Any], device: torch.device) -> Any
 
 def _subclass(base: type, name: str) -> type | None:
     children: list[type] = type.__subclasses__(base)
-    found = (each if each.__qualname__ == name else _subclass(each, name) for each in reversed(children))
-    return next(filter(None, found), None)
+    for child in reversed(children):
+        found = child if child.__qualname__ == name else _subclass(child, name)
+        if found is not None:
+            return found
+    return None

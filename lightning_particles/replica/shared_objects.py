@@ -20,6 +20,8 @@ from lightning_particles.runtime.namespaces import LOGGERS, TRAINERS
 
 # Up to this many items, a container or an array is backed up. Of a larger one, only growth can be undone.
 _SMALL = 4096
+# The items of a longer container are not looked into.
+_WIDTH = 64
 _DEPTH = 4
 _FOREIGN = (type, ModuleType, FunctionType, nn.Module, *TRAINERS, *LOGGERS, logging.Logger)
 Place = tuple[Any, ...]
@@ -42,10 +44,13 @@ class SharedObjects:
         for place, backup in self._backups.items():
             body = _body(self.objects[place])
             if isinstance(backup, int):
-                if _mark(body) != backup and (isinstance(body, Tensor | dict | set) or len(body) < backup):
+                if _mark(body) == backup:
+                    continue
+                if isinstance(body, Tensor | dict | set) or len(body) < backup:
                     stuck = place
-                elif _mark(body) != backup:
-                    edits[place] = _Tail(reversed([body.pop() for _ in range(len(body) - backup)]))
+                else:
+                    appended = [body.pop() for _ in range(len(body) - backup)]
+                    edits[place] = _Tail(reversed(appended))
             elif not _alike(body, backup):
                 edits[place] = _delta(body, backup) if isinstance(body, dict) else _copy(body)
                 _fill(body, backup)
@@ -56,22 +61,28 @@ class SharedObjects:
             body = _body(self.objects[place])
             if isinstance(body, dict):
                 _fill(body, {key: value for key, value in (body | content).items() if value is not ABSENT})
+            elif isinstance(content, _Tail):
+                body.extend(content)
             else:
-                body.extend(content) if isinstance(content, _Tail) else _fill(body, content)
+                _fill(body, content)
 
     def _visit(self, above: Place, items: Iterable[tuple[Any, Any]], depth: int) -> None:
         for key, item in items:
             if type(item) in graph.SCALARS or id(item) in self._seen or isinstance(item, _FOREIGN):
                 continue
             self._seen.add(id(item))
-            self.objects[place := (*above, key)], body = item, _body(item)
+            place = (*above, key)
+            self.objects[place] = item
+            body = _body(item)
             if isinstance(body, Tensor | np.ndarray):
-                if (small := math.prod(body.shape) <= _SMALL) or isinstance(body, Tensor):
-                    self._backups[place] = _copy(body) if small else _mark(body)
+                if math.prod(body.shape) <= _SMALL:
+                    self._backups[place] = _copy(body)
+                elif isinstance(body, Tensor):
+                    self._backups[place] = _mark(body)
             elif isinstance(body, dict | list | deque | set | tuple):
                 if not isinstance(body, tuple):
                     self._backups[place] = _copy(body) if len(body) <= _SMALL else _mark(body)
-                if depth and len(body) <= 64 and not isinstance(body, set):
+                if depth and len(body) <= _WIDTH and not isinstance(body, set):
                     self._visit(place, graph.items(body), depth - 1)
 
 
@@ -80,23 +91,28 @@ class _Tail(list[Any]):
 
 
 def _body(item: Any) -> Any:
+    """Where an object keeps its content: in itself, or in its `__dict__`."""
     contains = isinstance(item, Tensor | np.ndarray | dict | list | deque | set | tuple)
     return item if contains else getattr(item, "__dict__", None)
 
 
 def _mark(body: Any) -> int:
+    """A number that tells of edits to something too large to copy."""
     return pytorch.version(body) if isinstance(body, Tensor) else len(body)
 
 
 def _copy(body: Any) -> Any:
-    return body.detach().clone() if isinstance(body, Tensor) else dict(body) if isinstance(body, dict) else copy(body)
+    if isinstance(body, Tensor):
+        return body.detach().clone()
+    return dict(body) if isinstance(body, dict) else copy(body)
 
 
 def _alike(body: Any, backup: Any) -> bool:
     if isinstance(body, Tensor | np.ndarray | set):
         return attributes.same(body, backup)
-    now, then = (each.values() if isinstance(each, dict) else each for each in (body, backup))
-    return len(now) == len(then) and all(map(operator.is_, now, then))
+    if isinstance(body, dict):
+        body, backup = body.values(), backup.values()
+    return len(body) == len(backup) and all(map(operator.is_, body, backup))
 
 
 def _delta(now: dict[Any, Any], then: dict[Any, Any]) -> dict[Any, Any]:

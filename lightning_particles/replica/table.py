@@ -36,6 +36,8 @@ class SwarmSpecies(Species):
         self.apply_param_config(setting(operational, clone, **tags), name)
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
+        given = dict(self.given)
+
         def checked(param_id: int, config: ParamConfig) -> None:
             before = dict(vars(config))
             fn(param_id, config)
@@ -44,8 +46,6 @@ class SwarmSpecies(Species):
             else:
                 edits = {key: each for key, each in vars(config).items() if before.get(key, fn) is not each}
                 given[self.names[param_id]] = given.get(self.names[param_id], {}) | edits
-
-        given = dict(self.given)
 
         super().apply_param_config(checked if callable(fn) else fn, name)
         self.given = given
@@ -73,7 +73,8 @@ class SwarmSpecies(Species):
         # Format 1 did not tell what was given from what the fit set.
         rows = zip(self.names, self.configs, summary["configs"], summary.get("given", summary["configs"]), strict=True)
         for name, config, saved, given_then in rows:
-            (earlier := ParamConfig()).load_dict(given_then)
+            earlier = ParamConfig()
+            earlier.load_dict(given_then)
             now = self.given.get(name, {}) if keep_given else {}
             new = {key: each for key, each in now.items() if not attributes.same(each, vars(earlier).get(key, ...))}
             config.load_dict(saved)
@@ -81,14 +82,16 @@ class SwarmSpecies(Species):
             self.given[name] = vars(earlier) | new
 
     def originals(self) -> list[nn.Module]:
-        """The models that never train, of which the main model is a copy or another shape, while they live."""
-        return [module for each in self.modules[1:] if (module := each()) is not None]
+        """The models that never train, of which the main model is a copy or another architecture, while they live."""
+        modules = [reference() for reference in self.modules[1:]]
+        return [module for module in modules if module is not None]
 
     def clamp(self, tensors: dict[str, Tensor], in_place: bool = True) -> None:
         """Bring these parameters within their bounds."""
         for name, config in zip(self.names, self.configs, strict=True):
             if config.bounds and name in tensors:
-                tensors[name] = tensors[name] if in_place else tensors[name].clone()
+                if not in_place:
+                    tensors[name] = tensors[name].clone()
                 as_real(tensors[name]).clamp_(*config.bounds)
 
 

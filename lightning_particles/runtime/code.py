@@ -16,7 +16,9 @@ FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_particles.", "torch
 def own_methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
     """The methods and properties that no framework defines."""
     for base in kind.__mro__:
-        for name, member in () if base.__module__.startswith(FRAMEWORKS) else vars(base).items():
+        if base.__module__.startswith(FRAMEWORKS):
+            continue
+        for name, member in vars(base).items():
             function = getattr(member, "fget", getattr(member, "__func__", member))
             if isinstance(function, FunctionType):
                 yield name, inspect.unwrap(function)
@@ -29,10 +31,12 @@ def names_in(code: CodeType) -> set[str]:
 
 @lru_cache(maxsize=64)
 def names_outside_loaders(kind: type) -> frozenset[str]:
-    builders = ("dataloader", "setup", "prepare_data", "__init__")
-    return frozenset().union(
-        *(names_in(each.__code__) for name, each in own_methods(kind) if not name.endswith(builders))
-    )
+    """The names that a class's own methods use, apart from those that build it or its loaders."""
+    names: set[str] = set()
+    for name, method in own_methods(kind):
+        if not name.endswith(("dataloader", "setup", "prepare_data", "__init__")):
+            names |= names_in(method.__code__)
+    return frozenset(names)
 
 
 def uses_argument(function: Callable[..., Any], position: int, harmless: Collection[str]) -> bool:
@@ -40,7 +44,9 @@ def uses_argument(function: Callable[..., Any], position: int, harmless: Collect
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return True
-    name = code.co_varnames[position if position < code.co_argcount else code.co_argcount + code.co_kwonlyargcount]
+    if position >= code.co_argcount:
+        position = code.co_argcount + code.co_kwonlyargcount  # The argument arrives in `*args`.
+    name = code.co_varnames[position]
     for load, then in pairwise(dis.get_instructions(code)):
         loaded = load.argval if isinstance(load.argval, tuple) else (load.argval,)
         looks_up = then.opname in ("LOAD_ATTR", "LOAD_METHOD") and then.argval in harmless

@@ -16,7 +16,7 @@ def paused_collector() -> Iterator[None]:
         yield
     finally:
         if enabled:
-            # This makes all objects old without a visit, where each young generation would pay for one.
+            # Freezing and unfreezing moves all objects to the oldest generation without visiting them.
             if gc.get_count()[0] > _MANY and not gc.get_freeze_count():
                 gc.freeze()
                 gc.unfreeze()

@@ -1,4 +1,4 @@
-"""Nested containers of tensors."""
+"""Nested containers of tensors, such as batches. Unlike the objects of `graph`, these can be rebuilt."""
 
 import dataclasses
 import sys
@@ -31,7 +31,7 @@ def members(tree: Any) -> dict[Any, Any] | None:
 
 
 def with_members(tree: Any, new: dict[Any, Any]) -> Any:
-    """A copy of the container with these in place of its own."""
+    """A copy of the container with these members in place of its own."""
     if isinstance(tree, tuple):
         return tree._make(new.values()) if hasattr(tree, "_make") else type(tree)(new.values())
     result = shallow_copy(tree)
@@ -48,7 +48,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
         return function(tree)
     if is_flat(tree):
         return type(tree)(map(function, tree))
-    if type(tree) in SCALARS or (parts := members(tree)) is None:
+    if type(tree) in SCALARS:
+        return tree
+    parts = members(tree)
+    if parts is None:
         return tree
     return with_members(tree, {key: map_tensors(function, part) for key, part in parts.items()})
 
@@ -75,7 +78,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
 def zip_trees(join: Callable[[Sequence[Any]], Any], trees: Sequence[Any]) -> Any:
     """One tree that has `join(leaves)` at each place. Where the structures differ, the subtrees are the leaves."""
     first = trees[0]
-    if isinstance(first, Tensor) or (parts := members(first)) is None:
+    parts = None if isinstance(first, Tensor) else members(first)
+    if parts is None:
         return join(trees)
     columns = [members(each) if type(each) is type(first) else None for each in trees]
     if any(each is None or each.keys() != parts.keys() for each in columns):

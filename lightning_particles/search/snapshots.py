@@ -17,14 +17,12 @@ from lightning_particles.runtime.graph import SCALARS
 
 # The keys of a table. The first item says what the rest leads to.
 Key = tuple[Any, ...]
-ATTRIBUTE, LAYER, TENSOR, GROUP, OPTIMIZER, SCHEDULER = (
-    "attribute",
-    "layer",
-    "tensor",
-    "group",
-    "optimizer",
-    "scheduler",
-)
+ATTRIBUTE = "attribute"
+LAYER = "layer"
+TENSOR = "tensor"
+GROUP = "group"
+OPTIMIZER = "optimizer"
+SCHEDULER = "scheduler"
 # The steps at which a scheduler's function is looked at.
 _STEPS = (0, *(round(1.5**power) for power in range(32)))
 
@@ -38,7 +36,7 @@ class Described:
 
 def snapshot(module: Any, optimization: Optimization) -> dict[Key, Any]:
     shapes = {name: tuple(tensor.shape) for name, tensor in named_tensors(module)}
-    sums = checksums(module, list(shapes)).tolist()  # so that only one model is alive at a time
+    sums = checksums(module, list(shapes)).tolist()  # Sums let the model be freed before the next is built.
     found: dict[Key, Any] = {(TENSOR, name): (shapes[name], each) for name, each in zip(shapes, sums, strict=True)}
     for name, layer in module.named_modules():
         hooks = [_comparable(hook) for table in pytorch.forward_hooks(layer) for hook in table.values()]
@@ -85,9 +83,9 @@ def _settings(metric: nn.Module) -> dict[str, Any]:
 def _scheduler_state(scheduler: Any) -> dict[str, Any]:
     """With the values of its functions, which read the model whenever they are called."""
 
-    def seen(value: Any) -> Any:
+    def observed(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return [seen(each) for each in value]
+            return [observed(each) for each in value]
         if hasattr(value, "optimizer") and hasattr(value, "step"):
             return _scheduler_state(value)
         if callable(value) and not isinstance(value, nn.Module | type):
@@ -97,7 +95,7 @@ def _scheduler_state(scheduler: Any) -> dict[str, Any]:
             return values
         return value
 
-    return {key: seen(value) for key, value in vars(scheduler).items() if key != "optimizer" and key != "step"}
+    return {key: observed(value) for key, value in vars(scheduler).items() if key != "optimizer" and key != "step"}
 
 
 def _comparable(value: Any) -> Any:

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,28 +23,33 @@ from lightning_particles.runtime.lightning import TRANSFER_HOOKS, Callback, over
 from lightning_particles.runtime.namespaces import TRAINERS
 
 _BATCH_HOOKS = (
-    *("on_train_batch_start", "on_train_batch_end", "on_before_optimizer_step"),
-    *("on_before_backward", "on_after_backward", "on_before_zero_grad"),
+    "on_train_batch_start",
+    "on_train_batch_end",
+    "on_before_optimizer_step",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_zero_grad",
 )
-# What a module has whichever weights and attributes it holds.
-_HARMLESS = {
-    *("log", "log_dict", "print", "logger", "loggers", "trainer", "device", "dtype", "training", "current_epoch"),
-    *(
-        "global_step",
-        "global_rank",
-        "local_rank",
-        "best_fitness",
-        "best_species",
-        "best_hyperparameters",
-        "best_module",
-        "best_schedule",
-        "results",
-        "ensemble",
-    ),
-    *("particle", "local_particles", "vectorized", "species", "set_param_config", "apply_param_config"),
+_RESULTS = {
+    "best_fitness",
+    "best_species",
+    "best_hyperparameters",
+    "best_module",
+    "best_schedule",
+    "results",
+    "ensemble",
 }
-_OF_THE_BEST = {"results", "ensemble", "state_dict", *(name for name in _HARMLESS if name.startswith("best_"))}
-_DEPTH, _WIDTH = 6, 32
+# Using these reads neither the weights nor the attributes of the main model.
+_HARMLESS = (
+    {"log", "log_dict", "print", "logger", "loggers", "trainer", "device", "dtype", "training"}
+    | {"current_epoch", "global_step", "global_rank", "local_rank"}
+    | {"particle", "local_particles", "vectorized", "species", "set_param_config", "apply_param_config"}
+    | _RESULTS
+)
+_OF_THE_BEST = _RESULTS | {"state_dict"}
+# The walk takes this many steps from a root, and this many items of a container.
+_DEPTH = 6
+_WIDTH = 32
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,10 @@ class SyncFrequency:
     """Keeping the main model up to date costs time and traffic, so it is done only as often as somebody can tell.
 
     Attributes:
-        each_epoch: Somebody can at least between epochs.
+        each_epoch: Somebody uses the main model, at least between epochs.
         each_batch: Somebody reads attributes in each batch.
         acts: Somebody reads the weights, or edits anything, in each batch.
-        loader_acts: That is the loader, whose edits hold for all particles.
+        loader_acts: The loader does so, and its edits hold for all particles.
         in_validation: The names of the callbacks that can use it during a validation.
         asks_for_best: A callback may ask the swarm for its results at any time.
     """
@@ -70,8 +75,8 @@ class SyncFrequency:
 
 def find_frequency(trainer: Any, main: MainModel, loader: Any, world: World) -> SyncFrequency:
     """This is collective, since the ranks may have different callbacks."""
-    module, swarm = main.module, trainer.lightning_module
-    parts = {id(each): each for each in (swarm, *_parts(module).values())}
+    module = main.module
+    parts = {id(each): each for each in (trainer.lightning_module, *_parts(module).values())}
     held = [value for _, _, value in _reach([loader, trainer.datamodule]) if id(value) in parts or _asks_trainer(value)]
     streams = any(isinstance(value, IterableDataset | Iterator) for _, _, value in _reach([loader]))
     shares = any(not isinstance(each, Tensor | np.ndarray) for each in held)
@@ -84,16 +89,17 @@ def find_frequency(trainer: Any, main: MainModel, loader: Any, world: World) -> 
     hooks = {type(each).__name__: _reading_hooks(each, parts) for each in trainer.callbacks}
     acts = loader_acts or any(hook in _BATCH_HOOKS for each in hooks.values() for hook in each)
     reloads = bool(trainer.reload_dataloaders_every_n_epochs)
-    flags = [
-        acts or transfers or reloads or bool(held) or any(hooks.values()),
-        acts or shares or transfers,
-        acts,
-        loader_acts,
-    ]
-    names = tuple(name for name, each in hooks.items() if any("validation" in hook for hook in each))
     functions = [value for _, _, value in _reach(trainer.callbacks) if isinstance(value, FunctionType)]
-    own = (*flags, names, acts or any(_OF_THE_BEST & names_in(each.__code__) for each in functions))
-    return SyncFrequency(*map(max, zip(*world.gather_objects(own), strict=True)))
+    own = SyncFrequency(
+        each_epoch=acts or transfers or reloads or bool(held) or any(hooks.values()),
+        each_batch=acts or shares or transfers,
+        acts=acts,
+        loader_acts=loader_acts,
+        in_validation=tuple(name for name, each in hooks.items() if any("validation" in hook for hook in each)),
+        asks_for_best=acts or any(_OF_THE_BEST & names_in(each.__code__) for each in functions),
+    )
+    # Each field takes its highest value on any rank.
+    return SyncFrequency(*map(max, zip(*world.gather_objects(astuple(own)), strict=True)))
 
 
 def point_at_main(roots: list[Any], main: MainModel) -> list[Callable[[], None]]:
@@ -127,16 +133,19 @@ def _parts(module: nn.Module) -> dict[str, Any]:
 
 
 def _reading_hooks(callback: Callback, parts: dict[int, Any]) -> list[str]:
+    """The callback's own hooks that can use the main model, through their argument or through what it holds."""
     hooks = {name: getattr(callback, name) for name in vars(Callback) if name.startswith("on_")}
     hooks = {
         name: each for name, each in hooks.items() if not str(getattr(each, "__module__", "")).startswith(FRAMEWORKS)
     }
     if hooks and any(id(value) in parts or _asks_trainer(value) for _, _, value in _reach([callback])):
         return list(hooks)
-    return [name for name, each in hooks.items() if uses_argument(each, 1 + inspect.ismethod(each), _HARMLESS)]
+    # The module comes after the trainer, and after `self` in a method.
+    return [name for name, each in hooks.items() if uses_argument(each, 2 if inspect.ismethod(each) else 1, _HARMLESS)]
 
 
 def _asks_trainer(value: Any) -> bool:
+    """Whether this is a function that may get the module from a Trainer."""
     if not isinstance(value, FunctionType):
         return False
     names = names_in(value.__code__)

@@ -1,7 +1,7 @@
-"""The Python state on which a recorded step depends, and the check that it is still the same.
+"""The Python state on which a traced step depends, and the check that it is still the same.
 
 It starts from the module and the globals of the code that runs, and follows every attribute that this code names. That
-errs toward too much, which only costs another recording.
+errs toward too much, which only costs another trace.
 """
 
 import dis
@@ -58,7 +58,7 @@ def origin(module: str) -> Origin:
 
 
 class Guards:
-    """Taken as the step runs, each before the code that could change it.
+    """The guards of one trace. Each is added as the step runs, before the code that could change what it watches.
 
     Args:
         inputs: The ids of the tensors, and the `(id of a dict, key)` of the attributes, that a replay is given anew.
@@ -76,14 +76,15 @@ class Guards:
         self._functions: dict[CodeType, list[tuple[str, FunctionType]]] = {}
         self._watched: set[tuple[int, str]] = set()
         self._patchable: set[tuple[int, str]] = set()
-        # Each guard has a path, a way to read it, and what that gave.
+        # A guard is a path, a way to read it, and what that gave. They lie in parallel lists, which `changed` can
+        # compare without a Python loop.
         self._slots: tuple[list[str], list[Callable[[], Any]], list[Any]] = [], [], []
         self._sizes: tuple[list[str], list[Any], list[int]] = [], [], []
         self._items: tuple[list[str], list[Iterable[Any]], list[Any]] = [], [], []
         self._contents: list[tuple[str, Callable[[], Any], Any]] = []
         self._content("a setting of torch", tracing.settings)
         self._seen[id(Tensor)] = Tensor
-        # All of it, and now, since a metric's stand-ins come and go during a step.
+        # The whole class is watched from the start, since a metric's stand-ins come and go during a step.
         self._watch_items("torch.Tensor", vars(Tensor).values())
         for path, root in {"self": module, **others}.items():
             self._visit(path, root)
@@ -94,12 +95,8 @@ class Guards:
             return
         self._codes.add(code)
         names = _names_in(code)
-        for operation, argument, *_ in () if kind is Origin.LIGHTNING else lookups(code):
-            if operation.endswith("GLOBAL"):
-                self._watch("", namespace, argument)
-            elif operation == "IMPORT_NAME":
-                for name in _importable(argument, namespace):
-                    self._visit(name, sys.modules.get(name))
+        if kind is not Origin.LIGHTNING:
+            self._watch_globals(code, namespace)
         widened = kind is not Origin.LIGHTNING and not self._any_attribute and not _ANY_ATTRIBUTE.isdisjoint(names)
         if widened or not names <= self._names:
             new = names - self._names
@@ -120,10 +117,12 @@ class Guards:
 
     def watch_scalars(self, read: Callable[[], Mapping[str, Any]], refuse: Callable[[str], None]) -> None:
         """For what lies beside an input in a container, which is itself replaced whenever the input changes."""
-        if values := read():
+        values = read()
+        if values:
             self._content(next(iter(values)), lambda: repr(read()))
-        for path in (path for path, value in values.items() if type(value) not in SCALARS):
-            refuse(f"reads a searched value that shares its container with {path!r}, which is no number")
+        for path, value in values.items():
+            if type(value) not in SCALARS:
+                refuse(f"reads a searched value that shares its container with {path!r}, which is no number")
 
     def call_into_torch(self, module: str) -> None:
         """The user's code calls a Python function of that module."""
@@ -131,9 +130,12 @@ class Guards:
     def name_globals_in_torch(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """For a layer or function that the user's code calls: a patch to what it calls in turn counts as a change."""
         for operation, *chain_of_names in lookups(code):
+            if operation != "LOAD_GLOBAL":
+                continue
             table = namespace
-            for key in chain_of_names if operation == "LOAD_GLOBAL" else ():
-                if (value := table.get(key)) is not None and (id(table), key) not in self._patchable:
+            for key in chain_of_names:
+                value = table.get(key)
+                if value is not None and (id(table), key) not in self._patchable:
                     self._patchable.add((id(table), key))
                     self._slot(key, partial(table.get, key), follow=isinstance(value, FunctionType))
                     if isinstance(value, dict):
@@ -159,8 +161,16 @@ class Guards:
                     return path
         return next((path for path, read, value in self._contents if not _alike(read(), value)), None)
 
+    def _watch_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        for operation, argument, *_ in lookups(code):
+            if operation.endswith("GLOBAL"):
+                self._watch("", namespace, argument)
+            elif operation == "IMPORT_NAME":
+                for name in _importable(argument, namespace):
+                    self._visit(name, sys.modules.get(name))
+
     def _revisit(self, new: set[str] | None) -> None:
-        """Those holders that have one of the new names, or all."""
+        """Look again at the holders that have one of the new names, or at all of them for None."""
         for path, owner, table in self._holders[:]:
             if new is None or not table.keys().isdisjoint(new):
                 self._watch_named(path, owner, table)
@@ -169,7 +179,8 @@ class Guards:
         keys = table.keys() & self._names
         if isinstance(owner, Metric | MetricCollection):  # the rest is its state, or stands in for it during a step
             keys = {key for key in table if key in keys or (type(table[key]) in SCALARS and key[0] != "_")}
-            keys |= {"_modules"} if isinstance(owner, MetricCollection) else set()
+            if isinstance(owner, MetricCollection):
+                keys.add("_modules")
             keys -= {"forward", "update", "compute", "reset", pytorch.FORWARD_CACHE}
         elif not isinstance(owner, ModuleType):
             kind = origin((owner if isinstance(owner, type) else type(owner)).__module__)
@@ -182,8 +193,10 @@ class Guards:
             if self._any_attribute and kind in (Origin.USER, Origin.STANDARD, Origin.TORCH):
                 keys |= {key for key, _ in own_items(dict(table)) if not key.startswith("__")}
         if isinstance(owner, TrainerProxy):
-            keys = {"real", *(["optimization"] if self._names & _OPTIMIZERS else [])}
-            self._names |= {"optimizers", "schedulers"} if len(keys) > 1 else set()
+            keys = {"real"}
+            if self._names & _OPTIMIZERS:
+                keys.add("optimization")
+                self._names |= {"optimizers", "schedulers"}
         for key in sorted(keys):
             is_kernel = isinstance(owner, type) and isinstance(table.get(key), BuiltinMethodType)
             self._watch(f"{path}.", table, key, follow=not (is_kernel and origin(owner.__module__) is Origin.TORCH))
@@ -196,9 +209,10 @@ class Guards:
 
     def _slot(self, path: str, read: Callable[[], Any], follow: bool = True) -> None:
         paths, readers, values = self._slots
+        value = read()
         paths.append(path)
         readers.append(read)
-        values.append(value := read())
+        values.append(value)
         if follow:
             self._visit(path, value)
 
@@ -228,9 +242,10 @@ class Guards:
             self._visit_instance(path, value)
 
     def _visit_namespace(self, path: str, value: ModuleType | type) -> None:
-        for each in value.__mro__ if isinstance(value, type) else [value]:
-            home = str(each.__module__ if isinstance(each, type) else each.__name__)
-            kind, is_class = origin(home), isinstance(each, type)
+        namespaces = value.__mro__ if isinstance(value, type) else [value]
+        for each in namespaces:
+            is_class = isinstance(each, type)
+            kind = origin(str(each.__module__ if is_class else each.__name__))
             patchable = kind in (Origin.USER, Origin.TORCH) or (kind is Origin.STANDARD and not is_class)
             if patchable and (each is value or id(each) not in self._seen):
                 self._seen[id(each)] = each
@@ -254,7 +269,8 @@ class Guards:
         elif access := state_access(value):
             self._content(path, access[0])
         elif isinstance(value, Iterator) and not hasattr(value, "__dict__"):
-            self._content(path, partial(next, iter(range(sys.maxsize))))  # where it stands cannot be told
+            # An iterator's position cannot be read, so this guard counts upward and always fails.
+            self._content(path, partial(next, iter(range(sys.maxsize))))
         else:
             for part in _fixed_children(value):
                 self._visit(path, part)
@@ -279,7 +295,8 @@ class Guards:
         self._size(path, views[0])
         paths, watched, items = self._items
         now = list(chain.from_iterable(views))
-        watched += views if now else ()
+        if now:
+            watched += views
         paths += [path] * len(now)
         items += now
         return now
@@ -312,7 +329,9 @@ def lookups(code: CodeType) -> list[list[Any]]:
     for each in dis.get_instructions(code):
         if continues and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             found[-1].append(each.argval)
-        elif continues := each.opname.endswith("_GLOBAL") or each.opname in ("IMPORT_NAME", "MATCH_CLASS"):
+            continue
+        continues = each.opname.endswith("_GLOBAL") or each.opname in ("IMPORT_NAME", "MATCH_CLASS")
+        if continues:
             found.append([each.opname, each.argval])
     return found
 

@@ -21,7 +21,8 @@ from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.trace.guards import Guards, Origin, lookups
 
 # Checking more than this in each step would cost what a replay saves.
-_MOST_ITEMS, _LARGEST_ARRAY = 5000, 1 << 16
+_MOST_ITEMS = 5000
+_LARGEST_ARRAY = 1 << 16
 _COMPUTES_NAMES = frozenset(
     {"getattr", "setattr", "delattr", "vars", "dir", "attrgetter", "methodcaller", "format", "format_map"}
     | {"__dict__", "__getattribute__", "__getattr__", "__globals__", "__reduce_ex__"}
@@ -50,7 +51,8 @@ class SureGuards(Guards):
     def __init__(
         self, module: nn.Module, inputs: Collection[Any], others: Mapping[str, Any], doubt: Callable[[str], None]
     ) -> None:
-        self._tell, self._doubted = doubt, False
+        self._tell = doubt
+        self._doubted = False
         super().__init__(module, inputs, others)
 
     def name(self, code: types.CodeType, namespace: dict[str, Any], kind: Origin) -> None:
@@ -73,11 +75,12 @@ class SureGuards(Guards):
         self._tell(does)
 
     def _visit(self, path: str, value: Any) -> None:
-        if not self._doubted:
-            if id(value) not in self._seen and id(value) not in self._inputs and not _is_seen_through(value):
-                self._doubt(f"reaches {path or value!r}, whose state cannot be checked")
-            else:
-                super()._visit(path, value)
+        if self._doubted:
+            return
+        if id(value) in self._seen or id(value) in self._inputs or _is_checkable(value):
+            super()._visit(path, value)
+        else:
+            self._doubt(f"reaches {path or value!r}, whose state cannot be checked")
 
     def _visit_items(self, path: str, *views: Any) -> None:
         if len(self._items[2]) + len(views[0]) > _MOST_ITEMS:
@@ -86,8 +89,8 @@ class SureGuards(Guards):
             super()._visit_items(path, *views)
 
 
-def _is_seen_through(value: Any) -> bool:
-    """An instance is judged by its class, which is visited too."""
+def _is_checkable(value: Any) -> bool:
+    """Whether guards can see all of its state. An instance is judged by its class, which is visited too."""
     if isinstance(value, type):
         return all(map(_is_known, value.__mro__))
     if isinstance(value, types.BuiltinFunctionType):

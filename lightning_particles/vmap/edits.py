@@ -40,7 +40,7 @@ def storage_of(tensor: Tensor) -> UntypedStorage:
 
 
 class Edits:
-    """Those of one call.
+    """The in-place edits of one call under vmap.
 
     Args:
         owned: Gives the module's tensors: the name, the tensor, and whether it is a parameter.
@@ -105,7 +105,8 @@ class Edits:
             raise Refused(f"edits the parameter {name!r} in place", "do that in on_train_batch_end")
         if name is not None or not pytorch.is_batched(target):
             self._back_up(storage)
-        self._edited.add(key := weakref.ref(storage))
+        key = weakref.ref(storage)
+        self._edited.add(key)
         for member in self._families.get(key, ()):
             if member != key:
                 self.stale[member] = {}
@@ -120,15 +121,21 @@ class Edits:
 
     def rejoin(self) -> bool:
         """Undo the separation of tensors that outlive the call, and tell whether there were any."""
-        pairs = [(tensor, earlier) for reference, earlier in self._separated if (tensor := reference()) is not None]
-        for tensor, earlier in pairs:
-            pytorch.swap_tensors(tensor, earlier)
+        any_alive = False
+        for reference, earlier in self._separated:
+            tensor = reference()
+            if tensor is not None:
+                pytorch.swap_tensors(tensor, earlier)
+                any_alive = True
         self._separated.clear()
-        return bool(pairs)
+        return any_alive
 
     def before_statistics(self, arguments: Any) -> None:
+        """Call this before an operator that may update the buffers among its arguments."""
         for tensor in tensors_in(arguments):
-            if not self._owned.get(storage := storage_of(tensor), ("", True))[1]:
+            storage = storage_of(tensor)
+            name, is_weight = self._owned.get(storage, (None, False))
+            if name is not None and not is_weight:
                 self._back_up(storage)
                 self._edited.add(weakref.ref(storage))
 
@@ -140,7 +147,7 @@ class Edits:
             )
 
     def derived(self, arguments: Any, result: Any) -> None:
-        """What is made from tensors that are sure is sure."""
+        """A result is not in doubt if none of the arguments is."""
         for tensor in tensors_in(result):
             sure = self.stale.get(weakref.ref(storage_of(tensor)))
             if sure is not None and all(map(self._is_sure, tensors_in(arguments))):

@@ -13,7 +13,8 @@ from lightning_particles.runtime import graph, pytorch
 
 
 def survivors(made: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
-    alive = {id(tensor): tensor for reference in made if (tensor := reference()) is not None}
+    tensors = [reference() for reference in made]
+    alive = {id(tensor): tensor for tensor in tensors if tensor is not None}
     return [tensor for tensor in alive.values() if pytorch.is_batched(tensor)]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.attributes import DEPTH, is_record, layers, own_items, refill, same
+from lightning_particles.replica.packing import ABSENT
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.vmap.edits import storage_of
@@ -44,9 +45,10 @@ class Snapshot:
         for path, container, keys, items in self._containers:
             now = container.values() if isinstance(container, dict) else container
             if len(now) != len(items) or not all(map(operator.is_, now, items)) or (keys and keys != list(container)):
-                old = dict(zip(keys, items, strict=False))
-                names = container if isinstance(container, dict) else ()
-                return _joined(path, next((key for key in names if old.get(key, self) is not container[key]), ""))
+                if not isinstance(container, dict):
+                    return _joined(path, "")
+                old = dict(zip(keys, items, strict=True))
+                return _joined(path, next((key for key in container if old.get(key, ABSENT) is not container[key]), ""))
         for path, read, _, state in self._generators:
             if not same(read(), state):
                 return path
@@ -59,7 +61,7 @@ class Snapshot:
         """If the step only cached tensors in attributes, give the other particles copies, and return True."""
         changes = []
         for prefix, table, before in self._attributes:
-            changes += [(prefix, table, before, key) for key in table if before.get(key, self) is not table[key]]
+            changes += [(prefix, table, before, key) for key in table if before.get(key, ABSENT) is not table[key]]
         values = [table[key] for _, table, _, key in changes]
         tensors = [each for value in values for each in (value if type(value) is tuple else [value])]
         tensors = [each for each in tensors if type(each) not in SCALARS]
@@ -70,7 +72,10 @@ class Snapshot:
             return False
         # Anything else that changed shows once these are taken back.
         for _, table, before, key in changes:
-            table.update({key: before[key]}) if key in before else table.pop(key)
+            if key in before:
+                table[key] = before[key]
+            else:
+                del table[key]
         if self.changed() is not None:
             return False
         for (prefix, table, _, key), value in zip(changes, values, strict=True):
@@ -107,8 +112,10 @@ class Snapshot:
             self._empty_paths.append(path)
 
     def _watch_all(self, named: Iterable[tuple[str, Any]], depth: int) -> None:
+        if not depth:
+            return
         for path, value in named:
-            if depth and type(value) not in SCALARS and id(value) not in self._seen:
+            if type(value) not in SCALARS and id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._watch(path, value, depth - 1)
 
@@ -118,7 +125,8 @@ class Snapshot:
         elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
             self._arrays.append((path, value, value.copy()))
         elif access := state_access(value):
-            self._generators.append((path, *access, access[0]()))
+            read, write = access
+            self._generators.append((path, read, write, read()))
         elif isinstance(value, nn.Module):
             self._watch_layer(f"{path}.", value, depth)
         elif isinstance(value, dict) or is_record(value):
