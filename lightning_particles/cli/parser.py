@@ -11,7 +11,8 @@ from lightning_particles.cli import documents, limits
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.files import Files
 from lightning_particles.cli.messages import with_suggestion
-from lightning_particles.runtime.parsing import files_read_by, keep_quoted_strings
+from lightning_particles.runtime.parsing import keep_quoted_strings
+from lightning_particles.runtime.patches import files_read_by
 
 _TOO_DEEP = f"The config is nested more than {limits.CONFIG_DEPTH} levels deep; flatten it."
 # A mode of our own leaves other parsers in the process as they are.

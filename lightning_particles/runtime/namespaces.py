@@ -5,19 +5,17 @@ What a Trainer is given of ours derives from both, with `lightning.pytorch` firs
 
 import copy
 import importlib
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
 import lightning.pytorch as new
 from lightning.pytorch.utilities import CombinedLoader
-from lightning_utilities.core import rank_zero
 
-# Each namespace sends the other's lines to its own logger when it is imported, past the level that a user has set.
-_log = rank_zero.log
-import pytorch_lightning as old  # noqa: E402
+from lightning_particles.runtime import patches
 
-rank_zero.log = _log
+with patches.rank_zero_logger_kept():
+    import pytorch_lightning as old
+
 NEW, OLD = new.__name__, old.__name__
 ClassT = TypeVar("ClassT", bound=type)
 
@@ -85,6 +83,4 @@ class _UnlessForASwarm:
 
 def let_wrapped_models_keep_their_hparams() -> None:
     for package in (new, old):
-        mixin = package.core.mixins.hparams_mixin
-        if isinstance(given := getattr(mixin, "_given_hyperparameters", None), ContextVar):
-            mixin._given_hyperparameters = _UnlessForASwarm(given)
+        patches.wrap_given_hyperparameters(package, _UnlessForASwarm)

@@ -1,15 +1,14 @@
 """What the command line needs of the private parts of jsonargparse and LightningCLI. Only it imports this."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
-from unittest.mock import patch
 
 import jsonargparse
 from jsonargparse import _typehints
 from lightning.pytorch import __version__, cli
+
+from lightning_particles.runtime import patches
 
 _adapt, _load = _typehints.adapt_typehints, _typehints.load_value
 
@@ -37,15 +36,7 @@ class PlainCLI(cli.LightningCLI):
 
 def keep_quoted_strings() -> None:
     """jsonargparse reads each string as YAML again wherever the type allows more than `str`. Exempt `Quoted`."""
-    _typehints.adapt_typehints = _adapt_unless_quoted  # type: ignore[assignment]
-    _typehints.load_value = _load_unless_quoted
-
-
-@contextmanager
-def files_read_by(read: Callable[[jsonargparse.Path], str]) -> Iterator[None]:
-    """jsonargparse has no hook for the files that a config names, and reads them whole."""
-    with patch.object(jsonargparse.Path, "read_text", read):
-        yield
+    patches.replace_value_parsing(_adapt_unless_quoted, _load_unless_quoted)
 
 
 def _adapt_unless_quoted(value: Any, hint: Any, *args: Any, **options: Any) -> Any:

@@ -1,19 +1,67 @@
-"""Every change that the package makes to another library, and so to the whole process."""
+"""Every attribute of another library that the package replaces. The whole process sees each, in all its threads.
 
-from collections.abc import Iterator
+For a block, and put back even if it raises:
+
+`alone`, around user code when there are several ranks, so that it runs no collectives
+    torch.distributed.is_initialized
+`world_of_one`, while data loads on several ranks, so that nobody shards it
+    torch.distributed.get_rank and get_world_size
+`as_rank_zero`, around a call of one particle, so that only one of them prints and writes
+    rank_zero_only.rank
+`uncompiled`, under vmap, since compiled code is built for one particle
+    torch._dynamo.eval_frame._stance
+`dropout_replaced`, in steps and scoring, so that the loop and vmap drop the same units
+    the eight dropout kernels of torch._VF, and torch.nn.functional.scaled_dot_product_attention
+`metric_kernels_replaced`, while a metric runs under vmap, where no shape or branch can depend on values
+    Tensor.__setitem__ and torch.bincount
+    torchmetrics' _multiclass_stat_scores_update, and normalize_logits_if_needed in four of its modules
+`files_read_by`, while the command line is parsed, to check the files that a config names
+    jsonargparse.Path.read_text
+`rank_zero_logger_kept`, around the import of pytorch_lightning, which would redirect Lightning's lines
+    lightning_utilities.core.rank_zero.log
+
+For good:
+
+`wrap_given_hyperparameters`, on import of the package, so that LightningCLI leaves a swarm's models their hparams
+    hparams_mixin._given_hyperparameters, in both of Lightning's namespaces
+`replace_value_parsing`, on import of the command line's parser, so that a quoted string stays a string
+    jsonargparse._typehints.adapt_typehints and load_value
+
+The replacements live with the code that needs them. Changes to a single object, such as one Trainer's loop, are not
+listed here; those are in `lightning.py`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
-from lightning_utilities.core.rank_zero import rank_zero_only
+import torch.nn.functional as F
+from lightning.pytorch import Trainer
+from lightning_utilities.core import rank_zero
+from torch import Tensor
 
-from lightning_particles.runtime.lightning import Trainer
-
+Function = Callable[..., Any]
+Patch = tuple[Any, str, Any]
+DROPOUT_KERNELS = (
+    *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
+    *("dropout_", "feature_dropout_", "alpha_dropout_", "feature_alpha_dropout_"),
+)
+# The modules in which torchmetrics' classification metrics look up the helpers that are replaced.
+_COUNTS_CLASSES = import_module("torchmetrics.classification.stat_scores")
+_NORMALIZE_LOGITS = [
+    import_module(f"torchmetrics.functional.classification.{name}")
+    for name in ("stat_scores", "confusion_matrix", "precision_recall_curve", "hinge")
+]
 _ABSENT = object()
 
 
 @contextmanager
-def _patched(*patches: tuple[Any, str, Any]) -> Iterator[None]:
+def _patched(*patches: Patch) -> Iterator[None]:
     """Set each `(owner, name, value)` for the block. An attribute that the owner only inherited is deleted again."""
     originals = []
     try:
@@ -34,18 +82,11 @@ def never_distributed() -> bool:
     return False
 
 
-@contextmanager
-def _hidden_process_group() -> Iterator[None]:
-    real, torch.distributed.is_initialized = torch.distributed.is_initialized, never_distributed
-    try:
-        yield
-    finally:
-        torch.distributed.is_initialized = real
-
-
 def alone(trainer: Trainer) -> AbstractContextManager[None]:
     """Hide the process group from user code. A metric that synced would mix particles, and hang on uneven shards."""
-    return _hidden_process_group() if trainer.world_size > 1 else nullcontext()
+    if trainer.world_size > 1:
+        return _patched((torch.distributed, "is_initialized", never_distributed))
+    return nullcontext()
 
 
 def world_of_one() -> AbstractContextManager[None]:
@@ -56,12 +97,60 @@ def world_of_one() -> AbstractContextManager[None]:
     )
 
 
-@contextmanager
-def as_rank_zero(is_rank_zero: bool) -> Iterator[None]:
+def as_rank_zero(is_rank_zero: bool) -> AbstractContextManager[None]:
     """Make `rank_zero_only` functions run in the block, or not."""
-    switch: Any = rank_zero_only
-    rank, switch.rank = switch.rank, int(not is_rank_zero)
-    try:
-        yield
-    finally:
-        switch.rank = rank
+    return _patched((rank_zero.rank_zero_only, "rank", 0 if is_rank_zero else 1))
+
+
+def uncompiled() -> AbstractContextManager[None]:
+    """`torch.compiler.set_stance("force_eager")`, at a small part of its cost."""
+    from torch._dynamo import eval_frame
+
+    return _patched((eval_frame, "_stance", eval_frame.DynamoStance("force_eager")))
+
+
+def dropout_replaced(kernels: Mapping[str, Function], attention: Function) -> AbstractContextManager[None]:
+    """`kernels` has one for each of `DROPOUT_KERNELS`, which `torch.nn.functional` looks up on every call."""
+    patches = [(torch._VF, name, kernels[name]) for name in DROPOUT_KERNELS]
+    return _patched(*patches, (F, "scaled_dot_product_attention", attention))
+
+
+def metric_kernels_replaced(
+    setitem: Function, normalize_logits: Function, count_classes: Function, bincount: Function | None
+) -> AbstractContextManager[None]:
+    """`count_classes` and `bincount` get the function that they replace as their first argument."""
+    counter = partial(count_classes, _COUNTS_CLASSES._multiclass_stat_scores_update)
+    patches: list[Patch] = [(Tensor, "__setitem__", setitem)]
+    patches.append((_COUNTS_CLASSES, "_multiclass_stat_scores_update", counter))
+    patches += [(module, "normalize_logits_if_needed", normalize_logits) for module in _NORMALIZE_LOGITS]
+    if bincount is not None:
+        patches.append((torch, "bincount", partial(bincount, torch.bincount)))
+    return _patched(*patches)
+
+
+def files_read_by(read: Callable[[Any], str]) -> AbstractContextManager[None]:
+    """jsonargparse has no hook for the files that a config names, and reads them whole."""
+    import jsonargparse  # an optional dependency
+
+    return _patched((jsonargparse.Path, "read_text", read))
+
+
+def rank_zero_logger_kept() -> AbstractContextManager[None]:
+    """On import, each of Lightning's namespaces sends the lines of both to its own logger, past a user's level."""
+    return _patched((rank_zero, "log", rank_zero.log))
+
+
+def wrap_given_hyperparameters(package: ModuleType, wrap: Callable[[ContextVar[Any]], Any]) -> None:
+    """Wrap the variable through which LightningCLI hands a config to the modules that it builds. Permanent."""
+    mixin = package.core.mixins.hparams_mixin
+    given = getattr(mixin, "_given_hyperparameters", None)
+    if isinstance(given, ContextVar):
+        mixin._given_hyperparameters = wrap(given)
+
+
+def replace_value_parsing(adapt: Function, load: Function) -> None:
+    """Replace how jsonargparse fits a value to a type, and how it reads a string as YAML. Permanent."""
+    from jsonargparse import _typehints  # an optional dependency
+
+    _typehints.adapt_typehints = adapt
+    _typehints.load_value = load

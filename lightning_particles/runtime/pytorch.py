@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -31,8 +30,6 @@ weight_norm = torch._weight_norm
 pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
 is_all_true = torch._is_all_true
 safe_softmax = torch._safe_softmax  # gives zeros where everything is masked
-# `torch.nn.functional` looks its kernels up here on every call.
-FUNCTIONAL_KERNELS = vars(torch._VF)
 transform_level = _functorch.maybe_current_level
 
 
@@ -73,18 +70,6 @@ def vmap_level(size: int) -> Iterator[int]:
     _vmap.lazy_load_decompositions()
     with _vmap.vmap_increment_nesting(size, "different") as level:
         yield level
-
-
-@contextmanager
-def uncompiled() -> Iterator[None]:
-    """`torch.compiler.set_stance("force_eager")`, at a small part of its cost."""
-    from torch._dynamo import eval_frame
-
-    earlier, eval_frame._stance = eval_frame._stance, eval_frame.DynamoStance("force_eager")
-    try:
-        yield
-    finally:
-        eval_frame._stance = earlier
 
 
 def profiler_holds_tensors() -> bool:
@@ -187,12 +172,6 @@ def default_store() -> torch.distributed.Store:
 
 FORWARD_CACHE = "_forward_cache"
 NAN_FILTER = "_cast_and_nan_check_input"
-# Where the classification metrics look up these helpers.
-CLASS_COUNTER = vars(import_module("torchmetrics.classification.stat_scores")), "_multiclass_stat_scores_update"
-LOGIT_NORMALIZERS = [
-    (vars(import_module(f"torchmetrics.functional.classification.{name}")), "normalize_logits_if_needed")
-    for name in ("stat_scores", "confusion_matrix", "precision_recall_curve", "hinge")
-]
 
 
 def own_keywords(metric: Any, keywords: dict[str, Any]) -> dict[str, Any]:

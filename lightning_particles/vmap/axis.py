@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_particles.runtime import pytorch
+from lightning_particles.runtime import patches, pytorch
 from lightning_particles.runtime.trees import map_tensors, tensors_in
 from lightning_particles.vmap.draws import KeyedDraws
 from lightning_particles.vmap.edits import Edits
@@ -87,5 +87,5 @@ class Axis:
 @contextmanager
 def particle_axis(size: int, draws: KeyedDraws, edits: Edits) -> Iterator[Axis]:
     # Compiled code is built for one particle; its eager form is what gets batched.
-    with pytorch.uncompiled(), pytorch.vmap_level(size) as number:
+    with patches.uncompiled(), pytorch.vmap_level(size) as number:
         yield Axis(number, size, draws, edits)

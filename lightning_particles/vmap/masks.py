@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_particles.replica.slots import placed
-from lightning_particles.runtime import pytorch
+from lightning_particles.runtime import patches, pytorch
 
 # For a larger mask, PyTorch's fused kernel saves more than a launch for each particle costs.
 LARGEST = 1 << 20
@@ -166,15 +166,11 @@ def _is_zero(rate: Rate) -> bool:
     return not isinstance(rate, Tensor) and rate == 0
 
 
-_KERNELS = [f"{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")]
-_STAND_INS = [
-    *(((pytorch.FUNCTIONAL_KERNELS, name), partial(_dropout, name)) for name in _KERNELS),
-    ((vars(F), "scaled_dot_product_attention"), scaled_dot_product_attention),
-]
+_KERNELS = {name: partial(_dropout, name) for name in patches.DROPOUT_KERNELS}
 
 
 @contextmanager
 def masks_from(source: Source) -> Iterator[None]:
     """A context in which `torch.nn.functional` drops by this source. A mode would slow every other call too."""
-    with placed([*_STAND_INS, ((_current, "source"), source)]):
+    with patches.dropout_replaced(_KERNELS, scaled_dot_product_attention), placed([((_current, "source"), source)]):
         yield

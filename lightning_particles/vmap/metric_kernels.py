@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import MeanMetric, Metric, SumMetric
 
 from lightning_particles.replica.slots import Slot, placed
-from lightning_particles.runtime import pytorch
+from lightning_particles.runtime import patches, pytorch
 from lightning_particles.vmap.axis import Axis
 
 _ASSIGN = Tensor.__setitem__
@@ -19,23 +19,17 @@ _ASSIGN = Tensor.__setitem__
 @contextmanager
 def stand_ins(axis: Axis, metric: Metric) -> Iterator[None]:
     """For a block in which this metric runs under vmap. A mode would double the cost of its dozens of small calls."""
-    placements: list[tuple[Slot, Any]] = [(slot, _probabilities) for slot in pytorch.LOGIT_NORMALIZERS]
-    table, name = pytorch.CLASS_COUNTER
-    placements.append(((table, name), partial(_class_counts, axis, table[name])))
     # Only the library's own metrics are known to give the whole length as `minlength`.
-    if type(metric).update.__module__.startswith("torchmetrics."):
-        placements.append(((vars(torch), "bincount"), partial(_bincount, axis, torch.bincount)))
+    is_stock = type(metric).update.__module__.startswith("torchmetrics.")
+    bincount = partial(_bincount, axis) if is_stock else None
+    on_metric: list[tuple[Slot, Any]] = []
     if isinstance(metric, MeanMetric | SumMetric) and metric.nan_strategy in ("warn", "ignore"):
-        placements.append(((vars(metric), pytorch.NAN_FILTER), partial(_without_nans, metric)))
-    tensor: Any = Tensor
-    original, tensor.__setitem__ = vars(Tensor).get("__setitem__"), _assign
-    try:
-        with placed(placements):
-            yield
-    finally:
-        del tensor.__setitem__
-        if original:
-            tensor.__setitem__ = original
+        on_metric.append(((vars(metric), pytorch.NAN_FILTER), partial(_without_nans, metric)))
+    with (
+        patches.metric_kernels_replaced(_assign, _probabilities, partial(_class_counts, axis), bincount),
+        placed(on_metric),
+    ):
+        yield
 
 
 def _assign(tensor: Tensor, index: Any, value: Any) -> None:

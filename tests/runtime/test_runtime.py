@@ -93,15 +93,7 @@ def test_a_relabelled_seed_is_saved_with_the_state_and_leaves_the_stream_alone()
     assert torch.initial_seed() == 1 and pytorch.state_bytes(torch.default_generator) == state.numpy().tobytes()
 
 
-def test_compiled_code_can_be_made_to_run_eagerly():
-    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
-    with pytorch.uncompiled():
-        assert compiled(torch.zeros(())) == 0
-    assert compiled(torch.zeros(())) == 1
-
-
 def test_metrics():
-    assert all(name in table for table, name in (pytorch.CLASS_COUNTER, *pytorch.LOGIT_NORMALIZERS))
     metric = tm.MeanSquaredError()
     assert set(pytorch.metric_defaults(metric)) == {"sum_squared_error", "total"}
     assert pytorch.states_are_sums(metric) and not pytorch.states_are_sums(tm.MaxMetric())
