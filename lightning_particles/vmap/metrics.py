@@ -1,7 +1,8 @@
 """Under vmap, send the calls of a torchmetrics object to each particle's own."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,11 @@ from lightning_particles.replica.slots import Slot
 from lightning_particles.runtime import pytorch
 from lightning_particles.vmap.axis import Axis, NotVectorizable
 from lightning_particles.vmap.metric_kernels import stand_ins
+
+# The number of updates that are waiting, and their sum for each state, with a particle axis.
+Sums = tuple[int, dict[str, Tensor]]
+# Takes the axis, the metric's path, the method's name, and the call's positional and keyword arguments.
+CallEach = Callable[[Axis, str, str, Any, Any], Any]
 
 
 def metric_at(module: nn.Module, path: str) -> Any:
@@ -36,15 +42,30 @@ class MetricRouter:
     """
 
     def __init__(self, batched: nn.Module, twins: Callable[[str], Sequence[Any]]) -> None:
-        self._twins = twins
+        self.twins = twins
         self._metrics = {
             path: part for path, part in batched.named_modules() if isinstance(part, Metric | MetricCollection)
         }
         self._scratch: dict[str, Metric | None] = {}
-        self._pending: dict[str, tuple[int, dict[str, Tensor]]] = {}
-        self._pending_before: dict[str, tuple[int, dict[str, Tensor]]] = {}
+        self._pending: dict[str, Sums] = {}
+        self._pending_before: dict[str, Sums] = {}
         self._undo: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._passing = False
+        self._interceptor: CallEach | None = None
+
+    @property
+    def pending(self) -> Mapping[str, Sums]:
+        """The sums that `flush` will add, by the metric's path."""
+        return self._pending
+
+    @contextmanager
+    def intercepted(self, interceptor: CallEach) -> Iterator[None]:
+        """In the block, a call that must run for each particle goes to `interceptor` in place of `call_each`."""
+        self._interceptor = interceptor
+        try:
+            yield
+        finally:
+            self._interceptor = None
 
     def begin(self, axis: Axis) -> list[tuple[Slot, Any]]:
         """Start a step, and return what to place on the host for it."""
@@ -69,10 +90,18 @@ class MetricRouter:
         for table, saved in reversed(self._undo):
             table.update(saved)
 
+    def add(self, path: str, updates: int, states: dict[str, Tensor]) -> None:
+        """Let these updates of a metric wait with the earlier ones."""
+        if path in self._pending:
+            earlier, sums = self._pending[path]
+            updates += earlier
+            states = {name: sums[name] + state for name, state in states.items()}
+        self._pending[path] = updates, states
+
     def flush(self) -> None:
         """Add the waiting sums to the particles' metrics."""
         for path, (updates, states) in self._pending.items():
-            twins = self._twins(path)
+            twins = self.twins(path)
             for name, stack in states.items():
                 totals = pytorch.add_each([getattr(twin, name) for twin in twins], stack)
                 for twin, total in zip(twins, totals, strict=True):
@@ -98,7 +127,8 @@ class MetricRouter:
             elif method in ("forward", "update"):
                 result = self._summed(axis, path, method, args, kwargs)
             if result is NotImplemented:
-                result = self._one_by_one(axis, path, method, args, kwargs)
+                call_each = self._interceptor or self.call_each
+                result = call_each(axis, path, method, args, kwargs)
         if method == "forward":
             vars(metric)[pytorch.FORWARD_CACHE] = result
         return result
@@ -141,20 +171,22 @@ class MetricRouter:
             return NotImplemented
         finally:
             table.update(before)
-        updates, sums = self._pending.get(path, (0, {}))
-        self._pending[path] = updates + 1, {name: sums[name] + new if sums else new for name, new in states.items()}
+        self.add(path, 1, states)
         return apply_to_collection(result, Tensor, lambda value: value.squeeze() if value.numel() == 1 else value)
 
-    def _one_by_one(self, axis: Axis, path: str, method: str, args: Any, kwargs: Any) -> Any:
-        for each in dict.fromkeys([*self._pending, path]):
-            self._undo += [saved for twin in self._twins(each) for saved in _saved_states(twin)]
-        self.flush()
+    def call_each(self, axis: Axis, path: str, method: str, args: Any, kwargs: Any, flush: bool = True) -> Any:
+        """Call each particle's own metric with its row of the arguments. Without `flush`, the sums keep waiting."""
+        edited = [*self._pending, path] if flush else [path]
+        for each in dict.fromkeys(edited):
+            self._undo += [saved for twin in self.twins(each) for saved in _saved_states(twin)]
+        if flush:
+            self.flush()
         leaves, structure = pytorch.tree_flatten((args, kwargs))
         columns = [axis.unwrap(leaf).unbind() if isinstance(leaf, Tensor) else [leaf] * axis.size for leaf in leaves]
         results = []
         self._passing = True
         try:
-            for row, twin in enumerate(self._twins(path)):
+            for row, twin in enumerate(self.twins(path)):
                 own_args, own_kwargs = pytorch.tree_unflatten([column[row] for column in columns], structure)
                 results.append(pytorch.tree_flatten(getattr(twin, method)(*own_args, **own_kwargs)))
         finally:
