@@ -11,7 +11,7 @@ from torch._C import _functorch
 from torch._functorch import vmap as _vmap
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
@@ -22,7 +22,6 @@ add_batch_dim = _functorch._add_batch_dim
 remove_batch_dim = _functorch._remove_batch_dim
 is_batched = _functorch.is_batchedtensor
 without_function_modes = torch._C.DisableTorchFunction
-without_dispatch_modes = _disable_current_modes
 # Two Python objects trade the tensors that they stand for. Each keeps its identity, class and attributes.
 swap_tensors = torch._C._swap_tensor_impl
 batch_dim = _functorch.maybe_get_bdim
