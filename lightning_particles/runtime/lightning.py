@@ -117,12 +117,17 @@ def configured_optimizers(module: LightningModule) -> tuple[list[Optimizer], lis
     # The checks take as long as building an optimizer, and for a lone one they concern only the class.
     if isinstance(result, Optimizer) and type(module) in _CHECKED:
         return [result], []
-    own, hook = vars(module), "configure_optimizers"
-    before, own[hook] = own.get(hook), lambda: result
+    # Lightning's function calls the hook itself, so it is given one that returns what the real one has just made.
+    attributes = vars(module)
+    own_hook = attributes.get("configure_optimizers")
+    attributes["configure_optimizers"] = lambda: result
     try:
         configured = _init_optimizers_and_lr_schedulers(module)
     finally:
-        own.update({hook: before}) if before else own.pop(hook)
+        if own_hook is None:
+            del attributes["configure_optimizers"]
+        else:
+            attributes["configure_optimizers"] = own_hook
     _CHECKED.add(type(module))
     return configured
 
@@ -146,7 +151,7 @@ def evaluation_sources(trainer: Trainer) -> list[Any]:
 
 
 def validation_loaders(trainer: Trainer) -> Any:
-    """Those that the fit validates on. `trainer.val_dataloaders` would not say how they are combined."""
+    """The loaders that the fit validates on. `trainer.val_dataloaders` would not say how they are combined."""
     return as_new(trainer.fit_loop.epoch_loop.val_loop._combined_loader)
 
 
@@ -193,7 +198,8 @@ def is_accumulating(trainer: Trainer) -> bool:
 
 def validation_is_due(trainer: Trainer) -> bool:
     """Whether the schedule asks for validation after the current batch. A stop request also triggers one."""
-    stopping, trainer.should_stop = trainer.should_stop, False
+    stopping = trainer.should_stop
+    trainer.should_stop = False
     try:
         return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
     finally:
@@ -215,8 +221,11 @@ def set_hyperparameters(module: LightningModule, values: dict[str, Any]) -> None
 def note_hyperparameters(module: LightningModule) -> None:
     """Loggers get `hparams_initial`, which must not keep the values that a search replaced."""
     initial = vars(module).get("_hparams_initial", {})
-    for key in initial if isinstance(initial, dict) else ():
-        if type(value := module.hparams.get(key)) in (float, tuple, list, dict):
+    if not isinstance(initial, dict):
+        return
+    for key in initial:
+        value = module.hparams.get(key)
+        if type(value) in (float, tuple, list, dict):
             initial[key] = value
 
 
@@ -228,14 +237,19 @@ def checkpoint_of(module: LightningModule, trainer: Any) -> dict[str, Any]:
     if trainer:
         checkpoint |= {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
         checkpoint["loops"] = trainer._checkpoint_connector._get_loops_state_dict()
-        checkpoint["callbacks"] = {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}
-    for owner in (each for each in (module, data) if each is not None and each.hparams):
+        for callback in trainer.callbacks:
+            if state := callback.state_dict():
+                checkpoint["callbacks"][callback.state_key] = state
+    for owner in (module, data):
+        if owner is None or not owner.hparams:
+            continue
         if hasattr(owner, "_hparams_name"):
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner._hparams_name
-        if not isinstance(owner.hparams, dict):  # OmegaConf's
+        if isinstance(owner.hparams, dict):
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = dict(owner.hparams)
+        else:  # OmegaConf's
             checkpoint[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = type(owner.hparams)
-        values = dict(owner.hparams) if isinstance(owner.hparams, dict) else owner.hparams
-        checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = values
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = owner.hparams
     if data is not None and (state := data.state_dict()):
         checkpoint[type(data).__qualname__] = state
     return checkpoint
@@ -254,7 +268,7 @@ def requeue_signal(trainer: Trainer) -> Any:
 def stop_polling_for_sigterm(trainer: Trainer) -> Callable[[], Any]:
     """From 2.5 on, several ranks ask rank 0 before each batch, which waits for the device. Returns the undo."""
     own = vars(trainer.fit_loop.epoch_loop)
-    own["_broadcast_sigterm_tensor"] = bool
+    own["_broadcast_sigterm_tensor"] = bool  # It does nothing, and can be pickled.
     return lambda: own.pop("_broadcast_sigterm_tensor", None)
 
 
@@ -269,8 +283,10 @@ def log_again(module: LightningModule, name: str, value: Tensor, batch_size: int
 
     `log` checks and rebuilds its bookkeeping on every call, which costs as much as a small vectorized step.
     """
-    trainer, key = module.trainer, f"{module._current_fx_name}.{name}"
-    results, connector = trainer.fit_loop.epoch_loop._results, trainer._logger_connector
+    trainer = module.trainer
+    key = f"{module._current_fx_name}.{name}"
+    results = trainer.fit_loop.epoch_loop._results
+    connector = trainer._logger_connector
     if connector._first_loop_iter is not False or key not in results:
         return False
     results.update_metrics(key, value, results._extract_batch_size(results[key], batch_size, results[key].meta))
@@ -293,7 +309,8 @@ def write_position(loops: dict[str, Any], epoch: int, batch: int, total: int, la
     def counts(begun: int, done: int) -> dict[str, int]:
         return {"ready": begun, "started": begun, "processed": done, "completed": done}
 
-    state, epochs = loops["fit_loop"], counts(epoch + (batch > 0), epoch)
+    state = loops["fit_loop"]
+    epochs = counts(epoch + 1 if batch > 0 else epoch, epoch)
     state["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
     state["epoch_loop.batch_progress"] = {
         "total": counts(total, total),
@@ -302,7 +319,7 @@ def write_position(loops: dict[str, Any], epoch: int, batch: int, total: int, la
     }
     # A validation that looks begun is run on resume, if one is due.
     state["epoch_loop.val_loop.batch_progress"] = {
-        "total": counts(int(not validated), 0),
+        "total": counts(0 if validated else 1, 0),
         "current": counts(0, 0),
         "is_last_batch": False,
     }
@@ -315,14 +332,14 @@ def settle_resumed_loops(trainer: Trainer, mid_epoch: bool, stepped_batches: int
         loop.restarting = False
     # Lightning counts the last batch once more if it resumes at a validation.
     counted_again = mid_epoch and validation_is_due(trainer) and not is_accumulating(trainer)
-    loop._batches_that_stepped = stepped_batches - counted_again
+    loop._batches_that_stepped = stepped_batches - 1 if counted_again else stepped_batches
     if hasattr(loop, "restarted_on_last"):
         return
     # 2.4 would step the epoch's schedulers twice, and repeat a validation that was over.
     trainer.fit_loop._restarting = False
     if mid_epoch and not loop.val_loop.batch_progress.total.ready and validation_is_due(trainer):
         own = vars(loop.val_loop)
-        own["run"] = lambda: own.pop("run")
+        own["run"] = lambda: own.pop("run")  # It skips one validation, and removes itself.
 
 
 def split_output(output: Any) -> tuple[Tensor | None, dict[str, Any]]:

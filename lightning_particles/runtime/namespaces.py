@@ -16,7 +16,8 @@ from lightning_particles.runtime import patches
 with patches.rank_zero_logger_kept():
     import pytorch_lightning as old
 
-NEW, OLD = new.__name__, old.__name__
+NEW = new.__name__
+OLD = old.__name__
 ClassT = TypeVar("ClassT", bound=type)
 
 
@@ -31,8 +32,11 @@ def namespace_of(item: object) -> str | None:
     return next(packages, None)
 
 
-MODULES, DATA_MODULES, TRAINERS = both(new.LightningModule), both(new.LightningDataModule), both(new.Trainer)
-CALLBACKS, LOGGERS = both(new.Callback), both(new.loggers.Logger)
+MODULES = both(new.LightningModule)
+DATA_MODULES = both(new.LightningDataModule)
+TRAINERS = both(new.Trainer)
+CALLBACKS = both(new.Callback)
+LOGGERS = both(new.loggers.Logger)
 REGISTRIES = new.strategies.StrategyRegistry, old.strategies.StrategyRegistry
 OldModule = old.LightningModule
 
@@ -54,12 +58,13 @@ def inherit_hooks_from(trainer: object, module: new.LightningModule) -> None:
     hooks = (name for base in old.LightningModule.__mro__ if "hooks" in base.__module__ for name in vars(base))
     steps = ("validation_step", "test_step", "optimizer_step", "optimizer_zero_grad")
     for name in (*(each for each in hooks if not each.startswith("_")), *steps):
-        theirs, own = getattr(old.LightningModule, name), vars(module).get(name, ...)
-        if namespace_of(trainer) != OLD:
-            if getattr(own, "func", None) is theirs:
-                del vars(module)[name]
-        elif own is ... and getattr(type(module), name) is getattr(new.LightningModule, name, None):
-            vars(module)[name] = partial(theirs, module)
+        old_hook = getattr(old.LightningModule, name)
+        if namespace_of(trainer) == OLD:
+            is_stock = getattr(type(module), name) is getattr(new.LightningModule, name, None)
+            if is_stock and name not in vars(module):
+                vars(module)[name] = partial(old_hook, module)
+        elif getattr(vars(module).get(name), "func", None) is old_hook:  # An earlier Trainer left it.
+            del vars(module)[name]
 
 
 def as_new(loader: Any) -> Any:
@@ -74,11 +79,14 @@ class _UnlessForASwarm:
     """LightningCLI gives the outermost module's config to every module that it builds, as that one's `hparams`."""
 
     def __init__(self, given: Any) -> None:
-        self._given, self.set, self.reset = given, given.set, given.reset
+        self._given = given
+        self.set = given.set
+        self.reset = given.reset
 
     def get(self) -> Any:
         values = self._given.get()
-        return None if values and values.keys() >= {"model", "particles", "every_n_steps"} else values
+        is_for_a_swarm = bool(values) and values.keys() >= {"model", "particles", "every_n_steps"}
+        return None if is_for_a_swarm else values
 
 
 def let_wrapped_models_keep_their_hparams() -> None:

@@ -10,7 +10,8 @@ from lightning.pytorch import __version__, cli
 
 from lightning_particles.runtime import patches
 
-_adapt, _load = _typehints.adapt_typehints, _typehints.load_value
+_adapt = _typehints.adapt_typehints
+_load = _typehints.load_value
 
 
 class Quoted(str):
@@ -25,6 +26,7 @@ class PlainCLI(cli.LightningCLI):
             options |= {"parser_class": parser_class, "load_from_checkpoint_support": False}
         else:
             self.parser_class = parser_class
+            # Older versions have no options for these, so their methods are overridden on this object alone.
             vars(self).update(_add_instantiators=lambda: None, init_parser=self._own_parser)
         super().__init__(*args, **options)
 
@@ -60,7 +62,9 @@ def _takes(hint: Any, text: str) -> bool:
         return any(_takes(member, text) for member in members)
     if origin is Annotated:
         return members[0] is not str and _takes(members[0], text)  # a constraint on a str is still checked
-    return text in members if origin is Literal else hint is str or _typehints.accepts_any_value(hint)
+    if origin is Literal:
+        return text in members
+    return hint is str or _typehints.accepts_any_value(hint)
 
 
 def _plain(value: Any) -> Any:

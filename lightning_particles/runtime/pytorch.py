@@ -26,7 +26,8 @@ without_function_modes = torch._C.DisableTorchFunction
 swap_tensors = torch._C._swap_tensor_impl
 batch_dim = _functorch.maybe_get_bdim
 weight_norm = torch._weight_norm
-pack_padded, pad_packed = torch._pack_padded_sequence, torch._pad_packed_sequence
+pack_padded = torch._pack_padded_sequence
+pad_packed = torch._pad_packed_sequence
 is_all_true = torch._is_all_true
 safe_softmax = torch._safe_softmax  # gives zeros where everything is masked
 transform_level = _functorch.maybe_current_level
@@ -72,10 +73,11 @@ def vmap_level(size: int) -> Iterator[int]:
 
 
 def profiler_holds_tensors() -> bool:
-    """One that records shapes refers to every argument that it sees, and those can then no longer be swapped."""
+    """A profiler that records shapes refers to every argument that it sees, which can then no longer be swapped."""
     if not torch.autograd._profiler_enabled():
         return False
-    (seen := torch.empty(1)).detach()
+    seen = torch.empty(1)
+    seen.detach()
     try:
         swap_tensors(seen, torch.empty(1))
     except RuntimeError:
@@ -83,7 +85,7 @@ def profiler_holds_tensors() -> bool:
     return False
 
 
-def is_recorded() -> bool:
+def is_traced() -> bool:
     """Whether a dispatch mode sees the kernels that run."""
     return torch._C._len_torch_dispatch_stack() > 0
 
@@ -128,11 +130,8 @@ def mark_stepped(optimizer: Optimizer) -> None:
 
 
 def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-    """`optimizer.step`. A fused Adam's is cut to its kernels, which for small weights is less than half."""
-    own = vars(optimizer).get("step")  # a scheduler wraps it
-    stock = own is None or getattr(own, "__wrapped__", None) is type(optimizer).step
-    plain = stock and type(optimizer) in (Adam, AdamW)
-    if options or not (plain and optimizer.param_groups[0]["fused"]) or has_step_hooks(optimizer):
+    """`optimizer.step`. A fused Adam goes straight to its kernels, which saves over 5% of a small model's step."""
+    if options or not _is_plain_fused_adam(optimizer):
         return optimizer.step(**options) if closure is None else optimizer.step(closure=closure, **options)
     with torch.enable_grad():
         loss = closure() if closure else None
@@ -142,18 +141,29 @@ def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **optio
     return loss
 
 
+def _is_plain_fused_adam(optimizer: Optimizer) -> bool:
+    if type(optimizer) not in (Adam, AdamW) or not optimizer.param_groups[0]["fused"] or has_step_hooks(optimizer):
+        return False
+    own_step = vars(optimizer).get("step")  # A scheduler wraps the method, only to note that it ran.
+    return own_step is None or getattr(own_step, "__wrapped__", None) is type(optimizer).step
+
+
 def _step_fused_adam(optimizer: Optimizer) -> bool:
-    """False, with nothing done, if there is more to do than to run the kernels."""
+    """Run the kernels. Returns False, with nothing done, if the step needs more than that."""
     calls = []
     for group in optimizer.param_groups:
-        if weights := [each for each in group["params"] if each.grad is not None]:
-            states = [optimizer.state.get(each) for each in weights]
-            alike = len({(each.dtype, each.device, each.grad.layout) for each in weights}) == 1
-            if not (alike and all(states) and group["fused"] and type(group["lr"]) is float) or group["amsgrad"]:
-                return False
-            calls.append((group, weights, states))
+        weights = [each for each in group["params"] if each.grad is not None]
+        if not weights:
+            continue
+        if not group["fused"] or group["amsgrad"] or type(group["lr"]) is not float:
+            return False
+        states: list[Any] = [optimizer.state.get(each) for each in weights]
+        kinds = {(each.dtype, each.device, each.grad.layout) for each in weights}
+        if len(kinds) > 1 or not all(states):
+            return False
+        calls.append((group, weights, states))
     for group, weights, states in calls:
-        means, squares, steps = ([each[key] for each in states if each] for key in ("exp_avg", "exp_avg_sq", "step"))
+        means, squares, steps = ([each[key] for each in states] for key in ("exp_avg", "exp_avg_sq", "step"))
         options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
         options["beta1"], options["beta2"] = map(float, group["betas"])
         torch._foreach_add_(steps, 1)
@@ -174,12 +184,12 @@ NAN_FILTER = "_cast_and_nan_check_input"
 
 
 def own_keywords(metric: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Those that a collection passes on to this member."""
+    """The keyword arguments that a collection passes on to this member."""
     return metric._filter_kwargs(**keywords)
 
 
 def add_each(tensors: list[Tensor], stack: Tensor) -> Sequence[Tensor]:
-    """New tensors, from one kernel on a GPU."""
+    """Add a row of the stack to each tensor, out of place. On a GPU this is one kernel."""
     return torch._foreach_add(tensors, stack.unbind())
 
 

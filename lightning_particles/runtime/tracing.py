@@ -1,4 +1,4 @@
-"""The private names of PyTorch behind recording and compiling a step. `tests/trace/test_compiled.py` pins each."""
+"""The private names of PyTorch behind tracing and compiling a step. `tests/trace/test_compiled.py` pins each."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def settings() -> str:
-    """Those of the process that decide which kernels a call runs."""
+    """The process-wide settings that decide which kernels a call runs."""
     choices = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled(), torch._C._get_deterministic_algorithms()
     return f"{torch.get_default_dtype()} {choices}"
 

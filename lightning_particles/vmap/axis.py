@@ -1,4 +1,4 @@
-"""A vmap level in which a module's tensors stand for all particles at once."""
+"""The particle axis: a vmap level in which a module's tensors stand for all particles at once."""
 
 import weakref
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Axis:
     """Converts between a tensor as the step sees it and the real one with a particle axis.
 
     Attributes:
-        made: The tensors that the step was given, none of which may outlive the level.
+        made: The tensors that the step was given, none of which may outlive the axis.
         after_backward: Whether the stacked parameters hold this step's gradients.
         agreed: What `agrees` has found for the module's buffers, here or in an earlier call, and at which version.
         packed: The stand-ins for the parts of packed sequences, by id, each with the sequences' lengths.
@@ -52,8 +52,9 @@ class Axis:
 
     def agrees(self, tensor: Tensor) -> bool:
         """Whether all rows hold the same values. A GPU is asked about a buffer once, until something may change it."""
-        rows, name = self.unwrap(tensor), ""
-        if not (rows.is_cpu or pytorch.is_recorded() or self.edits.reached(tensor)):
+        rows = self.unwrap(tensor)
+        name = ""
+        if not (rows.is_cpu or pytorch.is_traced() or self.edits.reached(tensor)):
             name = self.edits.buffer_name(tensor)
         version = pytorch.version(pytorch.physical(tensor))
         if name in self.agreed and self.agreed[name][0] == version:
