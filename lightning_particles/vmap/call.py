@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,14 @@ from lightning_particles.vmap.mode import Rerouting
 from lightning_particles.vmap.reasons import Refused
 
 
+class _Searched(NamedTuple):
+    """A searched value: the attribute that holds it, the keys that lead to it inside, and each row's number."""
+
+    slot: Slot
+    keys: list[str]
+    column: Tensor
+
+
 class BatchedModule:
     """A module that stands for `size` rows during a call.
 
@@ -32,12 +40,12 @@ class BatchedModule:
     def __init__(
         self, module: nn.Module, size: int, twins: Callable[[str], Sequence[Any]], device: torch.device
     ) -> None:
-        self._module, self._size, self._device = module, size, device
+        self._module = module
+        self._size = size
+        self._device = device
         self._slots = tensor_slots(module) | {path: [slot] for path, slot in attributes.derived(module).items()}
-        self._tensors: dict[str, Tensor] = {name: slots[0][0][slots[0][1]] for name, slots in self._slots.items()}
-        self._searched: list[tuple[Slot, Tensor]] = []
-        self._searched_items: list[list[str]] = []
-        self._searched_paths: list[str] = []
+        self._tensors: dict[str, Tensor] = {name: table[key] for name, ((table, key), *_) in self._slots.items()}
+        self._searched: dict[str, _Searched] = {}
         self._edits: Edits | None = None
         self._axis: Axis | None = None
         self.metrics = MetricRouter(module, twins)
@@ -47,30 +55,35 @@ class BatchedModule:
 
     def set_values(self, values: Mapping[str, list[float]]) -> None:
         """Give each row its own value of the attributes at these paths."""
-        holders, self._searched = attributes.holders(self._module) if values else {}, []
-        self._searched_items, self._searched_paths = [items.split(path)[1] for path in values], list(values)
-        for path, column in values.items():
-            prefix, dot, key = items.split(path)[0].rpartition(".")
-            numbers = torch.tensor(column, dtype=torch.get_default_dtype(), device=self._device)
-            self._searched.append(((holders[prefix + dot], key), numbers))
+        self._searched = {}
+        if not values:
+            return
+        holders = attributes.holders(self._module)
+        for path, numbers in values.items():
+            attribute, keys = items.split(path)
+            prefix, dot, name = attribute.rpartition(".")
+            column = torch.tensor(numbers, dtype=torch.get_default_dtype(), device=self._device)
+            self._searched[path] = _Searched((holders[prefix + dot], name), keys, column)
 
     def inputs(self) -> dict[Any, Tensor]:
-        """The tensors of its own that a call reads, by names under which a recording finds them again."""
-        return {("keys",): self.keys.tensor} | {
-            ("searched", place): each[1] for place, each in enumerate(self._searched)
-        }
+        """The tensors of its own that a call reads, by names under which a trace finds them again."""
+        inputs: dict[Any, Tensor] = {("keys",): self.keys.tensor}
+        for place, searched in enumerate(self._searched.values()):
+            inputs["searched", place] = searched.column
+        return inputs
 
     def searched_slots(self) -> list[Slot]:
-        return [slot for slot, _ in self._searched]
+        return [each.slot for each in self._searched.values()]
 
     def beside_searched(self) -> dict[str, Any]:
         """The other items of the containers that hold searched values, by path."""
-        return {
-            inner: value
-            for path, (table, key) in zip(self._searched_paths, self.searched_slots(), strict=True)
-            for inner, value, is_leaf in items.walk(items.split(path)[0], table[key])
-            if is_leaf and inner not in self._searched_paths
-        }
+        others = {}
+        for path, searched in self._searched.items():
+            table, key = searched.slot
+            for inner, value, is_leaf in items.walk(items.split(path)[0], table[key]):
+                if is_leaf and inner not in self._searched:
+                    others[inner] = value
+        return others
 
     def forget_agreement(self) -> None:
         """Buffers were edited outside a call."""
@@ -85,10 +98,13 @@ class BatchedModule:
         """
         if pytorch.profiler_holds_tensors():
             raise Refused("runs under a profiler that records shapes", "pass record_shapes=False")
-        draws, self._edits = KeyedDraws(key_of, self.keys), Edits(self._owned)
+        draws = KeyedDraws(key_of, self.keys)
+        self._edits = Edits(self._owned)
         with particle_axis(self._size, draws, self._edits) as axis:
-            self._axis, axis.agreed = axis, self._agreed
+            self._axis = axis
+            axis.agreed = self._agreed
             try:
+                # This restores the grad mode, should the function change it.
                 with torch.set_grad_enabled(torch.is_grad_enabled()):
                     outcome = self._run(axis, function, rows, tensors)
                 draws.check_none_escaped()
@@ -129,12 +145,11 @@ class BatchedModule:
         slots = [(name, slot) for name in tensors for slot in self._slots.get(name, ())]
         # Placing a tensor where it is already puts it back there, should the function rebind it.
         same = [(slot, self._tensors[name]) for name, slot in slots]
-        columns, filled = [axis.wrap(column.clone()) for _, column in self._searched], dict[Any, Any]()
-        for ((table, key), _), keys, column in zip(self._searched, self._searched_items, columns, strict=True):
-            filled[id(table), key] = items.with_item(filled.get((id(table), key), table[key]), keys, column)
-        searched = [((table, key), filled[id(table), key]) for (table, key), _ in self._searched]
+        columns = [axis.wrap(each.column.clone()) for each in self._searched.values()]
+        searched = self._searched_assignments(columns)
         with self._batched(axis, tensors), placed([*same, *searched, *self.metrics.begin(axis)]):
-            argument, mode = None if rows is None else axis.wrap_all(rows), Rerouting(axis)
+            argument = None if rows is None else axis.wrap_all(rows)
+            mode = Rerouting(axis)
             try:
                 with mode:
                     result = function(argument)
@@ -154,6 +169,15 @@ class BatchedModule:
             axis.packed.clear()
             return axis.unwrap_all(result), axis.unwrap_all(rebound) if rebound else {}
 
+    def _searched_assignments(self, columns: list[Tensor]) -> list[tuple[Slot, Any]]:
+        """For each searched value, its attribute with the columns in place. Several may share one container."""
+        filled: dict[tuple[int, str], Any] = {}
+        for searched, column in zip(self._searched.values(), columns, strict=True):
+            table, key = searched.slot
+            container = filled.get((id(table), key), table[key])
+            filled[id(table), key] = items.with_item(container, searched.keys, column)
+        return [((table, key), filled[id(table), key]) for table, key in self.searched_slots()]
+
     @contextmanager
     def _batched(self, axis: Axis, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         """The module's own tensor objects stand for all rows, so types, attributes and references to them hold."""
@@ -161,7 +185,8 @@ class BatchedModule:
         try:
             for name, stack in tensors.items():
                 if (own := self._tensors.get(name)) is not None:
-                    pytorch.swap_tensors(own, other := pytorch.add_batch_dim(stack, 0, axis.number))
+                    other = pytorch.add_batch_dim(stack, 0, axis.number)
+                    pytorch.swap_tensors(own, other)
                     swapped.append((own, other))
             yield
         finally:

@@ -28,7 +28,7 @@ def may_draw(name: str) -> bool:
 class RowKeys:
     """The rows' keys as a tensor, of which every dropout mask is a function.
 
-    Whoever records a call must `load` before it and before each replay, and give the replay `tensor` as an input.
+    Whoever traces a call must `load` before it and before each replay, and give the replay `tensor` as an input.
     """
 
     def __init__(self, size: int, device: torch.device) -> None:
@@ -36,7 +36,8 @@ class RowKeys:
         self._loaded: list[int] = []
 
     def load(self, key_of: Callable[[int], int]) -> Tensor:
-        if (keys := [key_of(row) for row in range(len(self.tensor))]) != self._loaded:
+        keys = [key_of(row) for row in range(len(self.tensor))]
+        if keys != self._loaded:
             self.tensor.copy_(torch.from_numpy(np.array(keys, dtype=np.int64)), non_blocking=self.tensor.is_cuda)
             self._loaded = keys
         return self.tensor
@@ -53,13 +54,17 @@ class KeyedDraws(pytorch.TorchDispatchMode):
 
     def __init__(self, key_of: Callable[[int], int], keys: RowKeys) -> None:
         super().__init__()
-        self._key_of, self._size, self._keys = key_of, len(keys.tensor), keys
+        self._key_of = key_of
+        self._keys = keys
+        self._size = len(keys.tensor)
         self._generators = default_generators(keys.tensor.device)
         self._loaded: Tensor | None = None
         self.masks = 0
         self._outside = self._states()
         self._streams: dict[int, list[Tensor]] = {}
-        self._seed, self._draws, self._permutations = self._generators[0].initial_seed(), 0, 0
+        self._seed = self._generators[0].initial_seed()
+        self._draws = 0
+        self._permutations = 0
 
     def check_none_escaped(self) -> None:
         if self._states() != self._outside:
@@ -71,8 +76,10 @@ class KeyedDraws(pytorch.TorchDispatchMode):
     def each(self, draw: Callable[[int], Any], rows: Iterable[int] | None = None) -> list[Any]:
         """Call `draw(row)` for every row, with the default generators on that row's stream."""
         self.check_none_escaped()
+        if rows is None:
+            rows = range(self._size)
         results = []
-        for row in range(self._size) if rows is None else rows:
+        for row in rows:
             for position, generator in enumerate(self._generators):
                 if row in self._streams:
                     generator.set_state(self._streams[row][position])
@@ -108,13 +115,16 @@ class KeyedDraws(pytorch.TorchDispatchMode):
             raise Refused("draws from a torch.Generator of its own", "use the default one")
         if func.overloadpacket is torch.ops.aten.randperm:
             # vmap already calls this one once for each particle.
-            row, self._permutations = self._permutations % self._size, self._permutations + 1
+            row = self._permutations % self._size
+            self._permutations += 1
             return self.each(lambda _: func(*args, **kwargs), [row])[0]
         own_args = list(zip(*map(self._split, args), strict=True))
         parts = self.each(lambda row: func(*own_args[row], **kwargs))
         if func.overloadpacket.__name__.endswith("_"):
             return args[0]
-        return tuple(map(torch.cat, zip(*parts, strict=True))) if isinstance(parts[0], tuple) else torch.cat(parts)
+        if isinstance(parts[0], tuple):
+            return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+        return torch.cat(parts)
 
     def _split(self, argument: Any) -> Any:
         if isinstance(argument, list) and argument and argument[0] == self._size:

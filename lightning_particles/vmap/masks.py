@@ -20,7 +20,8 @@ from lightning_particles.runtime import patches, pytorch
 
 # For a larger mask, PyTorch's fused kernel saves more than a launch for each particle costs.
 LARGEST = 1 << 20
-STRIDE, MIXER = 0x9E3779B97F4A7C15, 0xD1342543DE82EF95
+STRIDE = 0x9E3779B97F4A7C15
+MIXER = 0xD1342543DE82EF95
 _SELU_FLOOR = 1.7580993408473766
 _ATTEND = F.scaled_dot_product_attention
 Rate = float | Tensor
@@ -63,7 +64,7 @@ class OneParticle:
 
 
 def signed(number: int, bits: int) -> int:
-    half = 1 << bits - 1
+    half = 1 << (bits - 1)
     return (number + half) % (2 * half) - half
 
 
@@ -112,20 +113,26 @@ def _source_for(input: Tensor, rate: float, size: Callable[[], int]) -> Source |
 
 
 def _dropout(name: str, input: Tensor, p: float, train: bool) -> Tensor:
-    whole = "feature" not in name
-    source = train and _source_for(input, p, lambda: math.prod(input.shape if whole else input.shape[:2]))
-    if not source or not (whole or input.dim() > 1):
+    """Stands in for the kernel of this name. The `feature` kernels drop whole channels."""
+    by_channel = "feature" in name
+    in_place = name.endswith("_")
+    source = None
+    if train:
+        source = _source_for(input, p, lambda: math.prod(input.shape[:2] if by_channel else input.shape))
+    if source is None or (by_channel and input.dim() < 2):
         return getattr(torch, name)(input, p, train)
     rate = source.rate(p)
     if _is_zero(rate):
         source.skip()
         return input
-    noise = source.noise(input if whole else input.new_empty(*input.shape[:2], *[1] * (input.dim() - 2)), rate)
+    like = input.new_empty(*input.shape[:2], *[1] * (input.dim() - 2)) if by_channel else input
+    noise = source.noise(like, rate)
     if "alpha" not in name:
-        return input.mul_(noise) if name.endswith("_") else input * noise
-    kept, gain = noise * (1 - rate), (_scale(rate) / (_SELU_FLOOR**2 * rate + 1)) ** 0.5
+        return input.mul_(noise) if in_place else input * noise
+    kept = noise * (1 - rate)
+    gain = (_scale(rate) / (_SELU_FLOOR**2 * rate + 1)) ** 0.5
     result = ((input * kept + (kept - 1 + rate) * _SELU_FLOOR) * gain).to(input.dtype)
-    return input.copy_(result) if name.endswith("_") else result
+    return input.copy_(result) if in_place else result
 
 
 def scaled_dot_product_attention(

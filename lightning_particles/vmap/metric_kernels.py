@@ -79,13 +79,17 @@ def _class_counts(
         preds, target = preds.flatten(1), target.flatten(1)
         counted = torch.ones_like(target, dtype=torch.long) if ignore_index is None else (target != ignore_index).long()
         if average == "micro":
-            total, right = counted.sum(1), (counted * (preds == target)).sum(1)
+            total = counted.sum(1)
+            right = (counted * (preds == target)).sum(1)
             wrong = total - right
             results = right, wrong, (classes - 1) * total - wrong, wrong
         else:
-            preds, target = (each.long() if ignore_index is None else each.long() * counted for each in (preds, target))
+            preds, target = preds.long(), target.long()
+            if ignore_index is not None:  # An ignored label may be no valid index.
+                preds, target = preds * counted, target * counted
             right = _counts(target, counted * (preds == target), classes)
-            predicted, missed = _counts(preds, counted, classes), _counts(target, counted, classes) - right
+            predicted = _counts(preds, counted, classes)
+            missed = _counts(target, counted, classes) - right
             results = right, predicted - right, counted.sum(1, keepdim=True) - predicted - missed, missed
     return tuple(map(axis.wrap, results))
 

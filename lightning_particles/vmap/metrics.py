@@ -68,7 +68,7 @@ class MetricRouter:
             self._interceptor = None
 
     def begin(self, axis: Axis) -> list[tuple[Slot, Any]]:
-        """Start a step, and return what to place on the host for it."""
+        """Start a step, and return what to place on the batched module for it."""
         assignments: list[tuple[Slot, Any]] = []
         for path, metric in self._metrics.items():
             # A collection's other methods only call its members'.
@@ -82,7 +82,8 @@ class MetricRouter:
 
     def end(self) -> None:
         """Make the step final."""
-        self._pending_before, self._undo = dict(self._pending), []
+        self._pending_before = dict(self._pending)
+        self._undo = []
 
     def roll_back(self) -> None:
         """Undo everything since the last `end`."""
@@ -134,13 +135,14 @@ class MetricRouter:
         return result
 
     def _members_summed(self, axis: Axis, path: str, args: Any, kwargs: Any) -> Any:
-        """All or none, since members that run for each particle may share their states."""
+        """Sum all members of a collection or none, since members that run for each particle may share their states."""
         earlier = dict(self._pending)
         for name, member in self._metrics[path].named_children():
             own = f"{path}.{name}"
-            if own not in self._metrics or (
-                self._summed(axis, own, "update", args, pytorch.own_keywords(member, kwargs)) is NotImplemented
-            ):
+            result = NotImplemented
+            if own in self._metrics:
+                result = self._summed(axis, own, "update", args, pytorch.own_keywords(member, kwargs))
+            if result is NotImplemented:
                 self._pending = earlier
                 return NotImplemented
         return None
@@ -151,7 +153,8 @@ class MetricRouter:
         scratch = self._scratch[path]
         if scratch is None:
             return NotImplemented
-        table, defaults = vars(scratch), pytorch.metric_defaults(scratch)
+        table = vars(scratch)
+        defaults = pytorch.metric_defaults(scratch)
         before = dict(table)
         try:
             for name, default in defaults.items():
@@ -199,7 +202,8 @@ class MetricRouter:
 
 
 def _summing_copy(metric: Any) -> Metric | None:
-    if not isinstance(metric, Metric) or metric.full_state_update is not False or any(True for _ in metric.children()):
+    """A scratch copy to run under vmap, or None unless the metric's states are sums that start at zero."""
+    if not isinstance(metric, Metric) or metric.full_state_update is not False or list(metric.children()):
         return None
     defaults = pytorch.metric_defaults(metric).values()
     if not (defaults and pytorch.states_are_sums(metric)):
@@ -209,7 +213,7 @@ def _summing_copy(metric: Any) -> Metric | None:
     scratch = copy.copy(metric)
     vars(scratch).pop("forward", None)
     if "validate_args" in vars(scratch):
-        vars(scratch)["validate_args"] = False  # the checks read values; the probe ran them on the first batch
+        vars(scratch)["validate_args"] = False  # the checks read values; the trial ran them on the first batch
     return scratch
 
 
@@ -218,7 +222,8 @@ def _saved_states(metric: nn.Module) -> list[tuple[dict[str, Any], dict[str, Any
     for part in metric.modules():
         table = {key: value for key, value in vars(part).items() if not callable(value)}
         table.pop(pytorch.FORWARD_CACHE, None)
-        for name in pytorch.metric_defaults(part) if isinstance(part, Metric) else ():
-            table[name] = table[name].clone() if isinstance(table[name], Tensor) else list(table[name])
+        if isinstance(part, Metric):
+            for name in pytorch.metric_defaults(part):
+                table[name] = table[name].clone() if isinstance(table[name], Tensor) else list(table[name])
         saved.append((vars(part), table))
     return saved

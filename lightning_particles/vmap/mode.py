@@ -61,9 +61,11 @@ class Rerouting(TorchFunctionMode):
         return result
 
     def _rerouted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        axis, name = self._axis, getattr(func, "__name__", "")
+        axis = self._axis
+        name = getattr(func, "__name__", "")
         if refusal := REFUSALS.get(func):
-            if (result := refusal(axis, *args, **kwargs)) is not NotImplemented:
+            result = refusal(axis, *args, **kwargs)
+            if result is not NotImplemented:
                 return result
         elif kwargs.get("requires_grad"):  # a new tensor by which the step will differentiate
             new = self._watched(func, name, args, kwargs | {"requires_grad": False})
@@ -73,10 +75,12 @@ class Rerouting(TorchFunctionMode):
         return self._run(func, name, args, kwargs)
 
     def _watched(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        edits, arguments = self._axis.edits, (args, kwargs)
+        edits = self._axis.edits
+        arguments = args, kwargs
         edits.check_reads(arguments, name)
         first = args[0] if args else next(iter(kwargs.values()), None)
-        for target in tensors_in(first if edits_first_argument(name) else _edited_by_option(args, kwargs)):
+        edited = first if edits_first_argument(name) else _edited_by_option(args, kwargs)
+        for target in tensors_in(edited):
             if not is_batched(target) and (may_draw(name) or any(map(is_batched, tensors_in(arguments)))):
                 self._axis.separate(target)
             edits.before(target)
@@ -91,8 +95,10 @@ class Rerouting(TorchFunctionMode):
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         axis = self._axis
-        if (kernel := LOWERINGS.get(func)) and (result := kernel(axis, *args, **kwargs)) is not NotImplemented:
-            return result
+        if kernel := LOWERINGS.get(func):
+            result = kernel(axis, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if may_draw(name):
             with axis.draws:
                 return func(*args, **kwargs)

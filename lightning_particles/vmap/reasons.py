@@ -23,15 +23,15 @@ class Refused(NotVectorizable):
 
     def __init__(self, does: str, remedy: str = "") -> None:
         super().__init__(does)
-        self.does, self.remedy = does, remedy
+        self.does = does
+        self.remedy = remedy
+        self.place: str | None = None
         frames: list[tuple[FrameType, int]] = []
         for frame, line in traceback.walk_stack(sys._getframe()):
             if frame.f_globals.get("__name__") == f"{__package__}.call" and frame.f_code.co_name == "call":
                 self.place = _users_line(frames)
                 break
             frames.append((frame, line))
-        else:
-            self.place = None
 
 
 def as_refusal(error: Exception) -> Refused:
@@ -53,17 +53,23 @@ def reason_for(error: Exception, step: str, function: Any = None) -> str:
     """`function` is the user's, whose first line is given if no better one is known."""
     if isinstance(error, NotVectorizable) and not isinstance(error, Refused):
         return str(error)
-    refusal, code = as_refusal(error), getattr(inspect.unwrap(function), "__code__", None)
-    place = refusal.place or (code and f"{code.co_filename}:{code.co_firstlineno}")
-    return f"{step} {refusal.does}{f', at {place}' if place else ''}{refusal.remedy and '; '}{refusal.remedy}"
+    refusal = as_refusal(error)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    reason = f"{step} {refusal.does}"
+    if refusal.place:
+        reason += f", at {refusal.place}"
+    elif code is not None:
+        reason += f", at {code.co_filename}:{code.co_firstlineno}"
+    if refusal.remedy:
+        reason += f"; {refusal.remedy}"
+    return reason
 
 
 def _users_line(innermost_first: Iterable[tuple[FrameType, int]]) -> str | None:
     """The user's own code comes before a library of models."""
-    places = [
-        f"{frame.f_code.co_filename}:{line}"
-        for frame, line in innermost_first
-        if (package := frame.f_globals.get("__name__", "").partition(".")[0]) not in _FRAMEWORKS
-        and package not in sys.stdlib_module_names
-    ]
+    places = []
+    for frame, line in innermost_first:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _FRAMEWORKS and package not in sys.stdlib_module_names:
+            places.append(f"{frame.f_code.co_filename}:{line}")
     return min(places, key=lambda place: place.startswith(_INSTALLED), default=None)

@@ -52,8 +52,10 @@ def _heads(axis: Axis, *args: Any, **options: Any) -> Any:
     with outside_vmap():
         q, k, v = _projected(inputs, in_weight, in_bias, heads)
         size, batch, _, depth, length = q.shape
-        scores, live = (k.mT @ (q * depth**-0.5)), None
-        if (bias := _bias(padding, mask, scores)) is not None:
+        scores = k.mT @ (q * depth**-0.5)
+        bias = _bias(padding, mask, scores)
+        live = None
+        if bias is not None:
             live = bias.amax(-2, keepdim=True) > -math.inf  # a query that sees no key gives zeros
             scores = scores + torch.where(live, bias, 0)
         weights = scores.softmax(-2)
@@ -67,10 +69,11 @@ def _heads(axis: Axis, *args: Any, **options: Any) -> Any:
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, padding: Any, mask: Any) -> bool:
-    """Whatever does not is left to PyTorch's own checks."""
+    """Whether the shapes and types are valid. Any others are left to PyTorch's own checks."""
     if query.dim() != 3 or key.shape != value.shape or key.shape[1:] != query.shape[1:] or query.shape[2] != width:
         return False
-    batch, pairs = query.shape[1], (len(query), len(key))
+    batch = query.shape[1]
+    pairs = (len(query), len(key))
     return (
         all(each is None or each.dtype == torch.bool or each.is_floating_point() for each in (padding, mask))
         and (padding is None or padding.shape == (batch, len(key)))

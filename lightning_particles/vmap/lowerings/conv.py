@@ -45,7 +45,8 @@ def _conv2d(
     if not is_batched(weight) or input.dim() != 4:
         return NotImplemented
     if is_batched(input) or groups > 1:
-        input, groups = fold(axis, input), groups * axis.size
+        input = fold(axis, input)
+        groups *= axis.size
     filters = _channels_last(axis.unwrap(weight).flatten(0, 1))
     biases = None if bias is None else axis.unwrap(bias).flatten()
     return unfold(axis, F.conv2d(_channels_last(input), filters, biases, stride, padding, dilation, groups))
@@ -77,7 +78,8 @@ def _as_product(
     axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
 ) -> Any:
     """Windows as columns. Examples come last in memory, so that gathering them copies whole rows."""
-    (batch, channels, length), width = input.shape, weight.shape[2]
+    batch, channels, length = input.shape
+    width = weight.shape[2]
     count = (length + 2 * padding - dilation * (width - 1) - 1) // stride + 1
     if not 0 < channels * width * count * batch <= _FEW_WINDOWS or padding < 0:
         return NotImplemented
@@ -85,17 +87,16 @@ def _as_product(
     with outside_vmap():
         points = F.pad(points.permute(0, 2, 3, 1), (0, 0, padding, padding)).contiguous()
         places = torch.arange(width).unsqueeze(1) * dilation + torch.arange(0, count * stride, stride)
-        columns, filters = (
-            points.index_select(2, places.flatten()).view(axis.size, -1, count * batch),
-            filters.flatten(2),
-        )
-        result = affine(filters, columns, biases)
+        columns = points.index_select(2, places.flatten()).view(axis.size, -1, count * batch)
+        result = affine(filters.flatten(2), columns, biases)
         result = result.view(axis.size, -1, count, batch).permute(0, 3, 1, 2)
     return axis.wrap(result)
 
 
 def _planar(size: Any, height: int) -> Any:
-    return size if isinstance(size, str) else (height, size if isinstance(size, int) else size[0])
+    if isinstance(size, str):
+        return size
+    return height, size if isinstance(size, int) else size[0]
 
 
 def _pool2d(pool: Callable[..., Tensor], axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -41,7 +41,8 @@ class AllRows:
             raise Refused("applies dropout inside a torch.func transform")
         if like.numel() > masks.LARGEST:
             return axis.wrap(_row_by_row(axis, axis.unwrap(like)[0], axis.numbers(rate)))
-        rows, column = axis.unwrap(like), (axis.size, *[1] * like.dim())
+        rows = axis.unwrap(like)
+        column = (axis.size, *[1] * like.dim())
         rates = axis.unwrap(rate).view(column) if isinstance(rate, Tensor) else rate
         with outside_vmap():
             factors, flips = axis.draws.next_words(like.device).view(*column, 2).unbind(-1)
@@ -71,8 +72,12 @@ def _sample(dimensions: int, op: Any, random: Any) -> Tensor:
     return op(random(*[2] * dimensions), torch.tensor(0.0), True)
 
 
-for _drop, _dimensions in {
-    **{F.dropout: 2, F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5},
-    **{F.alpha_dropout: 2, F.feature_alpha_dropout: 3},
-}.items():
+for _drop, _dimensions in (
+    (F.dropout, 2),
+    (F.dropout1d, 3),
+    (F.dropout2d, 4),
+    (F.dropout3d, 5),
+    (F.alpha_dropout, 2),
+    (F.feature_alpha_dropout, 3),
+):
     lowers(_drop, sample=partial(_sample, _dimensions))(partial(keyed, _drop, 1, "p"))

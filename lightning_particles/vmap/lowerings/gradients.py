@@ -24,7 +24,9 @@ def _grad(axis: Axis, outputs: Any, inputs: Any, grad_outputs: Any = None, **opt
             "differentiates with respect to a tensor that all particles share",
             "make that tensor in the step, as in x = x.clone().requires_grad_()",
         )
-    given = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs or [None] * len(outputs)
+    if isinstance(grad_outputs, Tensor):
+        grad_outputs = [grad_outputs]
+    given = grad_outputs or [None] * len(outputs)
     if any(seed is None and output.numel() != 1 for seed, output in zip(given, outputs, strict=True)):
         raise RuntimeError("grad can be implicitly created only for scalar outputs")
     ends = [axis.unwrap(each) for each in tensors_in(outputs)]

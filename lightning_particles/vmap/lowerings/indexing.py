@@ -24,7 +24,7 @@ def _embedding(axis: Axis, input: Tensor, weight: Tensor, padding_idx: int | Non
 
 @lowers(Tensor.view, sample=lambda op, random: op(F.linear(random(5, 3), random(4, 3)), -1))
 def _view(axis: Axis, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
-    # The layouts above are not the ones for which the model's `view` calls were written.
+    # Other lowerings leave layouts that are not the ones for which the model's `view` calls were written.
     if kwargs or not is_batched(tensor) or isinstance(shape[0], torch.dtype):
         return NotImplemented
     return _reshape(Tensor.reshape, axis, tensor, *shape)

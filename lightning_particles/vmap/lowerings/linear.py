@@ -18,12 +18,14 @@ def _linear(axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None = Non
     # Features come before examples in memory, so the weights and their gradients are used as stored, with no copy.
     weights = axis.unwrap(weight)
     size, outputs, inputs = weights.shape
-    biases, is_table = None if bias is None else axis.unwrap(bias), input.dim() == 2
+    biases = None if bias is None else axis.unwrap(bias)
+    is_table = input.dim() == 2
     if is_batched(input):
         columns = (axis.unwrap(input) if is_table else axis.unwrap(input).reshape(size, -1, inputs)).mT
         result = affine(weights, columns, biases)
     else:
-        rows, columns = weights.reshape(-1, inputs), (input if is_table else input.reshape(-1, inputs)).mT
+        rows = weights.reshape(-1, inputs)
+        columns = (input if is_table else input.reshape(-1, inputs)).mT
         result = torch.mm(rows, columns) if biases is None else torch.addmm(biases.reshape(-1, 1), rows, columns)
         result = result.view(size, outputs, -1)
     result = result.mT
@@ -41,7 +43,8 @@ def _cross_entropy(axis: Axis, input: Tensor, target: Tensor, label_smoothing: A
     plain = all(options.get(name) is None for name in ("weight", "size_average", "reduce"))
     if not (plain and is_batched(input) and input.dim() == 2 and target.dtype == torch.int64):
         return F.cross_entropy(input, target, label_smoothing=label_smoothing, **options)
-    ignored, reduction = options.get("ignore_index", -100), options.get("reduction", "mean")
+    ignored = options.get("ignore_index", -100)
+    reduction = options.get("reduction", "mean")
     logits, targets = axis.unwrap(input).mT, axis.unwrap(target)
     losses = F.cross_entropy(logits, targets, ignore_index=ignored, reduction="none", label_smoothing=label_smoothing)
     if reduction != "none":

@@ -26,13 +26,14 @@ def _batch_norm(axis: Axis, input: Tensor, running_mean: Any, running_var: Any, 
     if options["training"] and not all(each is None or is_batched(each) for each in statistics):
         return NotImplemented
     # The particles' channels side by side. Unlike vmap's rule, this keeps the kernel's mix of precisions.
-    mean, variance = (
-        each if each is None else axis.unwrap(each).view(-1) if options["training"] else _joined(axis, each)
-        for each in statistics
-    )
+    if options["training"]:  # The kernel updates the statistics, so it must be given views.
+        mean, variance = (None if each is None else axis.unwrap(each).view(-1) for each in statistics)
+    else:
+        mean, variance = (_joined(axis, each) for each in statistics)
     options |= {name: _joined(axis, options[name]) for name in ("weight", "bias")}
     rows = axis.unwrap(input)
-    if (by_channel := rows.movedim(1, -1)).is_contiguous():  # as a linear layer leaves it, and its gradient
+    by_channel = rows.movedim(1, -1)
+    if by_channel.is_contiguous():  # as a linear layer leaves it, and its gradient
         with outside_vmap():
             result = F.batch_norm(by_channel.view(1, axis.size * rows.shape[2], -1), mean, variance, **options)
             result = result.view(by_channel.shape).movedim(-1, 1)

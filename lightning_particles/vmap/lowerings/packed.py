@@ -66,4 +66,6 @@ def _pad(axis: Axis, data: Tensor, batch_sizes: Tensor, batch_first: bool, value
     padded = torch.where(live_steps(padded, lengths), padded, value)[:total_length]
     if missing := total_length - len(padded):
         padded = torch.cat([padded, padded.new_full((missing, *padded.shape[1:]), value)])
-    return padded.transpose(0, 1) if batch_first else padded, lengths.clone()
+    if batch_first:
+        padded = padded.transpose(0, 1)
+    return padded, lengths.clone()

@@ -34,7 +34,8 @@ def _lstm(given: Tensor, states: States, weight: Tensor, bias: Tensor | None) ->
 
 def _gru(given: Tensor, states: States, weight: Tensor, bias: Tensor | None) -> States:
     sizes = [2 * states[0].shape[1], states[0].shape[1]]
-    (given_gates, given_new), (gates, new) = given.split(sizes, 1), _affine(weight, states[0], bias).split(sizes, 1)
+    given_gates, given_new = given.split(sizes, 1)
+    gates, new = _affine(weight, states[0], bias).split(sizes, 1)
     reset, keep = (given_gates + gates).sigmoid().chunk(2, 1)
     new = _tanh(torch.addcmul(given_new, reset, new))
     return (torch.addcmul(new, keep, states[0] - new),)
@@ -68,14 +69,15 @@ def _direction(
     """`sequence`, the output and `live` are `[particles, features, time, batch]`. Elsewhere the states stand still."""
     projection = weights[-1] if len(weights) % 2 else None
     input_bias, hidden_bias = _biases(cell, weights[2:4] if has_biases else (None, None))
-    outputs, order = [], slice(None, None, -1 if backwards else 1)
+    outputs = []
+    order = slice(None, None, -1 if backwards else 1)
     for time, columns in list(enumerate(sequence.unbind(2)))[order]:
         new = cell(_affine(weights[0], columns, input_bias), states, weights[1], hidden_bias)
         if projection is not None:
             new = torch.bmm(projection, new[0]), new[1]
-        states = (
-            new if live is None else [torch.where(live[:, :, time], *each) for each in zip(new, states, strict=True)]
-        )
+        if live is not None:
+            new = [torch.where(live[:, :, time], *each) for each in zip(new, states, strict=True)]
+        states = new
         outputs.append(states[0])
     return torch.stack(outputs[order], 2), states
 
@@ -87,7 +89,7 @@ def _packed_layers(cell: Cell, axis: Axis, data: Tensor, batch_sizes: Tensor, hx
 
 
 def _layers(cell: Cell, axis: Axis, input: Tensor, hx: Any, *options: Any, live: Tensor | None = None) -> Any:
-    if not isinstance(options[1], bool):
+    if not isinstance(options[1], bool):  # The overload for packed sequences has one more argument in front.
         return _packed_layers(cell, axis, input, hx, *options)
     params, has_biases, layers, dropout, train, bidirectional, batch_first = options
     drops = train and layers > 1 and (isinstance(dropout, Tensor) or dropout > 0)
@@ -99,8 +101,11 @@ def _layers(cell: Cell, axis: Axis, input: Tensor, hx: Any, *options: Any, live:
         return NotImplemented
     sequence = axis.unwrap(input).permute((0, 3, 2, 1) if batch_first else (0, 3, 1, 2))
     starts = list(zip(*(axis.unwrap(each).mT.unbind(1) for each in tensors_in(hx)), strict=True))
-    weights, directions = [axis.unwrap(each) for each in params], 1 + bidirectional
-    count, rates, ends = len(weights) // len(starts), axis.numbers(dropout) if drops else [], []
+    weights = [axis.unwrap(each) for each in params]
+    directions = 2 if bidirectional else 1
+    count = len(weights) // len(starts)
+    rates = axis.numbers(dropout) if drops else []
+    ends = []
     with outside_vmap():
         sequence = sequence.contiguous()
         for layer in range(layers):
@@ -114,7 +119,8 @@ def _layers(cell: Cell, axis: Axis, input: Tensor, hx: Any, *options: Any, live:
                 ends.append(end)
             sequence = torch.cat(outputs, 1) if bidirectional else outputs[0]
         finals = [torch.stack(each, 1).mT for each in zip(*ends, strict=True)]
-    return tuple(map(axis.wrap, (sequence.permute((0, 3, 2, 1) if batch_first else (0, 2, 3, 1)), *finals)))
+    sequence = sequence.permute((0, 3, 2, 1) if batch_first else (0, 2, 3, 1))
+    return tuple(map(axis.wrap, (sequence, *finals)))
 
 
 def _masks(axis: Axis, sequence: Tensor, rates: list[float]) -> Tensor:

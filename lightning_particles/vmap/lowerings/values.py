@@ -1,4 +1,4 @@
-"""Values that Python reads. A truth value or a whole number on which all rows agree can be followed."""
+"""Values that Python reads. A truth value or a whole number on which all rows agree is safe to read."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,8 @@ def _agreed(read: Callable[[Tensor], Any], axis: Axis, tensor: Tensor) -> Any:
         return NotImplemented
     rows = axis.unwrap(tensor)
     if read is Tensor.__bool__ and tensor.numel() == 1:
-        if 0 < (count := int(rows.count_nonzero())) < axis.size:
+        count = int(rows.count_nonzero())
+        if 0 < count < axis.size:
             raise Refused(READS_VALUE, KEEP_TENSOR)
         return count > 0
     # Real numbers agree only by accident, as on a rank that has one particle.
