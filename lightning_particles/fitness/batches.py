@@ -34,7 +34,8 @@ class FitnessBatch:
 
 def validation_batches(trainer: Trainer, loaders: Any, count: int | None) -> list[FitnessBatch]:
     """Up to `count` batches that stand for each loader. Their draws follow from PyTorch's global generator."""
-    seed, batches = _drawn_seed(), []
+    seed = _drawn_seed()
+    batches = []
     for position, part in _parts(trainer, loaders):
         with as_only_rank(trainer):
             sample = part.sample(seed, count)
@@ -73,7 +74,8 @@ class _Part:
     """What validation goes through under one `dataloader_idx`: a loader, or several that are read side by side."""
 
     def __init__(self, trainer: Trainer, loader: Any) -> None:
-        self._trainer, self._loader = trainer, loader
+        self._trainer = trainer
+        self._loader = loader
         if isinstance(loader, CombinedLoader):
             self._combined = copy.copy(loader)  # Lightning's limits and iterator stay with the original
         else:
@@ -88,16 +90,16 @@ class _Part:
 
     def read(self, seed: int) -> Iterator[Any]:
         if obstacle(self._loader):
-            return self._in_turn(seed)
+            return self._in_order(seed)
         steps = IndexedBatches(self._loader, seed).steps(0, range(self._limit or 0), None)
         return (batches.shared for batches in unsharded(self._trainer, steps))
 
     def sample(self, seed: int, count: int | None) -> Sample:
         if obstacle(self._loader):
-            return sample_stream(lambda: self._in_turn(seed), self._loader, count, self._limit or _LONGEST_STREAM)
+            return sample_stream(lambda: self._in_order(seed), self._loader, count, self._limit or _LONGEST_STREAM)
         return sample_indexed(IndexedBatches(self._loader, seed), self._limit or 0, count, None)
 
-    def _in_turn(self, seed: int) -> Iterator[Any]:
+    def _in_order(self, seed: int) -> Iterator[Any]:
         return islice(keyed_pass(self._trainer, self._combined, seed, 0), self._limit)
 
 
@@ -115,7 +117,8 @@ def _drawn_seed() -> int:
 
 def _prepared(trainer: Trainer, item: Any, index: int, loader: int | None) -> FitnessBatch:
     """Transfer hooks see a validating Trainer, so that they do not augment."""
-    stage, trainer.validating = trainer.state.stage, True
+    stage = trainer.state.stage
+    trainer.validating = True
     try:
         data = lightning.transfer_batch(trainer, fresh(item), loader or 0)
     finally:

@@ -26,7 +26,7 @@ _DEFAULT_NAMES = ("val_loss", "val/loss")
 _LOSSES = {"loss", "error", "err", "mse", "mae", "rmse", "mape", "nll", "perplexity", "ppl", "wer", "cer", "fid"}
 _SCORES = {"acc", "accuracy", "f1", "auc", "auroc", "auprc", "precision", "recall", "iou", "miou", "dice", "r2", "map"}
 _SCORES |= {"ndcg", "mrr", "mcc", "kappa", "psnr", "ssim", "bleu", "rouge", "reward", "return", "pearson", "spearman"}
-_TURNED = {"neg", "negative", "minus", "inv", "inverse", "gap"}
+_INVERTING = {"neg", "negative", "minus", "inv", "inverse", "gap"}
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": torch.max, "min": torch.min}
 
 
@@ -121,23 +121,26 @@ def validate(
 ) -> tuple[Logs, list[Any]]:
     """Run the validation hooks as Lightning would. Those at the end, which may plot or save, only if asked."""
     logs: Logs = {}
-    losses, passes_index = [], takes_batch_idx(module.validation_step)
+    losses = []
+    passes_index = takes_batch_idx(module.validation_step)
     module.on_validation_model_eval()
     module.on_validation_start()
     module.on_validation_epoch_start()
     proxy.take_entries()
     for batch in batches:
-        data, loader = fresh(batch.data), () if batch.loader is None else (batch.loader,)
+        data = fresh(batch.data)
+        index = (batch.index,) if passes_index else ()
+        loader = () if batch.loader is None else (batch.loader,)
         module.on_validation_batch_start(data, batch.index, *loader)
         with proxy.real.precision_plugin.val_step_context():
-            output = module.validation_step(data, *((batch.index,) if passes_index else ()), *loader)
+            output = module.validation_step(data, *index, *loader)
         module.on_validation_batch_end(output, data, batch.index, *loader)
         losses.append(output.get("loss") if isinstance(output, Mapping) else output)
         for entry in proxy.take_entries():
-            suffix = (
-                f"/dataloader_idx_{batch.loader}" if loader and entry.options.get("add_dataloader_idx", True) else ""
-            )
-            logs.setdefault(entry.name + suffix, []).append((entry, replace(batch, data=None)))
+            name = entry.name
+            if loader and entry.options.get("add_dataloader_idx", True):
+                name += f"/dataloader_idx_{batch.loader}"
+            logs.setdefault(name, []).append((entry, replace(batch, data=None)))
     if epoch_end:
         _close_epoch(module, proxy, logs)
     return logs, losses
@@ -160,13 +163,15 @@ def _is_score(returned: list[Any], logs: Logs) -> bool:
 
 def _direction(name: str, entry: Entry | None) -> str | None:
     """The `mode` that suits a logged value, where its metric or its name tells."""
-    higher = getattr(entry and entry.metric, "higher_is_better", None)
+    higher = None if entry is None else getattr(entry.metric, "higher_is_better", None)
     if higher is not None:
         return "max" if higher else "min"
     words = set(re.findall("f1|r2|[a-z]+", name.lower()))
-    if words & _TURNED:
+    if words & _INVERTING:
         return None
-    return "min" if words & _LOSSES else "max" if words & _SCORES else None
+    if words & _LOSSES:
+        return "min"
+    return "max" if words & _SCORES else None
 
 
 def _find(wanted: str | None, logs: Logs) -> str | None:

@@ -66,7 +66,7 @@ class TrainerProxy:
         trial: Whether assignments such as `should_stop` are kept from the real Trainer.
 
     Attributes:
-        edits: What the copy's latest turn did to its shared objects, before that was undone.
+        edits: What the copy's latest isolated call did to its shared objects, before that was undone.
     """
 
     world_size = num_devices = num_nodes = 1
@@ -83,6 +83,7 @@ class TrainerProxy:
     ) -> None:
         self.entries: list[Entry] = []
         self.publish: Callable[[Entry], None] = self.entries.append
+        # `__setattr__` would pass these on to the real Trainer.
         vars(self).update(real=trainer, model=module, lightning_module=module, is_global_zero=is_rank_zero)
         vars(self).update(strategy=SoloStrategy(self), _trial=trial, _make_optimization=optimization)
         self.edits: Edits = {}
@@ -106,18 +107,17 @@ class TrainerProxy:
 
     @property
     def global_rank(self) -> int:
-        """A loader must not shard by it, and any other code may ask it whether to speak."""
-        return int(not self.is_global_zero and not _LOADING.get())
+        """1 for all copies but one, so that only that one prints. 0 while data loads, so that none shards it."""
+        return 0 if self.is_global_zero or _LOADING.get() else 1
 
     local_rank = global_rank
 
     @property
     def loggers(self) -> list[Any]:
-        return (
-            self.real.loggers
-            if self.is_global_zero or not self.real.loggers
-            else [both(DummyLogger)[namespace_of(self.real) == OLD]()]
-        )
+        if self.is_global_zero or not self.real.loggers:
+            return self.real.loggers
+        kinds = both(DummyLogger)
+        return [kinds[1]() if namespace_of(self.real) == OLD else kinds[0]()]
 
     @property
     def logger(self) -> Any:
@@ -130,13 +130,16 @@ class TrainerProxy:
     @contextmanager
     def isolated_call(self, hook: str) -> Iterator[None]:
         """Run user code that other copies run too. Its edits of shared objects are undone, and left in `edits`."""
-        self._in_call, self.edits = True, {}
+        self._in_call = True
+        self.edits = {}
         self._watch = self.shared_objects() if self._data_in_use else None
         try:
             with as_rank_zero(self.is_global_zero):
                 yield
         finally:
-            watch, self._in_call, self._watch = self._watch, False, None
+            watch = self._watch
+            self._watch = None
+            self._in_call = False
             self.edits, stuck = watch.undo() if watch else ({}, None)
         if stuck:
             self._warn_of_repeats(hook, f"edits the large {'.'.join(map(str, stuck))} in place")
@@ -144,12 +147,15 @@ class TrainerProxy:
     @contextmanager
     def silenced(self, validating: bool = False) -> Iterator[None]:
         """Silence the copy for the block. With `validating`, it also finds a Trainer in that stage."""
-        stage = {"training": False, "validating": True, "evaluating": True} if validating else {}
-        with placed(((vars(self), key), value) for key, value in (stage | {"is_global_zero": False}).items()):
+        values = {"is_global_zero": False}
+        if validating:
+            values |= {"training": False, "validating": True, "evaluating": True}
+        with placed(((vars(self), key), value) for key, value in values.items()):
             yield
 
     def shared_objects(self) -> SharedObjects:
-        real, loader = self.real, self.real.train_dataloader
+        real = self.real
+        loader = real.train_dataloader
         own = [each for each in real.callbacks if not type(each).__module__.startswith(FRAMEWORKS)]
         roots = {"datamodule": real.datamodule, "train_dataloader": getattr(loader, "loader", loader), "callbacks": own}
         return SharedObjects(roots | self._shared_data())
@@ -249,8 +255,10 @@ class SoloStrategy:
         self.model.on_after_backward()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        module, trainer = self.model, self.proxy.real
-        with self.around_update(optimizer) if self.around_update else nullcontext(lambda: None) as gradients_final:
+        module = self.model
+        trainer = self.proxy.real
+        around_update = self.around_update(optimizer) if self.around_update else nullcontext(lambda: None)
+        with around_update as gradients_final:
 
             def full_closure() -> Any:
                 loss = closure()
@@ -271,7 +279,8 @@ class SoloStrategy:
 
     def take_steps(self) -> int:
         """The optimizer steps since the last call."""
-        steps, self._steps = self._steps, 0
+        steps = self._steps
+        self._steps = 0
         return steps
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:

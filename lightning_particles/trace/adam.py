@@ -29,8 +29,10 @@ def settings_of(group: Mapping[str, Any]) -> tuple[float, ...]:
 def update(weights: Tensor, gradient: Tensor, state: Mapping[str, Tensor], settings: Tensor, form: Form) -> None:
     """`state` has the optimizer's own tensors and, for a search, each particle's `factor` of the rate and `decay`."""
     rate, first, second, eps, decay = settings.unbind()
-    step, mean, square = state["step"].add_(1), state["exp_avg"], state["exp_avg_sq"]
-    rate, decay = rate * state.get("factor", 1.0), state.get("decay", decay)
+    step = state["step"].add_(1)
+    mean, square = state["exp_avg"], state["exp_avg_sq"]
+    rate = rate * state.get("factor", 1.0)
+    decay = state.get("decay", decay)
     numbers = rate / (1 - first**step), (1 - second**step).rsqrt(), 1 - rate * decay, decay, 1 - first, 1 - second, eps
     like: Any = weights if weights.element_size() >= 4 else torch.float32
     # Stacking makes the compiler work these out once, and not for every weight.

@@ -70,5 +70,6 @@ def flattened(batches: Batches, copy: bool = False) -> tuple[Batches, list[Tenso
         return with_members(tree, {key: dense(part) for key, part in parts.items()})
 
     own = batches.stacked if batches.separate is None else stacked(batches)
-    batches = Batches(dense(batches.shared)) if own is None else Batches(stacked=dense(own))
-    return batches, tensors, (own is None, *form)
+    is_shared = own is None
+    batches = Batches(dense(batches.shared)) if is_shared else Batches(stacked=dense(own))
+    return batches, tensors, (is_shared, *form)

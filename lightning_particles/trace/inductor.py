@@ -13,7 +13,7 @@ from lightning_particles.trace.tracer import Tracer, aten
 
 
 class InductorTracer(Tracer):
-    """The graph of a `checked` one runs to its end, and has one more output: whether the replay holds."""
+    """If it is `checked`, its graph does not raise, but has one more output: whether the replay holds."""
 
     def __init__(self, named: Mapping[Any, Tensor], noise: Noise) -> None:
         super().__init__(named, noise)
@@ -22,7 +22,9 @@ class InductorTracer(Tracer):
 
     def _returned(self, outputs: list[Node]) -> list[Node]:
         checks = [self._call(aten.to.device, each, self._device, torch.bool) for each in self._checks]
-        return [*outputs, self._call(aten.all.default, self._call(aten.stack.default, checks))] if checks else outputs
+        if not checks:
+            return outputs
+        return [*outputs, self._call(aten.all.default, self._call(aten.stack.default, checks))]
 
     def _expect(self, tensor: Tensor) -> None:
         self._check(self._call(aten.eq.Tensor, tensor, tensor.detach().clone()))
@@ -31,11 +33,11 @@ class InductorTracer(Tracer):
         self.checked = True
         self._checks.append(self._call(aten.all.default, holds))
 
-    def _write_down(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _trace(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if func.overloadpacket is aten.bincount and (len(args) < 2 or args[1] is None) and "weights" not in kwargs:
             self._bind(result, self._counts(args[0], len(result), args[2] if len(args) > 2 else 0))
         else:
-            super()._write_down(func, args, kwargs, result)
+            super()._trace(func, args, kwargs, result)
 
     def _computed(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
         permuted = isinstance(result, Tensor) and not result.is_contiguous()
@@ -51,9 +53,11 @@ class InductorTracer(Tracer):
 
         def ordered(tensor: Tensor) -> Node:
             node = self._node(tensor)
-            for _ in range(result.dim() - tensor.dim() if tensor.dim() else 0):
+            if tensor.dim() == 0:
+                return node
+            for _ in range(result.dim() - tensor.dim()):
                 node = self._call(aten.unsqueeze.default, node, 0)
-            return self._call(aten.permute.default, node, order) if tensor.dim() else node
+            return self._call(aten.permute.default, node, order)
 
         args, kwargs = pytorch.tree_map_only(Tensor, ordered, (args, kwargs))
         dense = self._call(aten.contiguous.default, self._call(func, *args, **kwargs))

@@ -1,4 +1,4 @@
-"""The random draws of a recorded step. They are made before each replay, on the particles' own streams."""
+"""The random draws of a traced step. They are made before each replay, on the particles' own streams."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -19,11 +19,12 @@ class Noise:
     """Fills fixed buffers with the numbers that the vectorized step would draw.
 
     Args:
-        keys: The rows' seeds in the step that is recorded, which tell whose draw each is.
+        keys: The rows' seeds in the step that is traced, which tell whose draw each is.
     """
 
     def __init__(self, keys: Sequence[int], device: torch.device) -> None:
-        self._rows, self.device = {key: row for row, key in enumerate(keys)}, device
+        self._rows = {key: row for row, key in enumerate(keys)}
+        self.device = device
         self._draws: dict[int, list[Callable[[], object]]] = {}
         self._tables: dict[tuple[Any, ...], Tensor] = {}
         self._counts: Counter[int] = Counter()
@@ -37,19 +38,25 @@ class Noise:
         self._counts[row] += 1
         key = self._counts[row], drawn.shape, drawn.stride(), drawn.dtype, drawn.device
         if key not in self._tables:
-            shape, strides = (len(self._rows), *drawn.shape), (drawn.numel(), *torch.empty_like(drawn).stride())
+            shape = (len(self._rows), *drawn.shape)
+            strides = (drawn.numel(), *torch.empty_like(drawn).stride())
             self._tables[key] = drawn.new_empty_strided(shape, strides).zero_()
         return self._tables[key], row
 
     def add(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], target: Tensor) -> None:
         name = func.overloadpacket.__name__
-        shaped = name.endswith(("_", "_like")) or func is aten.bernoulli.p
-        if kwargs.get("generator") is not None or any(True for _ in tensors_in((args[shaped:], kwargs))):
+        fills = name.endswith("_") or func is aten.bernoulli.p
+        # For these, the first argument gives only the shape.
+        like = fills or name.endswith("_like")
+        options = args[1:] if like else args
+        if kwargs.get("generator") is not None or list(tensors_in((options, kwargs))):
             raise Refused(f"draws with {name}, whose distribution is given by a tensor", "transform torch.rand")
-        if name.endswith("_") or func is aten.bernoulli.p:
-            draw = partial(getattr(target, name.rstrip("_") + "_"), *args[1:], **kwargs)
+        if fills:
+            draw = partial(getattr(target, name.rstrip("_") + "_"), *options, **kwargs)
+        elif like:
+            draw = partial(_copy_draw, target, partial(func, target, *options, **kwargs))
         else:
-            draw = partial(_copy_draw, target, partial(func, *[target] * shaped, *args[shaped:], **kwargs))
+            draw = partial(_copy_draw, target, partial(func, *options, **kwargs))
         self._draws.setdefault(self._row(), []).append(draw)
 
     def draw(self, key_of: Callable[[int], int]) -> None:
@@ -59,7 +66,8 @@ class Noise:
                 draw()
 
     def _row(self) -> int:
-        if (row := self._rows.get(torch.default_generator.initial_seed())) is None:
+        row = self._rows.get(torch.default_generator.initial_seed())
+        if row is None:
             raise Refused("makes a random draw that belongs to no particle")
         return row
 

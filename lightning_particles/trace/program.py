@@ -1,4 +1,4 @@
-"""One compiled function for a whole step: the recorded forward and backward passes, clipping and the update."""
+"""One compiled function for a whole step: the traced forward and backward passes, clipping and the update."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,13 @@ _KEPT_PROGRAMS = 32
 
 @dataclass(frozen=True)
 class Update:
-    """One parameter's. The numbers are places: the gradient's among the outputs, the group's, and inputs'."""
+    """The update of one parameter.
+
+    Attributes:
+        gradient: A place among the graph's outputs.
+        weights: A place among the program's inputs, as are `settings` and the values of `state`.
+        group: The row of the settings that belongs to the parameter's group.
+    """
 
     gradient: int
     weights: int
@@ -33,7 +39,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Plan:
-    """What to do around a recorded graph, whose inputs are the first `recorded` of the program's.
+    """What to do around a traced graph, whose inputs are the first `traced` of the program's.
 
     Attributes:
         written: The inputs that the graph edits.
@@ -41,7 +47,7 @@ class Plan:
         clipped: The outputs that are clipped together, by `clipping`.
     """
 
-    recorded: int
+    traced: int
     written: Sequence[int]
     copies: Sequence[tuple[int, int]] = ()
     clipped: Sequence[int] = ()
@@ -63,8 +69,10 @@ def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: b
     """It returns the graph's outputs. If it is `checked` and the last of those is false, it has edited nothing."""
 
     def whole(*given: Tensor) -> list[Tensor]:
-        earlier = {place: given[place].clone() for place in (plan.edited() if checked else ())}
-        results = graph(*given[: plan.recorded])
+        earlier = {}
+        if checked:
+            earlier = {place: given[place].clone() for place in plan.edited()}
+        results = graph(*given[: plan.traced])
         # No output may be an input, which a later step edits. The compiler drops the copies that are not needed.
         outputs = [each.clone() for each in results]
         for target, source in plan.copies:
@@ -88,7 +96,7 @@ def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: b
 
 
 def compiled(graph: GraphModule, cuda: bool) -> Program:
-    # The guards of the recording already fix every shape.
+    # The guards of the trace already fix every shape.
     options: dict[str, Any] = {"triton.cudagraphs": cuda, "size_asserts": False}
     return torch.compile(graph.forward, fullgraph=True, dynamic=False, options=options)
 

@@ -1,4 +1,4 @@
-"""Follow the Python that a step runs, to learn which state it can have read and what else it did."""
+"""Watch the Python that a step runs, to learn which state it can have read and what else it did."""
 
 import copy
 import random
@@ -40,8 +40,10 @@ def following(guards: Guards, tracer: Tracer, entry: CodeType | None) -> Iterato
             yield
         finally:
             sys.setprofile(None)
-            # cProfile's object is no function, and installs itself.
-            sys.setprofile(earlier) if earlier is None or callable(earlier) else earlier.enable()
+            if earlier is None or callable(earlier):
+                sys.setprofile(earlier)
+            else:  # cProfile's object is no function, and installs itself.
+                earlier.enable()
 
 
 def check_undrawn(key: int, tracer: Tracer) -> None:
@@ -56,27 +58,32 @@ class _Reads:
     """A profiler. Before each function runs, all that it names comes under the guards."""
 
     def __init__(self, guards: Guards, tracer: Tracer, entry: CodeType | None) -> None:
-        self._guards, self._tracer, self._entry = guards, tracer, entry
+        self._guards = guards
+        self._tracer = tracer
+        self._entry = entry
         # Whether each open frame is the user's, or works for one that is. None for a layer that such a frame calls.
-        self._followed: list[bool | None] = []
+        self._watched: list[bool | None] = []
+        # The depth of the frame in which a running import began, or 0.
         self._importing = 0
 
     def event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
-            self._followed.append(self._enter(frame))
-        elif event == "return" and self._followed:
-            self._followed.pop()
-            self._importing -= self._importing > len(self._followed) and self._importing
+            self._watched.append(self._enter(frame))
+        elif event == "return" and self._watched:
+            self._watched.pop()
+            if self._importing > len(self._watched):
+                self._importing = 0
         elif event == "c_call" and not self._importing:
-            self._built_in(argument, bool(self._followed and self._followed[-1]))
+            self._built_in(argument, bool(self._watched and self._watched[-1]))
 
     def _enter(self, frame: FrameType) -> bool | None:
-        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        code = frame.f_code
+        module = frame.f_globals.get("__name__") or ""
         if self._importing or "importlib" in module:
-            self._importing = self._importing or len(self._followed) + 1
+            self._importing = self._importing or len(self._watched) + 1
             return False
         kind = Origin.USER if code is self._entry else origin(module)
-        caller = self._followed[-1] if self._followed else False
+        caller = self._watched[-1] if self._watched else False
         called = bool(caller)
         if kind is Origin.OURS:
             return called and module == TrainerProxy.__module__ and code.co_name != "log"  # it leads on to the Trainer
@@ -94,17 +101,18 @@ class _Reads:
         self._guards.name(code, frame.f_globals, kind)
         return True
 
-    def _built_in(self, function: Any, followed: bool) -> None:
-        name, owner = function.__name__, getattr(function, "__self__", None)
+    def _built_in(self, function: Any, watched: bool) -> None:
+        name = function.__name__
+        owner = getattr(function, "__self__", None)
         if isinstance(owner, Tensor):
             if name == "tolist":
                 self._tracer.expect(owner)
-            elif name in _EXPORTS or (followed and name == "data_ptr"):
+            elif name in _EXPORTS or (watched and name == "data_ptr"):
                 self._tracer.refuse("takes a tensor out of torch, as .numpy() does", "compute with torch")
-        elif followed or (name == "open" and any(self._followed)):
+        elif watched or (name == "open" and any(self._watched)):
             homes = [owner.__name__] if isinstance(owner, ModuleType) else [c.__module__ for c in type(owner).__mro__]
             if name in _OUTSIDE_NAMES or not _OUTSIDE.isdisjoint(homes):
-                self._tracer.refuse(f"calls {name}(), which a recorded step would not repeat", "do that in a hook")
+                self._tracer.refuse(f"calls {name}(), which a replayed step would not repeat", "do that in a hook")
 
 
 class UnreadIndex:
@@ -128,19 +136,8 @@ class UnreadIndex:
 
 
 _ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "divmod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "divmod", "pow"),
+    *("and", "or", "xor", "lshift", "rshift"),
 )
 for _name in (
     *(side + name for name in _ARITHMETIC for side in ("", "r")),

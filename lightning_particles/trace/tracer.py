@@ -1,9 +1,9 @@
-"""Write down the kernels that a piece of code runs, below vmap and autograd, as a graph."""
+"""Trace the kernels that a piece of code runs, below vmap and autograd, as a graph."""
 
 import operator
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
-from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.trace.noise import Noise
@@ -26,15 +25,15 @@ _READS = frozenset({"tolist", "item", "__float__", "__int__", "__index__", "__bo
 _READS_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
 
-class Turned(Exception):
-    """A value that the recorded code read in Python is now another."""
+class ValueChanged(Exception):
+    """A value that the traced code read in Python is different in this replay."""
 
 
 class Tracer(pytorch.TorchDispatchMode):
-    """The code runs as it would without this. A tensor is known by its memory and layout, which vmap leaves alone.
+    """Builds a graph while the code runs as usual. It knows tensors by memory and layout, which vmap leaves alone.
 
-    The graph runs the same kernels on the same layouts, and so gives the same bits. It raises `Turned` where the code
-    would have gone another way.
+    The graph runs the same kernels on the same layouts, and so gives the same bits. It raises `ValueChanged` where the
+    code would have gone another way.
 
     Args:
         named: The tensors that each replay is given anew. Any other that the code did not make is kept, and so is read
@@ -51,7 +50,8 @@ class Tracer(pytorch.TorchDispatchMode):
         self.objection: Refused | None = None
         self.sources: list[Any] = []
         self.checked = False
-        self._graph, self._noise = Graph(), noise
+        self._graph = Graph()
+        self._noise = noise
         self._start = self._graph.call_function(tuple)
         self._handles: dict[int, Any] = {}
         self._nodes: dict[tuple[Any, ...], Node] = {}
@@ -77,10 +77,10 @@ class Tracer(pytorch.TorchDispatchMode):
             result = func(*args, **kwargs)
             try:
                 if first is not None:
-                    func, args = getattr(aten, func.overloadpacket.__name__[:-1]), (first, *args[1:])
-                    self._bind(result, self._call(func, *args, **kwargs))
+                    view = getattr(aten, func.overloadpacket.__name__.removesuffix("_"))
+                    self._bind(result, self._call(view, first, *args[1:], **kwargs))
                 else:
-                    self._write_down(func, args, kwargs, result)
+                    self._trace(func, args, kwargs, result)
             except Refused as refusal:
                 self.refuse(refusal.does, refusal.remedy)
         return result
@@ -106,14 +106,22 @@ class Tracer(pytorch.TorchDispatchMode):
         except Refused as refusal:
             self.refuse(refusal.does, refusal.remedy)
 
-    def paused(self) -> AbstractContextManager[None]:
-        return placed([((vars(self), "_paused"), True)])
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused = self._paused
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = was_paused
 
     def graph(self, outputs: Sequence[Tensor]) -> GraphModule:
-        """It returns these tensors."""
-        nodes, kept = [self._node(each) for each in outputs], {self._key(each)[0] for each in outputs}
+        """Finish the graph, with these tensors as its outputs."""
+        nodes = [self._node(each) for each in outputs]
+        kept = {self._key(each)[0] for each in outputs}
         self._graph.output(self._returned(nodes))
-        for node, source, copy in self._copies:  # most guard against edits that never came, as those of the batch do
+        # Most copies, such as those of the batch, guard against edits that never came.
+        for node, source, copy in self._copies:
             if copy not in kept and self._edited.isdisjoint((source, copy)):
                 node.replace_all_uses_with(node.all_input_nodes[0])
         self._graph.erase_node(self._start)
@@ -123,7 +131,7 @@ class Tracer(pytorch.TorchDispatchMode):
     def _returned(self, outputs: list[Node]) -> list[Node]:
         return outputs
 
-    def _write_down(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _trace(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         packet = func.overloadpacket
         if func.namespace == "profiler":
             return
@@ -152,23 +160,27 @@ class Tracer(pytorch.TorchDispatchMode):
     def _kernel(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         written = tracing.written_arguments(func, args, kwargs)
         if func.overloadpacket in _BATCH_NORMS and args[5] and args[3] is not None:
-            func = aten._native_batch_norm_legit.default if func is aten.native_batch_norm.default else func
+            if func is aten.native_batch_norm.default:
+                func = aten._native_batch_norm_legit.default
             written = args[3:5]
         if written:
-            self._effects.add(node := self._call(func, *args, **kwargs))
+            node = self._call(func, *args, **kwargs)
+            self._effects.add(node)
         else:
             node = self._computed(func, args, kwargs, result)
         for tensor in tensors_in(written):
-            self._blanks.pop(memory := self._key(tensor)[0], None)
+            memory = self._key(tensor)[0]
+            self._blanks.pop(memory, None)
             self._edited.add(memory)
         if isinstance(result, Tensor):
             self._bind(result, node, func.is_view)
             copies_blank = func is aten.clone.default and self._key(args[0])[0] in self._blanks.keys() - self._edited
             if func.overloadpacket in _BLANKS or copies_blank:
                 self._blanks[self._key(result)[0]] = node, torch.empty_like(result, device="meta")
-        for place, each in enumerate(result) if isinstance(result, list | tuple) else ():
-            if isinstance(each, Tensor):
-                self._bind(each, self._graph.call_function(operator.getitem, (node, place)))
+        elif isinstance(result, list | tuple):
+            for place, each in enumerate(result):
+                if isinstance(each, Tensor):
+                    self._bind(each, self._graph.call_function(operator.getitem, (node, place)))
 
     def _computed(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
         """The node for a kernel that edits nothing."""
@@ -182,11 +194,15 @@ class Tracer(pytorch.TorchDispatchMode):
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         """The numbers are drawn before a replay, and reach the graph as an input."""
         in_place = bool(tracing.written_arguments(func, args, kwargs))
-        if in_place and (blank := self._blanks.get(self._key(result)[0])) and blank[1].dtype == result.dtype:
+        blank = self._blanks.get(self._key(result)[0]) if in_place else None
+        if blank is not None and blank[1].dtype == result.dtype:
             node, layout = blank
             if "noise" not in node.meta:
                 node.meta["noise"] = torch.zeros_like(layout, device=result.device)
-                node.target, node.args, node.kwargs = aten.clone.default, (self._node(node.meta["noise"]),), {}
+                noise = self._node(node.meta["noise"])
+                node.target = aten.clone.default
+                node.args = (noise,)
+                node.kwargs = {}
             target = node.meta["noise"].as_strided(result.shape, result.stride(), result.storage_offset())
             self._noise.add(func, args, kwargs, target.copy_(result))
             self._edited.add(self._key(result)[0])
@@ -227,7 +243,8 @@ class Tracer(pytorch.TorchDispatchMode):
         key = self._key(tensor)
         if key[0] not in self._inputs_on:
             self._made.add(key[0])
-        self._nodes[key] = self._nodes.get(key, node) if is_view else node  # most views lead back to a known one
+        if not (is_view and key in self._nodes):  # Most views lead back to a known tensor.
+            self._nodes[key] = node
 
     def _node(self, tensor: Tensor) -> Node:
         key = self._key(tensor)
@@ -270,16 +287,21 @@ class ValueReads(TorchFunctionMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
-        for tensor in tensors_in(args[0] if name in _READS else lists if name in _READS_LISTS else ()):
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        read = []
+        if name in _READS:
+            read = [args[0]]
+        elif name in _READS_LISTS:
+            read = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+        for tensor in tensors_in(read):
             self._tracer.expect(tensor)
         return func(*args, **kwargs)
 
 
 def _require(tensor: Tensor, value: Any) -> None:
     if tensor.tolist() != value:
-        raise Turned
+        raise ValueChanged
 
 
 def _has_no_fixed_shape(func: Any, args: Any) -> bool:
