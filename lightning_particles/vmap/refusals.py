@@ -17,7 +17,7 @@ _TENSOR: Any = Tensor
 
 
 def _refuse(does: str, remedy: str, *operators: Any, always: bool = False) -> None:
-    def refuse(axis: Axis, *args: Any, **kwargs: Any) -> Any:
+    def refuse(axis: Axis, /, *args: Any, **kwargs: Any) -> Any:
         if always or any(is_batched(each) for each in tensors_in((args, kwargs))):
             raise Refused(does, remedy)
         return NotImplemented

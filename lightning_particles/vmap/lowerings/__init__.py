@@ -1,6 +1,7 @@
 """Batched kernels for the calls where vmap's own rules are slow or wrong. Each file here holds one family.
 
-A lowering takes the axis and the call's arguments, and returns NotImplemented to leave the call to vmap.
+A lowering takes the axis and the call's arguments, and returns NotImplemented to leave the call to vmap. One that
+takes any keyword has the axis positional-only, since torch accepts `axis=` for `dim=`.
 """
 
 import importlib

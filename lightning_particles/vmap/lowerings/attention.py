@@ -23,7 +23,7 @@ def _product_sample(op: Any, random: Any) -> Tensor:
 
 
 @lowers(F.scaled_dot_product_attention, sample=_product_sample)
-def _product(axis: Axis, *args: Any, **kwargs: Any) -> Any:
+def _product(axis: Axis, /, *args: Any, **kwargs: Any) -> Any:
     with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no batching rules
         return keyed(masks.scaled_dot_product_attention, 4, "dropout_p", axis, *args, **kwargs)
 
@@ -35,7 +35,7 @@ def _heads_sample(op: Any, random: Any) -> Tensor:
 
 
 @lowers(F.multi_head_attention_forward, sample=_heads_sample)
-def _heads(axis: Axis, *args: Any, **options: Any) -> Any:
+def _heads(axis: Axis, /, *args: Any, **options: Any) -> Any:
     query, key, value, width, heads, in_weight, in_bias, bias_k, _, zeros, rate, out_weight, out_bias = args
     padding, mask = options["key_padding_mask"], options["attn_mask"]
     usual = bias_k is None and not zeros and all(options[name] is None or options[name] is False for name in _UNUSUAL)

@@ -99,7 +99,7 @@ def _planar(size: Any, height: int) -> Any:
     return height, size if isinstance(size, int) else size[0]
 
 
-def _pool2d(pool: Callable[..., Tensor], axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _pool2d(pool: Callable[..., Tensor], axis: Axis, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not is_batched(input) or input.dim() != 4 or kwargs.get("return_indices"):
         return NotImplemented
     return unfold(axis, pool(fold(axis, input), *args, **kwargs))

@@ -57,7 +57,7 @@ def _row_by_row(axis: Axis, like: Tensor, rates: list[float]) -> Tensor:
         return torch.stack(axis.draws.each(lambda row: torch.dropout(ones, rates[row], True)))
 
 
-def keyed(function: Callable[..., Any], place: int, name: str, axis: Axis, *args: Any, **kwargs: Any) -> Any:
+def keyed(function: Callable[..., Any], place: int, name: str, axis: Axis, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function whose probability of dropping has this place, or this name."""
     rate = args[place] if len(args) > place else kwargs.get(name)
     if isinstance(rate, Tensor) and len(args) > place:

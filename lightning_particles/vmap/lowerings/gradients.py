@@ -18,7 +18,7 @@ def _sample(op: Any, random: Any) -> Tensor:
 
 
 @lowers(torch.autograd.grad, sample=_sample)
-def _grad(axis: Axis, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
+def _grad(axis: Axis, /, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
     if options.get("is_grads_batched") or not all(isinstance(each, Tensor) and is_batched(each) for each in inputs):
         raise Refused(
             "differentiates with respect to a tensor that all particles share",

@@ -14,7 +14,7 @@ from lightning_particles.vmap.lowerings import lowers
 
 
 @lowers(F.embedding, sample=lambda op, random: op(random(9, 3).argmax(1), random(3, 2), padding_idx=1))
-def _embedding(axis: Axis, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
+def _embedding(axis: Axis, /, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Any:
     if padding_idx is None or not is_batched(weight):
         return NotImplemented
     # vmap joins the particles' tables, and then keeps the gradient from the first one's padding row alone.
@@ -23,14 +23,14 @@ def _embedding(axis: Axis, input: Tensor, weight: Tensor, padding_idx: int | Non
 
 
 @lowers(Tensor.view, sample=lambda op, random: op(F.linear(random(5, 3), random(4, 3)), -1))
-def _view(axis: Axis, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
+def _view(axis: Axis, /, tensor: Tensor, *shape: Any, **kwargs: Any) -> Any:
     # Other lowerings leave layouts that are not the ones for which the model's `view` calls were written.
     if kwargs or not is_batched(tensor) or isinstance(shape[0], torch.dtype):
         return NotImplemented
     return _reshape(Tensor.reshape, axis, tensor, *shape)
 
 
-def _reshape(reshape: Callable[..., Tensor], axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _reshape(reshape: Callable[..., Tensor], axis: Axis, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Images get their gradient back in their own layout. A CPU kernel that meets two layouts is many times slower."""
     images = physical(input)
     if is_batched(input) and input.dim() == 4 and images.is_cpu and images.grad_fn and input.stride(1) == 1:

@@ -33,7 +33,7 @@ def _linear(axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 
 @lowers(F.cross_entropy, sample=lambda op, random: op(random(5, 3), random(5, 3).argmax(1), ignore_index=0))
-def _cross_entropy(axis: Axis, input: Tensor, target: Tensor, label_smoothing: Any = 0.0, **options: Any) -> Any:
+def _cross_entropy(axis: Axis, /, input: Tensor, target: Tensor, label_smoothing: Any = 0.0, **options: Any) -> Any:
     if isinstance(label_smoothing, Tensor):
         # A searched value. The loss is linear in it.
         hard, flat = (_cross_entropy(axis, input, target, value, **options) for value in (0.0, 1.0))
@@ -53,7 +53,7 @@ def _cross_entropy(axis: Axis, input: Tensor, target: Tensor, label_smoothing: A
 
 
 @lowers(torch.argmax, Tensor.argmax, sample=lambda op, random: op(random(5, 3), axis=1))
-def _argmax(axis: Axis, input: Tensor, dim: int | None = None, keepdim: bool = False, **numpy_names: Any) -> Any:
+def _argmax(axis: Axis, /, input: Tensor, dim: int | None = None, keepdim: bool = False, **numpy_names: Any) -> Any:
     dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
     if dim is None or numpy_names or not is_batched(input):
         return NotImplemented

@@ -13,7 +13,7 @@ from lightning_particles.vmap.lowerings.conv import fold, unfold
 
 
 @lowers(F.batch_norm, sample=lambda op, random: op(random(5, 3), random(3).detach(), torch.ones(3), random(3)))
-def _batch_norm(axis: Axis, input: Tensor, running_mean: Any, running_var: Any, **options: Any) -> Any:
+def _batch_norm(axis: Axis, /, input: Tensor, running_mean: Any, running_var: Any, **options: Any) -> Any:
     statistics = (running_mean, running_var)
     # Each particle has its own statistics, even in a frozen backbone. While they agree, it runs once for all.
     if not any(is_batched(each) for each in (input, *options.values()) if isinstance(each, Tensor)):

@@ -41,7 +41,7 @@ def _spread(index: Tensor, dim: int, source: Tensor) -> Tensor:
     return index.long().reshape(shape).expand_as(source)
 
 
-def _in_place(kernel: Callable[..., Any], axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _in_place(kernel: Callable[..., Any], axis: Axis, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     result = kernel(axis, input.clone(), *args, **kwargs)
     return result if result is NotImplemented else input.copy_(result)
 
@@ -61,5 +61,5 @@ for _name, _kernel, _shape, _reduce in (
 
 
 @lowers(Tensor.scatter_, sample=lambda op, random: op(random(3, 2).clone(), 1, random(3, 1, 2).argmax(2), 1.0))
-def _scatter_in_place(axis: Axis, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _scatter_in_place(axis: Axis, /, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return input.copy_(input.clone().scatter(*args, **kwargs)) if is_batched(input) else NotImplemented

@@ -40,7 +40,7 @@ def _is_all_true(axis: Axis, tensor: Tensor) -> Any:
 
 
 @lowers(torch.tensor, sample=lambda op, random: op([random(2).sum().detach(), random(2).sum().detach()]))
-def _tensor(axis: Axis, data: Any, **options: Any) -> Any:
+def _tensor(axis: Axis, /, data: Any, **options: Any) -> Any:
     if not any(map(is_batched, tensors_in(data))) or options.keys() - {"dtype", "device"}:
         return NotImplemented
     if isinstance(data, Tensor):
