@@ -17,9 +17,9 @@ from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.trainer_proxy import plain_copy
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search import provenance, refusals
-from lightning_particles.search.carrying import Carrier, counterpart
 from lightning_particles.search.distributions import Distribution
 from lightning_particles.search.factory import Constructor, Finish, ModelFactory, Recipe, builder_paths, built_by
+from lightning_particles.search.user_edits import Carrier, counterpart
 
 
 @dataclass(frozen=True)
