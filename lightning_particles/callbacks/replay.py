@@ -17,7 +17,7 @@ from lightning_particles.replica.slots import placed
 from lightning_particles.runtime.lightning import LightningModule, Trainer, callbacks
 from lightning_particles.runtime.namespaces import EitherCallback, both
 from lightning_particles.runtime.trees import as_python
-from lightning_particles.search.analysis import Analysis, Shape
+from lightning_particles.search.analysis import Analysis, ArchitecturePlan
 from lightning_particles.search.distributions import Choice, distinct, is_number
 from lightning_particles.search.factory import ModelFactory
 from lightning_particles.search.space import SearchSpace
@@ -28,7 +28,7 @@ from lightning_particles.swarm.module import SwarmModule
 class ScheduleReplay(EitherCallback):
     """Gives a plain model, at each optimizer step, the values that a swarm's `best_schedule` had then.
 
-    Build the model with the values that shape it, as in `MyModel(**swarm.best_hyperparameters)`.
+    Build the model with the values that set its architecture, as in `MyModel(**swarm.best_hyperparameters)`.
 
     Args:
         schedule: `(step, {name: value})` pairs in order. A value holds until the next one for its name.
@@ -37,7 +37,8 @@ class ScheduleReplay(EitherCallback):
     def __init__(self, schedule: Sequence[Sequence[Any]]) -> None:
         self._steps: list[int] = []
         self._values: list[dict[str, Any]] = []
-        for pair in as_python(schedule) if isinstance(schedule, Sequence) else [schedule]:
+        pairs = as_python(schedule) if isinstance(schedule, Sequence) else [schedule]
+        for pair in pairs:
             step, values = pair if isinstance(pair, Sequence) and len(pair) == 2 else (None, None)
             in_order = isinstance(step, numbers.Integral) and int(step) >= max(self._steps, default=0)
             if not in_order or not isinstance(values, Mapping):
@@ -49,12 +50,15 @@ class ScheduleReplay(EitherCallback):
                     f"schedule gives {min(late)!r} only from step {step} on; give it in the first pair too."
                 )
             self._steps.append(int(step))  # type: ignore[arg-type]
-            self._values.append((self._values[-1] if self._values else {}) | dict(values))
+            earlier = self._values[-1] if self._values else {}
+            self._values.append(earlier | dict(values))
         self._space: SearchSpace | None = None
-        self._searched, self._place = SearchedValues(), -1
+        self._searched = SearchedValues()
+        self._place = -1  # of the pair that is in force
         self._bases: dict[str, float] = {}
         self._resumed = False
-        self._for_fit, self._for_step = ExitStack(), ExitStack()
+        self._for_fit = ExitStack()
+        self._for_step = ExitStack()
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -67,14 +71,16 @@ class ScheduleReplay(EitherCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._values:
             return
-        self._space, self._place = self._analyse(trainer, pl_module), -1
+        self._space = self._analyse(trainer, pl_module)
+        self._place = -1
         attributes.assign(pl_module, self._space.at_base(), pl_module.device)
         for optimizer in trainer.optimizers:
-            self._for_fit.callback(optimizer.register_step_post_hook(lambda *_: self._for_step.close()).remove)
+            handle = optimizer.register_step_post_hook(lambda *_: self._for_step.close())
+            self._for_fit.callback(handle.remove)
         for monitor in trainer.callbacks:  # type: ignore[attr-defined]
-            for hook in ("on_train_batch_start", "on_train_epoch_start") * isinstance(
-                monitor, both(callbacks.LearningRateMonitor)
-            ):
+            if not isinstance(monitor, both(callbacks.LearningRateMonitor)):
+                continue
+            for hook in ("on_train_batch_start", "on_train_epoch_start"):
                 shown = partial(self._with_settings, getattr(monitor, hook))
                 self._for_fit.enter_context(placed([((vars(monitor), hook), shown)]))
         self._advance(trainer, pl_module)
@@ -87,7 +93,8 @@ class ScheduleReplay(EitherCallback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """For the update alone, as in a swarm, so that a scheduler never sees the searched values."""
         self._for_step.close()
-        self._for_step.enter_context(self._searched.applied(trainer.optimizers, 0))()
+        apply = self._for_step.enter_context(self._searched.applied(trainer.optimizers, 0))
+        apply()
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -100,11 +107,12 @@ class ScheduleReplay(EitherCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._space and isinstance(saved := checkpoint.get(key := pl_module.CHECKPOINT_HYPER_PARAMS_KEY), dict):
+        key = pl_module.CHECKPOINT_HYPER_PARAMS_KEY
+        if self._space and isinstance(checkpoint.get(key), dict):
             for path, value in self._searched.reported_of(0).items():
                 base, keys = items.split(path)
                 if base.startswith("hparams."):
-                    checkpoint[key] = saved = items.with_item(saved, [base.removeprefix("hparams."), *keys], value)
+                    checkpoint[key] = items.with_item(checkpoint[key], [base.removeprefix("hparams."), *keys], value)
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -113,17 +121,20 @@ class ScheduleReplay(EitherCallback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._bases, self._resumed = dict(state_dict["bases"]), True
+        self._bases = dict(state_dict["bases"])
+        self._resumed = True
 
     def _close(self) -> None:
         self._for_step.close()
         self._for_fit.close()
-        self._space, self._searched = None, SearchedValues()
+        self._space = None
+        self._searched = SearchedValues()
 
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         place = max(0, bisect_right(self._steps, trainer.global_step) - 1)
         if self._space and place != self._place:
-            self._place, values = place, self._values[place]
+            self._place = place
+            values = self._values[place]
             self._searched = self._space.values_for({name: [values[name]] for name in self._space.search})
             attributes.assign(module, self._searched.attributes_of(0), module.device)
 
@@ -135,7 +146,7 @@ class ScheduleReplay(EitherCallback):
 
     def _analyse(self, trainer: Trainer, module: LightningModule) -> SearchSpace:
         factory = ModelFactory(module, None, partial(architectures.set_up, trainer, "fit"), 0)
-        search, kind = {}, type(module).__name__
+        search = {}
         for name in self._values[0]:
             values = distinct(Choice([each[name] for each in self._values]).values)
             own = factory.current(name)
@@ -144,16 +155,23 @@ class ScheduleReplay(EitherCallback):
             if not all(map(is_number, values)) or (own is not None and len(values) == 1 and type(values[0]) is int):
                 if values == [None] and own is None:
                     continue
-                raise ValueError(f"schedule has {name}={values[-1]!r}, which shapes {kind}; build the model with that.")
+                raise _needs_building(module, name, values[-1])
+            # The analysis compares two builds, so a constant needs a second value.
             search[name] = Choice([float(values[0]), *(values[1:] or [values[0] / 2 or 0.1])])
         analysis = Analysis(factory, search, architectures.optimizer_trial(trainer, module), trainer.datamodule)  # type: ignore[attr-defined]
-        (shape,) = analysis.plan(1, 0, [Shape({}, None)])
-        if shape.needs_building:
-            name = shape.needs_building[0]
-            raise ValueError(
-                f"schedule has {name}={self._values[-1][name]!r}, which shapes {kind}; build the model with that."
-            )
-        bases = {name: each.base for name, each in shape.bindings.items() if each.settings}
-        self._bases, self._resumed = bases | (self._bases if self._resumed else {}), False
-        bindings = {name: replace(each, base=self._bases.get(name)) for name, each in shape.bindings.items()}
+        (plan,) = analysis.plan(1, 0, [ArchitecturePlan({}, None)])
+        if plan.needs_building:
+            name = plan.needs_building[0]
+            raise _needs_building(module, name, self._values[-1][name])
+        saved = self._bases if self._resumed else {}
+        self._bases = {name: each.base for name, each in plan.bindings.items() if each.settings} | saved
+        self._resumed = False
+        bindings = {name: replace(each, base=self._bases.get(name)) for name, each in plan.bindings.items()}
         return SearchSpace(search, bindings, {}, {})
+
+
+def _needs_building(module: LightningModule, name: str, value: Any) -> ValueError:
+    return ValueError(
+        f"schedule has {name}={value!r}, which sets the architecture of {type(module).__name__}; "
+        "build the model with that."
+    )

@@ -3,7 +3,6 @@
 import difflib
 import importlib
 import inspect
-import itertools
 import pkgutil
 import warnings
 from functools import partial
@@ -24,7 +23,7 @@ from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
 from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO
 from lightning_particles.runtime.parsing import PlainCLI
-from lightning_particles.search.factory import Constructor, builder_paths
+from lightning_particles.search.factory import Constructor
 from lightning_particles.swarm.module import SwarmModule
 
 _PRINTED_ROWS = 20
@@ -78,9 +77,10 @@ class SwarmCLI(PlainCLI):
         if devices.isdecimal() and int(devices) > limits.DEVICES:  # on the CPU, Lightning starts a process for each
             raise UsageError(f"trainer.devices={devices} is above the limit; use at most {limits.DEVICES} a node.")
         # The parser reads any dict without 'class_path' as species by name.
-        for name in self.config.model.model if isinstance(self.config.model.model, dict) else ():
-            if difflib.get_close_matches(str(name), ["class_path"], cutoff=0.8):
-                raise UsageError(f"model.model: {name!r} is not a known key; did you mean 'class_path'?")
+        if isinstance(self.config.model.model, dict):
+            for name in self.config.model.model:
+                if difflib.get_close_matches(str(name), ["class_path"], cutoff=0.8):
+                    raise UsageError(f"model.model: {name!r} is not a known key; did you mean 'class_path'?")
         self.config.model.fitness = _function_or_name(self.config.model.fitness)
 
     @override
@@ -92,8 +92,10 @@ class SwarmCLI(PlainCLI):
                 raise
             # A constructor refused its arguments, and the parser went on to the other members of a union.
             raise UsageError(with_suggestion(str(error), [])) from error
-        if builder := _builder(self.config.model):
-            self.model = SwarmModule(builder, param_config=self.config.model.param_config, **vars(self.model._settings))
+        if function := _model_function(self.config.model):
+            self.model = SwarmModule(
+                function, param_config=self.config.model.param_config, **vars(self.model._settings)
+            )
 
     def launch(self) -> None:
         path = self.config.ckpt_path
@@ -105,7 +107,8 @@ class SwarmCLI(PlainCLI):
         getattr(self.trainer, self.stage)(self.model, datamodule=self.datamodule, ckpt_path=path, **options)
         if self.stage != "fit":
             return
-        folder, given = self.trainer.log_dir, self.config.model  # all ranks must ask
+        folder = self.trainer.log_dir  # all ranks must ask
+        given = self.config.model
         if self.trainer.is_global_zero:
             if self.model.vectorized is not None and (given.search or given.islands > 1):
                 print(_ranking(self.model.results, None if self.trainer.fast_dev_run else folder))  # type: ignore[attr-defined]
@@ -128,21 +131,27 @@ def _write_new(folder: str, stem: str, suffix: str, text: str) -> str:
     """Under a free name, since a resumed fit may share the folder."""
     system = get_filesystem(folder)
     system.makedirs(folder, exist_ok=True)
-    paths = (f"{folder}/{stem}{f'-v{count}' if count else ''}.{suffix}" for count in itertools.count())
-    system.pipe_file(path := next(path for path in paths if not system.exists(path)), text.encode())
+    path = f"{folder}/{stem}.{suffix}"
+    version = 0
+    while system.exists(path):
+        version += 1
+        path = f"{folder}/{stem}-v{version}.{suffix}"
+    system.pipe_file(path, text.encode())
     return path
 
 
-def _builder(given: Any) -> Any:
+def _model_function(given: Any) -> Any:
     """A function named as the model's class, if it takes a searched name. The parser has only called it once."""
     if not isinstance(given.model, Namespace) or not given.search:
         return None
-    function, arguments = pkgutil.resolve_name(given.model.class_path), vars(given.model.get("init_args", Namespace()))
-    plain = not any(isinstance(each, Namespace) for each in arguments.values())
-    takes = inspect.isfunction(function) and any(
-        builder_paths(Constructor(function, {}), name) for name in given.search
-    )
-    return partial(function, **arguments) if plain and takes else None
+    function = pkgutil.resolve_name(given.model.class_path)
+    arguments = vars(given.model.get("init_args", Namespace()))
+    if not inspect.isfunction(function) or any(isinstance(each, Namespace) for each in arguments.values()):
+        return None
+    constructor = Constructor(function, {})
+    if not any(constructor.accepted_paths(name) for name in given.search):
+        return None
+    return partial(function, **arguments)
 
 
 def _ranking(results: list[dict[str, Any]], folder: str | None) -> str:
@@ -155,7 +164,9 @@ def _ranking(results: list[dict[str, Any]], folder: str | None) -> str:
 
 def _function_or_name(fitness: Any) -> Any:
     """The parser takes every string for a logged name, but `my_module.my_fitness` means the function."""
-    module, _, name = fitness.rpartition(".") if isinstance(fitness, str) else ("", "", "")
+    if not isinstance(fitness, str):
+        return fitness
+    module, _, name = fitness.rpartition(".")
     if not all(part.isidentifier() for part in (*module.split("."), name)):
         return fitness
     try:

@@ -1,4 +1,4 @@
-"""Which values of the names that shape a model a population tries."""
+"""Chooses the architectures that a population tries, and the searched values with which its particles start."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ def hypercube(names: list[str], total: int, key: int) -> Tensor:
 
 
 def sliced_hypercube(names: list[str], sizes: Sequence[int], key: int) -> Tensor:
-    """A `hypercube` in which each run of rows covers the ranges too, so that shapes and islands start level."""
+    """A `hypercube` in which each run of rows covers the ranges too, so that all islands start level."""
     runs = [hypercube(names, size, derive(key, place) if place else key) for place, size in enumerate(sizes)]
     ranks = torch.cat(runs).argsort(dim=0, stable=True).argsort(0)
     return hypercube(names, sum(sizes), key).sort(0).values.gather(0, ranks)
@@ -38,7 +38,7 @@ def combinations(search: Mapping[str, Distribution]) -> float:
 def design(search: Mapping[str, Distribution], particles: int, key: int) -> list[dict[str, Any]]:
     """All combinations if they are few. Otherwise some that cover each name evenly.
 
-    Each shape is a stack of its own, so their number grows only with the root of the population's size.
+    Each architecture is a stack of its own, so their number grows only with the root of the population's size.
     """
     root = math.isqrt(particles)
     room = max(min(particles, 4), min(particles // 2, 2 * root))
@@ -47,7 +47,7 @@ def design(search: Mapping[str, Distribution], particles: int, key: int) -> list
     longest = max((int(each.size) for each in search.values() if isinstance(each, Choice)), default=0)
     count = max(min(longest, room), min(particles // 2, max(4, root)), min(particles, 2))
     attempts = [_draw(search, count, derive(key, attempt)) for attempt in range(_ATTEMPTS)]
-    return max(attempts, key=lambda shapes: (_coverage(shapes), len(shapes)))
+    return max(attempts, key=lambda architectures: (_coverage(architectures), len(architectures)))
 
 
 def _all(values: Distribution) -> list[Any]:
@@ -62,5 +62,6 @@ def _draw(search: Mapping[str, Distribution], count: int, key: int) -> list[dict
     return distinct([{name: search[name].at(at) for name, at in zip(search, row, strict=True)} for row in rows])
 
 
-def _coverage(shapes: list[dict[str, Any]]) -> int:
-    return sum(len(distinct([shape[name] for shape in shapes])) for name in shapes[0])
+def _coverage(architectures: list[dict[str, Any]]) -> int:
+    """How many different values they try, over all names."""
+    return sum(len(distinct([each[name] for each in architectures])) for name in architectures[0])

@@ -15,24 +15,30 @@ _NUMBER = re.compile(r"[\d.]+(e[-+]?\d+)?")
 
 @dataclass(frozen=True)
 class Binding:
-    """Unless it `shapes` the model, setting these attributes and settings is all that another value takes.
+    """Where a searched name acts in a model and its optimizers.
 
     Attributes:
         paths: The attributes that hold the value.
         settings: The settings of the optimizer that hold it or, for a rate, are proportional to it.
+        sets_architecture: Whether another value takes a new model. If not, setting the two above is enough.
         base: The value with which the particles' optimizers are built.
         floor: The lowest position. It is above 0 if the model leaves out a layer for the value 0.
         built: Whether the constructor sets the paths.
-        touched: All the traits that follow the value.
+        touched: All the entries of a snapshot that change with the value.
     """
 
     paths: tuple[str, ...] = ()
     settings: tuple[Setting, ...] = ()
-    shapes: bool = False
+    sets_architecture: bool = False
     base: Any = None
     floor: float = 0.0
     built: bool = False
     touched: frozenset[Key] = field(default=frozenset(), repr=False)
+
+    @property
+    def shapes(self) -> bool:
+        """The name that fit/ reads."""
+        return self.sets_architecture
 
     @property
     def is_rate(self) -> bool:
@@ -40,7 +46,7 @@ class Binding:
 
 
 def binding_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Key], values: tuple[Any, Any]) -> Binding:
-    """From the traits of two builds with these values, of which `changed` are those that differ."""
+    """From the snapshots of two builds with these `values`, which differ in the entries that are `changed`."""
 
     def holds(key: Key) -> bool:
         return key in one and key in other and all(map(_is, (one[key], other[key]), values))
@@ -49,7 +55,6 @@ def binding_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Ke
         numbers = one.get(key), other.get(key), *values
         return all(map(is_number, numbers)) and math.isclose(one[key] * values[1], other[key] * values[0], rel_tol=1e-6)
 
-    described = {key for key in changed if isinstance(one.get(key), Described)}
     optimizing = {key for key in changed if key[0] in (GROUP, OPTIMIZER, SCHEDULER)}
     paths = {key for key in changed if key[0] == ATTRIBUTE and holds(key)}
     # Before a scheduler, a group's rate is its `initial_lr`.
@@ -60,13 +65,16 @@ def binding_of(one: Mapping[Key, Any], other: Mapping[Key, Any], changed: set[Ke
     elif all(key[0] == GROUP and key[3] not in RATES and holds(key) for key in optimizing):
         for key in optimizing:
             settings.setdefault(key[3], set()).add(key[1:3])
-    # What makes the optimizer, such as a partial, has done its work. A label does none.
-    makers = described if settings else set()
-    makers |= {key for key in changed if type(values[0]) is float and _is_label(one.get(key), other.get(key))}
+    explained = set(paths)
+    if settings:
+        # An object that only makes the optimizer, such as a partial, has done its work by now.
+        explained |= optimizing | {key for key in changed if isinstance(one.get(key), Described)}
+    if type(values[0]) is float:
+        explained |= {key for key in changed if _is_label(one.get(key), other.get(key))}
     return Binding(
         tuple(sorted(key[1] for key in paths)),
         tuple(Setting(key, frozenset(groups)) for key, groups in sorted(settings.items())),
-        shapes=bool(changed - paths - makers - (optimizing if settings else set())),
+        sets_architecture=bool(changed - explained),
         touched=frozenset(changed),
     )
 

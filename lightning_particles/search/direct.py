@@ -20,7 +20,8 @@ def binding_of_setting(name: str, module: Any, others: Mapping[str, Binding], op
     """A setting of the optimizer, with the attributes that it came from."""
     factory = ModelFactory(module, None, lambda module: None, 0)
     optimization = optimize(factory.light_copy())
-    if (path := numeric_settings(optimization).get(name)) is None:
+    path = numeric_settings(optimization).get(name)
+    if path is None:
         return Binding()
     setting = Setting(path)
     first = next(setting.reached(optimization.optimizers))
@@ -29,22 +30,25 @@ def binding_of_setting(name: str, module: Any, others: Mapping[str, Binding], op
         claimed = [each for other in others.values() for each in _groups_at_its_rate(other, optimization)]
         setting = Setting(path, spared=frozenset(claimed))
         first = next(setting.reached(optimization.optimizers), first)
-        if not (base := _written_rate(first)) > 0:
+        base = _written_rate(first)
+        if not base > 0:
             raise ValueError("search['lr'] scales the optimizer's own rate, which is 0; give it any positive one.")
     else:
         base = _flat_settings(first)[path]
-    values = {path: value for path, value in attribute_values(module).items() if is_number(value)}
+    # An attribute is the setting's source if it has the same value, and changing it changes the setting.
+    values = {each: value for each, value in attribute_values(module).items() if is_number(value)}
     layers = {prefix for prefix, _ in module.named_modules() if prefix}
     named = [each for each in factory.attribute_paths(name) if each in values]
     equal = [each for each in values if values[each] == base and split(each)[0].rpartition(".")[0] not in layers]
     followers = {each: _followers(factory, optimize, each, values[each], path) for each in (*equal, *named)}
     keys = {readers.key_of(each) for each in equal if followers[each]}
     paths = [each for each in equal if readers.key_of(each) in keys] or [each for each in named if each in equal]
-    own = frozenset().union(*(followers[each] for each in paths))
-    if own and not base:  # only this tells the groups that opt out from those that are at the model's default
-        setting = Setting(path, own)
+    following = frozenset().union(*(followers[each] for each in paths))
+    if following and not base:
+        # With a default of 0, only this tells the groups that use the setting from those that opt out.
+        setting = Setting(path, following)
     reached = {id(group) for group in setting.reached(optimization.optimizers)}
-    alike = not own or reached == {id(optimization.optimizers[i].param_groups[j]) for i, j in own}
+    alike = not following or reached == {id(optimization.optimizers[i].param_groups[j]) for i, j in following}
     if named and not (alike and set(named) <= set(paths)):
         rank_zero_warn(
             f"search[{name!r}] sets the optimizer's {name} in all its groups, which is not what "
@@ -59,14 +63,14 @@ def _followers(
     """The parameter groups whose setting changes with this attribute."""
     seen = []
     for each in (value, value / 2 or 0.5):
-        attributes.assign(copy := factory.light_copy(), {path: each}, copy.device)
+        copy = factory.light_copy()
+        attributes.assign(copy, {path: each}, copy.device)
         try:
             optimizers = optimize(copy).optimizers
         except Exception:  # it is something else, such as a count
             return set()
         groups = {(i, j): group for i, own in enumerate(optimizers) for j, group in enumerate(own.param_groups)}
-        read = _written_rate if setting == "lr" else lambda group: _flat_settings(group).get(setting)
-        seen.append({place: read(group) for place, group in groups.items()})
+        seen.append({place: _written_setting(group, setting) for place, group in groups.items()})
     return {place for place, before in seen[0].items() if seen[1].get(place, before) != before}
 
 
@@ -75,9 +79,13 @@ def _flat_settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def numeric_settings(optimization: Optimization) -> dict[str, str]:
-    """Their paths, by the names that users write."""
+    """The paths of the optimizers' numeric settings, by the names that users write."""
     found = (item for group in optimization.groups for item in _flat_settings(group).items())
     return {dotted(path): path for path, value in found if is_number(value)}
+
+
+def _written_setting(group: Mapping[str, Any], setting: str) -> Any:
+    return _written_rate(group) if setting == "lr" else _flat_settings(group).get(setting)
 
 
 def _written_rate(group: Mapping[str, Any]) -> float:

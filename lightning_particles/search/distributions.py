@@ -85,7 +85,8 @@ class IntUniform(Distribution):
 
     def __post_init__(self) -> None:
         for name in ("low", "high"):
-            if isinstance(end := getattr(self, name), bool) or not isinstance(end, numbers.Integral):
+            end = getattr(self, name)
+            if isinstance(end, bool) or not isinstance(end, numbers.Integral):
                 raise TypeError(f"IntUniform needs a whole number for {name}, got {end!r}; use Uniform for fractions.")
             object.__setattr__(self, name, int(end))
         if not isinstance(self.log, bool):

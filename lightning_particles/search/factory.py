@@ -1,10 +1,10 @@
 """Builds the user's model again, with other values."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from lightning_particles.runtime import lightning
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search.distributions import is_number
 
+T = TypeVar("T")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _EMPTY = inspect.Parameter.empty
 OTHER_FORM = "pass as model the class, or a function that takes the searched names and returns the module"
@@ -46,9 +47,11 @@ class Constructor:
     def __init__(self, function: Callable[..., Any], given: Mapping[str, Any], whole: str | None = None) -> None:
         parameters = inspect.signature(function).parameters
         named = {name: each.default for name, each in parameters.items() if each.kind in _NAMED}
-        self.function, self.takes_any = function, any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self.function = function
+        self.takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self.given = {name: value for name, value in given.items() if name in named or self.takes_any}
-        self.arguments, self._whole = named | self.given, whole
+        self.arguments = named | self.given
+        self._whole = whole
         self.name = getattr(function, "__name__", None) or getattr(function, "func", type(function)).__name__
 
     @classmethod
@@ -56,7 +59,8 @@ class Constructor:
         """From its saved hyperparameters. For an argument that is not among them, an attribute of that name serves."""
         whole = lightning.checkpoint_of(module, None).get(module.CHECKPOINT_HYPER_PARAMS_NAME)
         bare = cls(type(module), {})
-        whole = whole if whole in bare.arguments else None
+        if whole not in bare.arguments:
+            whole = None
         given = {whole: module.hparams} if whole else dict(module.hparams)
         for name, default in bare.arguments.items():
             value = vars(module).get(name, dict(module.named_children()).get(name, _EMPTY))
@@ -70,23 +74,37 @@ class Constructor:
         return {path: value for each in found for path, value, _ in each}
 
     def paths(self, name: str) -> list[str]:
-        prefixes, name = ("", f"{self._whole}."), name.removeprefix("hparams.")
+        """The arguments, or items within them, that a searched name matches."""
         values = {path: value for path, value in self.values().items() if not isinstance(value, nn.Module)}
-        return _matching(name, values, prefixes)
+        return _matching(name.removeprefix("hparams."), values, ("", f"{self._whole}."))
+
+    def accepted_paths(self, name: str) -> list[str]:
+        """Like `paths`, but a name that matches none may still go into `**kwargs`."""
+        paths = self.paths(name)
+        if not paths and self.takes_any and name.isidentifier():
+            return [name]
+        return paths
+
+    def arguments_for(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values of those searched names that it takes, by path."""
+        return {path: value for name, value in values.items() for path in self.accepted_paths(name)}
 
     def __call__(self, values: Mapping[str, Any], into: Any = None) -> Any:
         """With `into`, that instance is initialised again."""
-        holder = nn.Module()  # whose copy shares data sets, and keeps what refers to a layer pointing at it
+        # Copied as part of a module, the arguments share their data sets, and references to layers stay intact.
+        holder = nn.Module()
         vars(holder)["given"] = self.given
         arguments = vars(copy_module(holder))["given"]
         for path, value in values.items():
             name, keys = items.split(path)
             old = arguments.get(name, self.arguments.get(name))
             arguments[name] = items.with_item(old, keys, value) if keys else _like(old, value)
-        if into is not None:
-            vars(into).clear()
-            type(into).__init__(into, **arguments)
-        module = self.function(**arguments) if into is None else into
+        if into is None:
+            module = self.function(**arguments)
+        else:
+            module = into
+            vars(module).clear()
+            type(module).__init__(module, **arguments)
         if not isinstance(module, MODULES):
             raise _NoModule(
                 f"model must be a LightningModule, or a class or function that gives one, but {self.name} gave "
@@ -96,40 +114,46 @@ class Constructor:
 
 
 class ModelFactory:
-    """One species' model as it was passed, and the way to build others like it.
+    """Builds models like one species' model, with other values of the searched names.
+
+    Args:
+        constructor: The class or function that the user passed. None if they passed an instance.
+        finish: Runs the hooks in which a new module may build its layers.
 
     Attributes:
         constructor: None if the model cannot be built again, for which `obstacle` gives the reason.
     """
 
-    def __init__(self, module: Any, builder: Constructor | None, finish: Finish, key: int) -> None:
-        self.module, self.is_instance, self._finish, self.key = module, builder is None, finish, key
-        self.constructor: Constructor | None = builder or Constructor.of(module)
+    def __init__(self, module: Any, constructor: Constructor | None, finish: Finish, key: int) -> None:
+        self.module = module
+        self.is_instance = constructor is None
+        self._finish = finish
+        self.key = key
+        self.constructor: Constructor | None = constructor or Constructor.of(module)
         self.obstacle = ""
 
     def argument_paths(self, name: str) -> list[str]:
         if self.constructor is None:
             return []
-        return self.constructor.paths(name) if self.is_instance else builder_paths(self.constructor, name)
+        return self.constructor.paths(name) if self.is_instance else self.constructor.accepted_paths(name)
 
     def attribute_paths(self, name: str, module: Any = None) -> list[str]:
         return _matching(name, attribute_values(module or self.module), ("", "hparams.", f"{lightning.HPARAMS}."))
 
     def current(self, name: str) -> Any:
         """The name's value in the model, or None if it has none or several."""
-        arguments, values = self.constructor.values() if self.constructor else {}, attribute_values(self.module)
+        arguments = self.constructor.values() if self.constructor else {}
+        values = attribute_values(self.module)
         found = [arguments[path] for path in self.argument_paths(name) if path in arguments]
         found = found or [values[path] for path in self.attribute_paths(name)]
-        return (
-            found[0]
-            if found and found[0] is not _EMPTY and all(attributes.same(each, found[0]) for each in found)
-            else None
-        )
+        value = common_value(found)
+        return None if value is _EMPTY else value
 
     def make(self, values: Mapping[str, Any]) -> tuple[Any, Recipe]:
         """A module with these values of searched names. If none is an argument, it shares the model's tensors."""
         paths = {name: self.argument_paths(name) for name in values}
-        module = self.build(recipe := Recipe({path: values[name] for name in values for path in paths[name]}))
+        recipe = Recipe({path: values[name] for name in values for path in paths[name]})
+        module = self.build(recipe)
         for name, value in values.items():
             if not paths[name] or is_glob(name):
                 recipe.attributes.update(dict.fromkeys(self.attribute_paths(name, module), value))
@@ -151,28 +175,25 @@ class ModelFactory:
         with keyed(self.key if key is None else key, device), without_proxy(model), torch.inference_mode(False):
             module = self.constructor(arguments)
             # A function may put one backbone into every module that it returns.
-            module = module if inspect.isclass(self.constructor.function) else plain_copy(module)
+            if not inspect.isclass(self.constructor.function):
+                module = plain_copy(module)
             self._finish(module)
         return module.to(device) if module.dtype == model.dtype else module.to(device, model.dtype)
 
 
-def builder_paths(builder: Constructor, name: str) -> list[str]:
-    return builder.paths(name) or [name] * (builder.takes_any and name.isidentifier())
-
-
 def built_by(
-    builder: Constructor, values: Mapping[str, Any], explain: Callable[[Exception], Exception] | None = None
+    constructor: Constructor, values: Mapping[str, Any], explain: Callable[[Exception], Exception] | None = None
 ) -> Any:
-    """The module for these values of searched names, of which the builder gets those that it takes."""
-    arguments = {path: value for name, value in values.items() for path in builder_paths(builder, name)}
-    needed = [name for name, value in builder.arguments.items() if value is _EMPTY and name not in arguments]
+    """The module for these values of searched names, of which the constructor gets those that it takes."""
+    arguments = constructor.arguments_for(values)
+    needed = [name for name, value in constructor.arguments.items() if value is _EMPTY and name not in arguments]
     if needed:
         raise TypeError(
-            f"model is {builder.name}, which needs {needed[0]!r}; search that name, give it a default, or pass "
-            f"functools.partial({builder.name}, {needed[0]}=...)."
+            f"model is {constructor.name}, which needs {needed[0]!r}; search that name, give it a default, or pass "
+            f"functools.partial({constructor.name}, {needed[0]}=...)."
         )
     try:
-        return builder(arguments)
+        return constructor(arguments)
     except Exception as error:
         if explain and arguments and not isinstance(error, _NoModule):
             raise explain(error) from error
@@ -184,6 +205,13 @@ def attribute_values(module: Any) -> dict[str, Any]:
     values = attributes.without_modes(attributes.values(module))
     found = (items.walk(path, value, attributes.is_record) for path, value in values.items())
     return {path: value for each in found for path, value, _ in each}
+
+
+def common_value(values: Sequence[T]) -> T | None:
+    """The value that all of these have. None if they differ, or if there is none."""
+    if values and all(attributes.same(each, values[0]) for each in values):
+        return values[0]
+    return None
 
 
 def is_glob(name: str) -> bool:

@@ -23,12 +23,15 @@ class History:
     """
 
     def __init__(self, rows: int, names: int, steps: tuple[int, ...] = (), offset: int = 0) -> None:
-        self.steps, self.offset = steps, offset
+        self.steps = steps
+        self.offset = offset
         self.positions = torch.zeros(rows, len(steps), names, dtype=torch.float32)
 
     def record(self, step: int, positions: Tensor) -> None:
         step += self.offset
-        kept = len(self.steps) - (self.steps[-1:] == (step,))
+        kept = len(self.steps)
+        if kept and self.steps[-1] == step:  # the new entry replaces the last
+            kept -= 1
         earlier = slice(0, kept, 2 if kept >= _LONGEST else 1)
         self.steps = (*self.steps[earlier], step)
         self.positions = torch.cat([self.positions[:, earlier], positions.to("cpu", torch.float32)[:, None]], 1)
@@ -39,14 +42,20 @@ def signature(search: Mapping[str, Distribution]) -> str:
 
 
 def schedule(
-    trail: Mapping[str, Any], values: Mapping[str, Any], search: Mapping[str, Distribution]
+    history: Mapping[str, Any], values: Mapping[str, Any], search: Mapping[str, Distribution]
 ) -> list[tuple[int, dict[str, Any]]]:
-    """A candidate's trail as values. `values` are its last ones, which include those that never change."""
+    """A candidate's history as values. `values` are its last ones, which include those that never change."""
     pairs: list[tuple[int, dict[str, Any]]] = []
-    if trail and trail["ranges"] != signature({name: search[name] for name in trail["names"] if name in search}):
-        trail = {}
-    for step, positions in zip(trail["steps"][:-1], trail["positions"].tolist(), strict=False) if trail else ():
-        own = {name: search[name].at(position) for name, position in zip(trail["names"], positions, strict=True)}
-        pairs.append((step, dict(values) | own))
-    pairs.append((trail["steps"][-1] if trail else 0, dict(values)))
-    return [pair for place, pair in enumerate(pairs) if pair[1] and (not place or pair[1] != pairs[place - 1][1])]
+    last_step = 0
+    # Positions from other ranges would stand for other values.
+    if history and history["ranges"] == signature({name: search[name] for name in history["names"] if name in search}):
+        *earlier_steps, last_step = history["steps"]
+        for step, positions in zip(earlier_steps, history["positions"].tolist(), strict=False):
+            then = {name: search[name].at(position) for name, position in zip(history["names"], positions, strict=True)}
+            pairs.append((step, dict(values) | then))
+    pairs.append((last_step, dict(values)))
+    changes: list[tuple[int, dict[str, Any]]] = []
+    for step, then in pairs:
+        if then and (not changes or then != changes[-1][1]):
+            changes.append((step, then))
+    return changes

@@ -18,8 +18,8 @@ from lightning_particles.replica.trainer_proxy import plain_copy
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search import provenance, refusals
 from lightning_particles.search.distributions import Distribution
-from lightning_particles.search.factory import Constructor, Finish, ModelFactory, Recipe, builder_paths, built_by
-from lightning_particles.search.user_edits import Carrier, counterpart
+from lightning_particles.search.factory import Constructor, Finish, ModelFactory, Recipe, built_by
+from lightning_particles.search.user_edits import UserEdits, counterpart
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Architecture:
     """How a main model was built. Checkpoints hold the fields.
 
     Attributes:
-        fixed: Its values of the names that shape the model.
-        values: Those of all the names with which it was built.
+        fixed: Its values of the names that set the architecture.
+        values: The values of all the names with which it was built.
         recipe: The fields of the `Recipe` that they came to.
         key: Seeded its constructor.
     """
@@ -40,25 +40,26 @@ class Architecture:
     key: int
 
 
-class Origin:
-    """Its main model trains, unless a search gives the species other shapes."""
+class SourceModel:
+    """A species' model as it was passed. Its `main` model trains, unless a search builds other architectures."""
 
     def __init__(self, species: str, model: Any, search: Mapping[str, Distribution]) -> None:
-        self._builder, self._given = None, {}
+        self._constructor: Constructor | None = None
+        self._given: dict[str, Any] = {}
         if not isinstance(model, MODULES):
-            self._builder = builder = Constructor(model, {})
+            self._constructor = Constructor(model, {})
             values = {name: each.samples()[0] for name, each in search.items() if isinstance(each, Distribution)}
-            self._given = {path: value for name, value in values.items() for path in builder_paths(builder, name)}
-            model = built_by(builder, values, partial(refusals.build_failed, values, builder.name))
+            self._given = self._constructor.arguments_for(values)
+            model = built_by(self._constructor, values, partial(refusals.build_failed, values, self._constructor.name))
         self.main = MainModel(species, model)
         self._writes_at_first = provenance.writes(self.main.module)
-        self._writes_before = None if self._builder else provenance.writes(model)
+        self._writes_before = None if self._constructor else provenance.writes(model)
 
     def factory(self, finish: Finish, key: int) -> ModelFactory:
-        return ModelFactory(self.main.module, self._builder, finish, key)
+        return ModelFactory(self.main.module, self._constructor, finish, key)
 
     def _extra_writes(self, new: Any) -> dict[str, int]:
-        """Those to the user's own model beyond a new one's, and those to the main model since it was copied."""
+        """For each tensor: the user's writes beyond those of a `new` model, plus those to the main model since."""
         now, usual = provenance.writes(self.main.module), provenance.writes(new)
         before = usual if self._writes_before is None else self._writes_before
         names = now.keys() & usual.keys() & before.keys() & self._writes_at_first.keys()
@@ -66,18 +67,31 @@ class Origin:
 
     def mains(self, recipes: Mapping[str, Recipe], factory: ModelFactory, with_weights: bool) -> list[MainModel]:
         """One for each name. Without `with_weights`, a checkpoint is about to bring them."""
-        carrier, mains, table = Carrier(factory, self._given, self._extra_writes), [], self.main.table
-        configs = {name: config.to_dict() for name, config in zip(table.names, table.configs, strict=True)}
+        edits = UserEdits(factory, self._given, self._extra_writes)
+        mains = []
         for name, recipe in recipes.items():
-            carrier.carry(module := factory.build(recipe), recipe, with_weights)
-            mains.append(main := MainModel(name, module))
-            main.table.modules = main.table.modules[0], ref(self.main.module), *table.modules[1:]
-            for own, config in zip(main.table.names, main.table.configs, strict=True):
-                if (saved := counterpart(own, configs)) is not None:
-                    config.load_dict(saved)
-                    vars(config).update(vars(table.configs[table.names.index(own)]) if own in configs else {})
-                    main.table.given[own] = dict(counterpart(own, table.given) or vars(ParamConfig()))
+            module = factory.build(recipe)
+            edits.apply(module, recipe, with_weights)
+            main = MainModel(name, module)
+            self._copy_configs(main)
+            mains.append(main)
         return mains
+
+    def _copy_configs(self, main: MainModel) -> None:
+        """Give another architecture's parameters the configs of their counterparts in this model."""
+        source, target = self.main.table, main.table
+        configs = dict(zip(source.names, source.configs, strict=True))
+        as_dicts = {name: config.to_dict() for name, config in configs.items()}
+        target.modules = target.modules[0], ref(self.main.module), *source.modules[1:]
+        for name, config in zip(target.names, target.configs, strict=True):
+            saved = counterpart(name, as_dicts)
+            if saved is None:
+                continue
+            config.load_dict(saved)
+            if name in configs:
+                # A config keeps the user's tags as attributes, and `to_dict` gives only plain data.
+                vars(config).update(vars(configs[name]))
+            target.given[name] = dict(counterpart(name, source.given) or vars(ParamConfig()))
 
     def new_weights(
         self, main: MainModel, recipe: Recipe, factory: ModelFactory
@@ -87,7 +101,8 @@ class Origin:
 
         def reset(key: int) -> Any:
             with keyed(key, main.module.device), torch.no_grad():
-                reset_layers(module := plain_copy(main.module), list(trainable))
+                module = plain_copy(main.module)
+                reset_layers(module, list(trainable))
             return module
 
         def draw(source: Callable[[int], Any], names: set[str], key: int) -> dict[str, Tensor]:
@@ -98,7 +113,11 @@ class Origin:
                 one = source(0)
                 random = provenance.drawn(one, source(1)) & trainable
                 extra = self._extra_writes(one)
-                own = {*provenance.edited(main.module, extra, one, random), *provenance.doubtful(extra, one, random)}
-                if random and not own & trainable:
+                edited = set(provenance.edited(main.module, extra, one, random))
+                edited |= provenance.doubtful(extra, one, random)
+                if random and not edited & trainable:
                     return partial(draw, source, random)
         return None
+
+
+Origin = SourceModel  # the name that fit/ imports

@@ -50,22 +50,25 @@ def doubtful(extra: Mapping[str, int], new: nn.Module, random: set[str]) -> set[
     trainable = {name: each for name, each in new.named_parameters() if each.requires_grad}
     bounded = any(_fills_bound(each) for each in trainable.values())
     shows_training = bounded or any(name not in random for name in trainable)
-    return set() if shows_training else {name for name in random if extra.get(name, 0) < 0}
+    if shows_training:
+        return set()
+    return {name for name in random if extra.get(name, 0) < 0}
 
 
 def _is_within_bound(weight: Tensor) -> bool:
-    """That of PyTorch's usual start, which the first steps take some entries across."""
+    """PyTorch usually draws a weight within 1 / sqrt(fan-in). The first steps take some entries beyond that."""
     return weight.dim() > 1 and float(weight.detach().abs().max()) <= 1.001 * weight[0].numel() ** -0.5
 
 
 def _fills_bound(weight: Tensor) -> bool:
-    """Evenly, and not because its tails happen to be short."""
+    """Whether the weight fills that bound evenly, as opposed to lying within it by chance."""
     if weight.numel() < _ENOUGH or not _is_within_bound(weight):
         return False
     return float(weight.detach().abs().float().mean()) > 0.42 * weight[0].numel() ** -0.5
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:
+    """Whether the entries of both may come from one distribution."""
     first, second = (as_real(each.detach()).flatten()[:_SAMPLE].cpu().double().sort().values for each in (one, other))
     gaps = torch.searchsorted(first, first, right=True) - torch.searchsorted(second, first, right=True)
     return float(gaps.abs().max()) <= _APART * (2 * len(first)) ** 0.5

@@ -37,9 +37,10 @@ def named_by_a_schedule(owner: object, paths: Iterable[str]) -> bool:
 def kept_at_the_start(owner: object, paths: Iterable[str]) -> bool:
     """Whether a hook that runs once names one, and seems to do more than report it."""
     keys = set(map(key_of, paths))
-    for code in (
-        each.__code__ for name, each in own_methods(type(owner)) if name in ("on_fit_start", "on_train_start")
-    ):
+    for name, method in own_methods(type(owner)):
+        if name not in ("on_fit_start", "on_train_start"):
+            continue
+        code = method.__code__
         stores = any(each.opname in ("STORE_ATTR", "STORE_SUBSCR") for each in dis.get_instructions(code))
         reports = any(word.startswith(("print", "log", "info")) for word in code.co_names)
         if keys & set(_words(code)) and (stores or not reports):
@@ -67,4 +68,7 @@ def _as_tuple(value: object) -> tuple[object, ...]:
 def _words(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
-        yield from _words(constant) if isinstance(constant, CodeType) else [constant] * isinstance(constant, str)
+        if isinstance(constant, CodeType):
+            yield from _words(constant)
+        elif isinstance(constant, str):
+            yield constant

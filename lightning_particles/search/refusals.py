@@ -12,10 +12,7 @@ from lightning_particles.search.factory import OTHER_FORM, ModelFactory, attribu
 
 _SWEEP = "search it with a sweep, which runs one fit for each value (docs/sweeps.md)"
 _OF_THE_LOADER = ("batch_size", "num_workers", "shuffle", "drop_last")
-_SYNONYMS = dict.fromkeys(("learning_rate", "learningrate", "rate"), "lr") | {
-    "wd": "weight_decay",
-    "decay": "weight_decay",
-}
+_SYNONYMS = {"learning_rate": "lr", "learningrate": "lr", "rate": "lr", "wd": "weight_decay", "decay": "weight_decay"}
 
 
 def shared_by_all(name: str, owner: str) -> ValueError:
@@ -48,6 +45,13 @@ def not_rebuilt(name: str, factory: ModelFactory) -> ValueError:
     return ValueError(
         f"search has {name!r}, for which {type(factory.module).__name__} must be built again, but "
         f"{factory.obstacle}. Call save_hyperparameters() in its __init__, or {OTHER_FORM}."
+    )
+
+
+def other_architectures(name: str) -> ValueError:
+    return ValueError(
+        f"search differs in {name!r}, which sets the architecture, from the search that built this swarm's particles; "
+        "pass that search, or start a new SwarmModule."
     )
 
 

@@ -19,10 +19,11 @@ class SearchSpace:
     """The names that evolve have a position from 0 to 1 in each particle.
 
     Args:
-        fixed: The group's values of the names that shape the model.
+        fixed: The group's values of the names that set the architecture.
         assigned: The attributes that were set for those, which no constructor brings back.
 
     Attributes:
+        ranges: All the searched names.
         search: The names that evolve.
         paths: For those of them that training reads from the module, where it does.
     """
@@ -34,11 +35,15 @@ class SearchSpace:
         fixed: Mapping[str, Any],
         assigned: Mapping[str, Any],
     ) -> None:
-        self.names, self.bindings, self.fixed, self._assigned = list(search), bindings, dict(fixed), assigned
+        self.names = list(search)
+        self.bindings = bindings
+        self.fixed = dict(fixed)
+        self._assigned = assigned
         self.ranges = search
         self.search = {name: each for name, each in search.items() if name not in fixed}
-        self.paths = {name: bindings[name].paths for name in self.search if not bindings[name].settings}
-        self.paths = {name: paths for name, paths in self.paths.items() if paths}
+        self.paths = {
+            name: bindings[name].paths for name in self.search if bindings[name].paths and not bindings[name].settings
+        }
         self._bases = {name: bindings[name].base for name in self.search if bindings[name].settings}
         # The attributes, and the containers, in which particles differ.
         self.holders = {split(path)[0] for name in self.search for path in bindings[name].paths}
@@ -68,7 +73,9 @@ class SearchSpace:
     def clamp(self, positions: Tensor) -> Tensor:
         floors = [self.bindings[name].floor for name in self.search]
         positions.clamp_(0, 1)
-        return positions.clamp_(min=positions.new_tensor(floors)) if any(floors) else positions
+        if any(floors):
+            positions.clamp_(min=positions.new_tensor(floors))
+        return positions
 
     def searched(self, positions: Tensor) -> SearchedValues:
         return self.values_for(self.columns(positions))
@@ -77,21 +84,18 @@ class SearchSpace:
         searched = SearchedValues()
         for name, values in columns.items():
             binding = self.bindings[name]
-            (searched.attributes if name in self.paths else searched.reported).update(
-                dict.fromkeys(binding.paths, values)
-            )
+            target = searched.attributes if name in self.paths else searched.reported
+            target.update(dict.fromkeys(binding.paths, values))
             for setting in binding.settings:
                 searched.settings[setting] = self._combined(searched, setting, values, binding.base)
         return searched
 
     def values(self, position: Tensor | None) -> dict[str, Any]:
         """One particle's values of all names."""
-        own = (
-            {}
-            if position is None or not self.search
-            else {name: each[0] for name, each in self.columns(position[None]).items()}
-        )
-        return {name: (self.fixed | own)[name] for name in self.names}
+        values = dict(self.fixed)
+        if position is not None and self.search:
+            values |= {name: column[0] for name, column in self.columns(position[None]).items()}
+        return {name: values[name] for name in self.names}
 
     def attributes(self, position: Tensor | None) -> dict[str, Any]:
         """What a copy of that particle for the user has, beside what training changed."""

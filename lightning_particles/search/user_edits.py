@@ -14,13 +14,13 @@ from lightning_particles.replica.packing import ABSENT
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.search import provenance
-from lightning_particles.search.factory import OTHER_FORM, ModelFactory, Recipe
+from lightning_particles.search.factory import OTHER_FORM, ModelFactory, Recipe, common_value
 
 T = TypeVar("T")
 
 
-class Carrier:
-    """Compares the model with one that the arguments that it was `given` build.
+class UserEdits:
+    """Finds the edits by comparing the user's model with a new one, built from the arguments that it was `given`.
 
     Args:
         extra_writes: Says how much more often the model's tensors have been written than a new module's.
@@ -29,35 +29,49 @@ class Carrier:
     def __init__(
         self, factory: ModelFactory, given: Mapping[str, Any], extra_writes: Callable[[Any], dict[str, int]]
     ) -> None:
-        self._factory, self._model, self._given, self._extra_writes = factory, factory.module, given, extra_writes
+        self._factory = factory
+        self._model = factory.module
+        self._given = given
+        self._extra_writes = extra_writes
         self._warned = False
 
     @cached_property
-    def _again(self) -> Any:
+    def _unedited(self) -> Any:
         return self._factory.construct(self._given)
 
     @cached_property
-    def _own_weights(self) -> tuple[list[str], set[str]]:
+    def _edited_weights(self) -> tuple[list[str], set[str]]:
         """The tensors that are the user's work, and those that may be."""
-        again, extra = self._again, self._extra_writes(self._again)
+        new = self._unedited
+        extra = self._extra_writes(new)
         if not self._factory.is_instance:
             return [name for name, count in extra.items() if count > 0], set()
-        random = provenance.drawn(again, self._factory.construct({}, derive(self._factory.key, "other")))
-        return provenance.edited(self._model, extra, again, random), provenance.doubtful(extra, again, random)
+        random = provenance.drawn(new, self._factory.construct({}, derive(self._factory.key, "other")))
+        return provenance.edited(self._model, extra, new, random), provenance.doubtful(extra, new, random)
 
-    def carry(self, module: Any, recipe: Recipe, weights: bool) -> None:
-        """Frozen layers, edited attributes and, with `weights`, the tensors that the user loaded or set."""
-        if not recipe.arguments:
+    def apply(self, module: Any, recipe: Recipe, with_weights: bool) -> None:
+        """Copy frozen layers, edited attributes and, if asked, the tensors that the user loaded or set."""
+        if not recipe.arguments:  # the module is a copy of the user's, and has them all
             return
-        ours, again = (dict(each.named_parameters()) for each in (self._model, self._again))
-        flags = {name: each.requires_grad for name, each in ours.items()}
-        flags = {
-            name: flag if name in again and flag != again[name].requires_grad else None for name, flag in flags.items()
-        }
+        self._copy_requires_grad(module)
+        self._copy_attributes(module, recipe)
+        if with_weights:
+            self._check_hooks()
+            self._copy_weights(module, recipe)
+
+    def _copy_requires_grad(self, module: Any) -> None:
+        usual = {name: each.requires_grad for name, each in self._unedited.named_parameters()}
+        flags: dict[str, bool | None] = {}
+        for name, parameter in self._model.named_parameters():
+            is_edited = name in usual and parameter.requires_grad != usual[name]
+            flags[name] = parameter.requires_grad if is_edited else None
         for name, parameter in module.named_parameters():
-            if (flag := counterpart(name, flags)) is not None:
+            flag = counterpart(name, flags)
+            if flag is not None:
                 parameter.requires_grad_(flag)
-        start = attributes.changes(self._again, {})
+
+    def _copy_attributes(self, module: Any, recipe: Recipe) -> None:
+        start = attributes.changes(self._unedited, {})
         searched = attributes.without_modes(attributes.changes(module, start)).keys() | recipe.attributes.keys()
         edits = {path: value for path, value in attributes.changes(self._model, start).items() if path not in searched}
         # An argument that was not saved has its default in the layers that only this model has.
@@ -65,14 +79,13 @@ class Carrier:
         added = {path: counterpart(path, known) for path in searched - start.keys() - recipe.attributes.keys()}
         edits |= {path: value for path, value in added.items() if type(value) in (bool, int, float, str)}
         attributes.assign(module, edits, module.device)
-        if weights:
-            self._check_hooks()
-            self._carry_weights(module, ", ".join(f"{path}={value!r}" for path, value in recipe.arguments.items()))
 
     @torch.no_grad()
-    def _carry_weights(self, module: Any, values: str) -> None:
+    def _copy_weights(self, module: Any, recipe: Recipe) -> None:
         sources, targets = (dict(named_tensors(each)) for each in (self._model, module))
-        (edited, doubtful), affected = self._own_weights, provenance.drawn(self._again, module)
+        edited, doubtful = self._edited_weights
+        affected = provenance.drawn(self._unedited, module)
+        values = ", ".join(f"{path}={value!r}" for path, value in recipe.arguments.items())
         building = f"search builds {type(module).__name__} again with {values}, which"
         for name, source in sources.items():
             if name in targets and targets[name].shape == source.shape:
@@ -91,9 +104,9 @@ class Carrier:
                 )
 
     def _check_hooks(self) -> None:
-        again = dict(self._again.named_modules())
+        unedited = dict(self._unedited.named_modules())
         for name, layer in self._model.named_modules():
-            if name in again and _count_hooks(layer) > _count_hooks(again[name]):
+            if name in unedited and _count_hooks(layer) > _count_hooks(unedited[name]):
                 raise ValueError(
                     f"search builds {type(self._model).__name__} again, which would lose the hook that you registered "
                     f"on {name or 'the model'!r}; {OTHER_FORM}, with the hook registered."
@@ -108,5 +121,5 @@ def counterpart(name: str, table: Mapping[str, T]) -> T | None:
     """The entry of that name or, for a layer that only a deeper model has, what all those that are like it agree on."""
     if name in table:
         return table[name]
-    alike = [value for key, value in table.items() if re.sub(r"\d+", "", key) == re.sub(r"\d+", "", name)]
-    return alike[0] if alike and all(attributes.same(each, alike[0]) for each in alike) else None
+    without_numbers = re.sub(r"\d+", "", name)
+    return common_value([value for key, value in table.items() if re.sub(r"\d+", "", key) == without_numbers])

@@ -1,6 +1,5 @@
 """Searched values, in the form in which the steps apply them."""
 
-import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_particles.replica.items import split, with_item
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 # The settings of a group that scale with its rate.
 RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 _NAMES_A_RATE = re.compile(r"(?<![a-z])(lr|learning.?rate)(?![a-z])", re.IGNORECASE)
@@ -30,14 +29,17 @@ class Setting:
     groups: frozenset[tuple[int, int]] | None = None
     spared: frozenset[tuple[int, int]] = frozenset()
 
-    def reached(self, optimizers: Sequence[Optimizer]) -> Iterator[Group]:
+    def reached(self, optimizers: Sequence[Optimizer]) -> Iterator[ParamGroup]:
         key = split(self.key)[0]
         for position, optimizer in enumerate(optimizers):
             # A group that opts out with 0, as biases do for decay, stays out.
             opting = key != "lr" and any(group.get(key) for group in optimizer.param_groups)
             for place, group in enumerate(optimizer.param_groups):
-                uses = key in group and (not opting or group[key]) and (position, place) not in self.spared
-                if uses if self.groups is None else (position, place) in self.groups:
+                if self.groups is not None:
+                    is_reached = (position, place) in self.groups
+                else:
+                    is_reached = key in group and (not opting or group[key]) and (position, place) not in self.spared
+                if is_reached:
                     yield group
 
 
@@ -71,18 +73,21 @@ class SearchedValues:
     def reported_of(self, row: int) -> dict[str, Any]:
         return {path: values[row] for path, values in self.reported.items()}
 
-    def columns(self, optimizers: Sequence[Optimizer], group: Group) -> dict[str, list[float]]:
+    def columns(self, optimizers: Sequence[Optimizer], group: ParamGroup) -> dict[str, list[float]]:
         """What is searched in one group of these optimizers."""
         found: dict[str, list[float]] = {}
         for setting, values in self.settings.items():
             if any(each is group for each in setting.reached(optimizers)):
                 factors = found.get("lr") if setting.key == "lr" else None
-                found[setting.key] = list(map(math.prod, zip(factors, values, strict=True))) if factors else values
+                if factors:  # several names scale this group's rate
+                    found[setting.key] = [factor * value for factor, value in zip(factors, values, strict=True)]
+                else:
+                    found[setting.key] = values
         return found
 
-    def used(self, optimizers: Sequence[Optimizer], group: Group, row: int) -> Group:
+    def used(self, optimizers: Sequence[Optimizer], group: ParamGroup, row: int) -> ParamGroup:
         """The searched settings with which one particle steps this group."""
-        changes: Group = {}
+        changes: ParamGroup = {}
         for path, values in self.columns(optimizers, group).items():
             key, items = split(path)
             value = group[key] * values[row] if key == "lr" else values[row]
@@ -102,11 +107,14 @@ class SearchedValues:
         self, optimizers: Sequence[Optimizer], row: int, stepping: Optimizer | None = None
     ) -> Iterator[Callable[[], None]]:
         """Yield a function that puts one particle's values into its optimizers until the block ends."""
-        earlier: list[tuple[Group, Group]] = []
+        earlier: list[tuple[ParamGroup, ParamGroup]] = []
 
         def apply() -> None:
-            groups = [group for each in optimizers for group in each.param_groups] if self.settings else []
-            for group, changes in [(group, self.used(optimizers, group, row)) for group in groups if not earlier]:
+            if earlier or not self.settings:  # they are applied already, or there are none
+                return
+            groups = [group for each in optimizers for group in each.param_groups]
+            updates = [self.used(optimizers, group, row) for group in groups]
+            for group, changes in zip(groups, updates, strict=True):
                 earlier.append((group, {key: group[key] for key in changes}))
                 group.update(changes)
 

@@ -259,7 +259,7 @@ def test_a_replay_sets_layers_and_needs_a_model_of_the_winners_shape():
     trainer(max_steps=5, callbacks=callbacks).fit(Usual(**swarm.best_hyperparameters), loader())
     expected = [[values for start, values in swarm.best_schedule if start <= step][-1]["dropout"] for step in range(5)]
     assert sees.rates == expected
-    with pytest.raises(ValueError, match=r"hidden=\d+, which shapes Usual"):
+    with pytest.raises(ValueError, match=r"hidden=\d+, which sets the architecture of Usual"):
         trainer(callbacks=callbacks).fit(Usual(), loader())
 
 
