@@ -31,7 +31,8 @@ class Health:
 
     def check_spread(self, species: Report, before: Sketch, after: Sketch) -> None:
         """Takes the positions before and after a move."""
-        earlier, self._earlier = self._earlier, (species.moves, after)
+        earlier = self._earlier
+        self._earlier = species.moves, after
         if species.shard.total == 1:
             return
         if not _is_trained(species):

@@ -49,7 +49,8 @@ class SwarmMonitor(SwarmCallback):
         """The Trainer keeps its callbacks, which must not keep the population alive."""
         self._watches: list[_Watch] = []
         self._logged: dict[str, dict[str, float]] = {}
-        self._observing, self._observations = False, 0
+        self._observing = False
+        self._observations = 0
         self._observed_step = self._drawn_step = -1
 
     @override
@@ -102,18 +103,22 @@ class SwarmMonitor(SwarmCallback):
 
     def _observe(self, trainer: Trainer) -> None:
         """Log the latest scoring. This is collective."""
-        self._observed_step, self._logged = trainer.global_step, self._standings()
+        self._observed_step = trainer.global_step
+        self._logged = self._standings()
         self._observations += 1
         values = {name: dict(each) for name, each in self._logged.items()}
         for watch in self._watches:
             species = watch.species
-            watch.positions = sketch(species) if species.view else None
+            if not species.view:
+                watch.positions = None
+                continue
+            watch.positions = sketch(species)
+            for writer in writers(trainer):
+                add_histogram(writer, tag(species.name, "fitness"), _alive(species.fitness), trainer.global_step)
             if watch.positions:
                 values[species.name]["diversity"] = watch.positions.diversity
-            for writer in writers(trainer) if species.view else ():
-                add_histogram(writer, tag(species.name, "fitness"), _alive(species.fitness), trainer.global_step)
-            if watch.positions and writers(trainer):
-                watch.paths.add(watch.positions)
+                if writers(trainer):
+                    watch.paths.add(watch.positions)
         _log(trainer, values)
 
     def _standings(self) -> dict[str, dict[str, float]]:
@@ -145,11 +150,14 @@ def _leading_cost(island: Report) -> float:
 
 
 def _standing(islands: Sequence[Report]) -> dict[str, float]:
-    first, scored = min(islands, key=_leading_cost), [each for each in islands if each.view]
+    first = min(islands, key=_leading_cost)
+    scored = [each for each in islands if each.view]
     values = {"restarts": float(sum(each.deaths for each in islands))}
-    if (view := first.view) is None:
+    view = first.view
+    if view is None:
         return values
-    sign, alive = first.sign, _alive(torch.cat([each.fitness for each in islands]))
+    sign = first.sign
+    alive = _alive(torch.cat([each.fitness for each in islands]))
     fittest = min(scored, key=lambda each: each.view.best_particle.cost)
     values |= {
         "best_fitness": sign * min(each.view.best.cost for each in scored),
@@ -194,5 +202,6 @@ def _log(trainer: Trainer, values: Mapping[str, Mapping[str, float]]) -> None:
         for name, value in own.items()
         if math.isfinite(value)
     }
-    for logger in trainer.loggers if metrics and trainer.is_global_zero else ():
-        logger.log_metrics(metrics, step=trainer.global_step)
+    if metrics and trainer.is_global_zero:
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=trainer.global_step)

@@ -20,15 +20,19 @@ class Paths:
     def __init__(self) -> None:
         self._frames: list[Tensor] = []
         self._latest: Sketch | None = None
-        self._count, self._stride = 0, 1
+        self._count = 0
+        self._stride = 1
 
     def add(self, sketch: Sketch) -> None:
         if self._latest is not None and self._latest.names != sketch.names:
-            self._frames, self._count, self._stride = [], 0, 1
+            self._frames = []
+            self._count = 0
+            self._stride = 1
         if self._count % self._stride == 0:
             self._frames.append(_frame(sketch))
             if len(self._frames) == MOST_FRAMES:
-                self._frames, self._stride = self._frames[::2], 2 * self._stride
+                self._frames = self._frames[::2]
+                self._stride *= 2
         self._latest = sketch
         self._count += 1
 
@@ -42,7 +46,8 @@ class Paths:
         """`[height, width, 3]` images by name; none while there is no path."""
         if self._latest is None or self._count < 2:
             return {}
-        frames, total = self.frames(), len(self._latest.points)
+        frames = self.frames()
+        total = len(self._latest.points)
         shown = f"Particles: {total}" if total <= MOST_PARTICLES else f"Particles: {MOST_PARTICLES} of {total}"
         # Trained particles travel together, which hides how they move among themselves.
         views = {"paths": frames, "paths_around_mean": frames - frames[:, -1:]}
@@ -98,7 +103,8 @@ def _draw(pen: Any, pixels: Tensor) -> None:
                 pen.line(path[frame - 1] + path[frame], colour, 2 * _ZOOM if row == len(paths) - 1 else _ZOOM + 1)
     for row, path in enumerate(paths):
         if alive[row][-1]:
-            (x, y), radius = path[-1], 4 * _ZOOM
+            x, y = path[-1]
+            radius = 4 * _ZOOM
             pen.ellipse([x - radius, y - radius, x + radius, y + radius], _colour(row, len(paths), 1), "white")
 
 

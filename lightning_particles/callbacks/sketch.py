@@ -65,7 +65,9 @@ def project(table: Tensor, key: int) -> Tensor:
     """Give each column a random sign, and add it to one of WIDTH buckets. The signs are drawn anew, never stored."""
     device, wide = table.device, widest_float(table.device)
     result = torch.zeros(len(table), WIDTH, dtype=wide, device=device)
-    for left in range(0, table.shape[1] if len(table) else 0, _COLUMNS):
+    if not len(table):
+        return result
+    for left in range(0, table.shape[1], _COLUMNS):
         columns = table[:, left : left + _COLUMNS]
         width = columns.shape[1]
         signs = (uniform_rows(derive(key, left), range(1), 1, (width,), device) < 0.5).to(wide).mul_(2).sub_(1)

@@ -21,7 +21,7 @@ _FILE_NAME = "species_config.json"
 # An array with more numbers than this, such as a mask, is shown by its shape.
 _LONGEST_ARRAY = 16
 
-Record = dict[str, Any]
+Description = dict[str, Any]
 
 
 class SpeciesConfigLogger(SwarmCallback):
@@ -31,7 +31,7 @@ class SpeciesConfigLogger(SwarmCallback):
     """
 
     def __init__(self) -> None:
-        self._logged: dict[str, Record] = {}
+        self._logged: dict[str, Description] = {}
         self._path = ""
 
     @override
@@ -57,12 +57,12 @@ class SpeciesConfigLogger(SwarmCallback):
                 writer.add_text(tag(record["species"], "config"), _as_markdown(record), step)
 
 
-def _describe(islands: Sequence[Report]) -> Record:
-    """One shape of one species."""
+def _describe(islands: Sequence[Report]) -> Description:
+    """One architecture of one species."""
     species = islands[0]
     table, rule = species.main.table, species.rule
     columns = zip(table.names, table.shapes, table.configs, species.main.module.parameters(), strict=True)
-    parameters: list[Record] = [
+    parameters: list[Description] = [
         {
             "id": param_id,
             "name": name,
@@ -91,11 +91,9 @@ def _describe(islands: Sequence[Report]) -> Record:
 
 
 def _fields(rule: Any) -> dict[str, Any]:
-    return (
-        {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
-        if dataclasses.is_dataclass(rule)
-        else {}
-    )
+    if not dataclasses.is_dataclass(rule):
+        return {}
+    return {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
 
 
 def _as_json(value: Any) -> Any:
@@ -115,7 +113,7 @@ def _as_json(value: Any) -> Any:
     return getattr(value, "__name__", None) or repr(value)
 
 
-def _as_markdown(record: Record) -> str:
+def _as_markdown(record: Description) -> str:
     rule, counts = record["rule"], record["counts"]
     summary = markdown.table(
         ("species", "model", "particles", "weights", "operational", "requires_grad", "shared"),
@@ -136,7 +134,7 @@ def _assignments(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in values.items())
 
 
-def _append(path: str, records: list[Record], step: int) -> None:
+def _append(path: str, records: list[Description], step: int) -> None:
     """A resumed run keeps what came before it, and a new one in the same folder replaces everything."""
     files = get_filesystem(path)
     try:

@@ -49,7 +49,9 @@ class _Survey:
     def __init__(self, text: str, name: str) -> None:
         self.quoted: set[str] = set()
         self.empty: list[str] = []
-        self._name, self._values, self._characters = name, 0, 0
+        self._name = name
+        self._values = 0
+        self._characters = 0
         self._open: list[_Section] = []
         self._anchored: dict[str | None, tuple[int, int, int]] = {}  # values, characters, height
         for event in yaml.parse(text, Loader=yaml.CSafeLoader):
@@ -72,7 +74,8 @@ class _Survey:
         elif isinstance(event, yaml.ScalarEvent):
             if event.style or event.tag:
                 self.quoted.add(event.value)
-            self._anchored[event.anchor] = size = 1, len(event.value), 0
+            size = 1, len(event.value), 0
+            self._anchored[event.anchor] = size
             self._grow(*size)
         else:
             lines: dict[str, int] | None = {} if isinstance(event, yaml.MappingStartEvent) else None

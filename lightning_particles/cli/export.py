@@ -38,15 +38,18 @@ def run(command: str, args: list[str]) -> None:
     except pickle.UnpicklingError as error:
         remedy = "It is no checkpoint." if trusted else "If you trust it, pass --weights_only false."
         raise UsageError(f"{str(source)!r} holds more than plain data. {remedy}") from error
-    members = {output.with_stem(f"{output.stem}-{place}"): best for place, best in enumerate(bests)}
-    members, notes = members if options.ensemble else {output: bests[0]}, []
+    if options.ensemble:
+        members = {output.with_stem(f"{output.stem}-{place}"): best for place, best in enumerate(bests)}
+    else:
+        members = {output: bests[0]}
     if any(path.is_dir() or (path.exists() and path.samefile(source)) for path in members):
         raise UsageError(f"The output {str(output)!r} is a folder or the swarm's own checkpoint; name a new file.")
+    notes = []
     for path, best in members.items():
-        plain, own = best.export()
+        plain, own_notes = best.export()
         files.SafeCheckpointIO().save_checkpoint(plain, path)
-        island = f"island {best.island} of " * options.ensemble
+        island = f"island {best.island} of " if options.ensemble else ""
         print(f"Wrote the best of {island}the species {best.name!r} to {path}.")
-        notes += own
+        notes += own_notes
     for note in dict.fromkeys(notes):
         print(note, file=sys.stderr)

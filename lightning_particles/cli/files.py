@@ -18,7 +18,9 @@ class Files:
     """They share the limits, since files that name each other can multiply as aliases do."""
 
     def __init__(self) -> None:
-        self._count, self._bytes, self._warned = 0, 0, set[str]()
+        self._count = 0
+        self._bytes = 0
+        self._warned: set[str] = set()
 
     def read(self, path: jsonargparse.Path) -> str:
         with path.open("rb") as stream:
@@ -34,7 +36,9 @@ class Files:
             text = _FileText(Reader(data).prefix(len(data)).strip("\ufeff\0"))
         except ReaderError as error:
             raise ConfigError(f"{path} is not UTF-8 text, at position {error.position}; save it as UTF-8.") from error
-        self._count, self._bytes, text.name = self._count + 1, self._bytes + len(data), str(path)
+        self._count += 1
+        self._bytes += len(data)
+        text.name = str(path)
         return text
 
     def load(self, text: str, path: str = "") -> Any:

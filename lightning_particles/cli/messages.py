@@ -25,4 +25,5 @@ def with_suggestion(message: str, options: Sequence[str]) -> str:
 
 def _unknown(key: str, known: Sequence[str]) -> str:
     near = difflib.get_close_matches(key, known, n=1)
-    return f"{key!r} is not a known key; {f'did you mean {near[0]!r}?' if near else 'remove it, or see --help.'}"
+    remedy = f"did you mean {near[0]!r}?" if near else "remove it, or see --help."
+    return f"{key!r} is not a known key; {remedy}"

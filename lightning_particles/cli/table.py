@@ -10,7 +10,9 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def shown(value: Any) -> str:
-    text = "-" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
     return text if text.isprintable() else repr(text)
 
 
@@ -22,7 +24,8 @@ def aligned(rows: Sequence[Sequence[Any]]) -> str:
 
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     """Text that a spreadsheet would run gets an apostrophe in front."""
-    writer = csv.writer(text := io.StringIO())
+    text = io.StringIO()
+    writer = csv.writer(text)
     for row in (list(rows[0]), *(list(each.values()) for each in rows)):
         writer.writerow(
             f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row

@@ -71,6 +71,8 @@ def _masked_gradients(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             with suppress(Exception):  # a hook may need what only a step provides
                 gradient = torch.ones_like(parameter)
                 for hook in hooks:
-                    gradient = gradient if (edited := hook(gradient)) is None else edited
+                    edited = hook(gradient)
+                    if edited is not None:
+                        gradient = edited
                 if gradient.any():
                     yield name, gradient == 0

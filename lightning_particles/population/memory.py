@@ -27,7 +27,8 @@ def available_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    meminfo, container = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
+    meminfo = Path("/proc/meminfo")
+    container = Path("/sys/fs/cgroup/memory.max")
     if device.type != "cpu" or not meminfo.exists():
         return None
     fields = dict(line.split()[:2] for line in meminfo.read_text().splitlines())
@@ -52,7 +53,9 @@ def shortage(needed: int, particles: int, device: torch.device, ranks_on_device:
 def rows_that_fit(row_bytes: int, device: torch.device, ranks_on_device: int) -> int:
     """How many particles may run at once, if each needs that much for the while."""
     budget = (available_bytes(device) or 2**62) // (2 * ranks_on_device)
-    return max(1, min(budget, _MOST_AT_ONCE_ON_CPU if device.type == "cpu" else budget) // max(1, row_bytes))
+    if device.type == "cpu":
+        budget = min(budget, _MOST_AT_ONCE_ON_CPU)
+    return max(1, budget // max(1, row_bytes))
 
 
 @cache
@@ -78,7 +81,8 @@ class PeakMeter(TorchDispatchMode):
             self._live = {key: each for key, each in self._live.items() if not each[0].expired()}
             for tensor in tensors_in(result):
                 if tensor.layout is torch.strided:
-                    reference = StorageWeakRef(storage := tensor.untyped_storage())
+                    storage = tensor.untyped_storage()
+                    reference = StorageWeakRef(storage)
                     self._live[reference.cdata] = reference, storage.nbytes()
             self.peak = max(self.peak, sum(size for _, size in self._live.values()))
         return result

@@ -30,7 +30,9 @@ def assign_roles(table: Species, module: nn.Module) -> dict[str, Role]:
             if "clone" not in config.explicit and not config.operational:
                 config.clone = False
         if unconfigured(config) and parameter.is_floating_point() and parameter.isinf().any() and config.operational:
-            config.operational, config.clone = False, True  # a rule would subtract one infinity from another
+            # A rule would subtract one infinity from another.
+            config.operational = False
+            config.clone = True
         if config.operational and not (parameter.is_floating_point() or parameter.is_complex()):
             raise TypeError(
                 f"The parameter {name!r} is {parameter.dtype}, which the swarm cannot move; "
@@ -44,7 +46,8 @@ def rest_untrained(table: Species, trained: Collection[str]) -> None:
     """Leaving a parameter out of the optimizer freezes it, so the swarm moves it only if somebody asked for that."""
     for name, config in zip(table.names, table.configs, strict=True):
         if name not in trained and unconfigured(config):
-            config.operational, config.clone = False, True  # it is already stored for each particle
+            config.operational = False
+            config.clone = True  # it is already stored for each particle
 
 
 def unconfigured(config: ParamConfig) -> bool:

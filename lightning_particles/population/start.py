@@ -51,11 +51,13 @@ def scatter(
     if not storage.modules or init == "copy" or not (names or callable(init)):
         return
     mover = None if callable(init) else _Mover(storage, {name: configs[name].bounds for name in names}, init, trained)
-    device, runs_model = _device(storage.modules[0]), callable(init) or init == "reset"
+    device = _device(storage.modules[0])
+    runs_model = callable(init) or init == "reset"
+    # The model's own code may also draw from Python and NumPy.
+    seed_generators = seed_all if runs_model else seed_torch
     with kept_random_state(device):
         for index, module in zip(indices, storage.modules, strict=True):
-            # The model's own code may also draw from Python and NumPy.
-            (seed_all if runs_model else seed_torch)(derive(seed, "init", index), device)
+            seed_generators(derive(seed, "init", index), device)
             if callable(init):
                 init(module, index)
             elif mover and (init != "perturb" or index != first_index):
@@ -68,9 +70,14 @@ class _Mover:
     """Moves one particle at a time. What it measures on weights that all particles start with, it measures once."""
 
     def __init__(self, storage: Storage, bounds: Mapping[str, Bounds], init: str, trained: Collection[str]) -> None:
-        self._bounds, self._init, self._trained = bounds, init, trained
+        self._bounds = bounds
+        self._init = init
+        self._trained = trained
         self._held = Held(storage.modules[0])
-        self._drawn, self._written = _reset_trial(storage.modules[0], [*bounds]) if init == "reset" else (set(), set())
+        self._drawn: set[str] = set()
+        self._written: set[str] = set()
+        if init == "reset":
+            self._drawn, self._written = _reset_trial(storage.modules[0], [*bounds])
         # Hooks have run by now, and may have given each particle its own values.
         stacks = {name: storage.stacked[name] for name in bounds}
         self._alike = {name for name, stack in stacks.items() if torch.equal(stack, stack[:1].expand_as(stack))}
@@ -78,14 +85,16 @@ class _Mover:
         self._noises: dict[str, float] = {}
 
     def move(self, module: nn.Module, first: bool) -> None:
-        init, parameters = self._init, parameters_by_name(module)
+        init = self._init
+        parameters = parameters_by_name(module)
         masks = {name: self._mask(name, parameters[name]) for name in self._bounds}
         kept = {name: as_real(parameters[name])[mask] for name, mask in masks.items() if mask is not None}
         if init == "reset":
             reset_layers(module, [*masks])
             parameters = parameters_by_name(module)
         for name, mask in masks.items():
-            value, bounds = as_real(parameters[name]), self._bounds[name]
+            value = as_real(parameters[name])
+            bounds = self._bounds[name]
             free = value if mask is None else value[~mask]
             if name in self._drawn or not free.numel() or not value.is_floating_point():
                 pass
@@ -170,7 +179,8 @@ def reset_layers(module: nn.Module, names: list[str]) -> None:
     resettable = {id(module.get_parameter(name)) for name in names}
     # Children first, as in construction, so that a parent's scheme wins.
     for layer in reversed(list(module.modules())):
-        method, ids = _reset_method(layer), {id(parameter) for parameter in layer.parameters()}
+        method = _reset_method(layer)
+        ids = {id(parameter) for parameter in layer.parameters()}
         if method and ids & resettable:
             kept = [
                 (parameter, parameter.clone()) for parameter in layer.parameters() if id(parameter) not in resettable

@@ -31,13 +31,17 @@ class PBT(SwarmRule):
         plateau.note_start(swarm)
 
     def move(self, swarm: SwarmView) -> None:
-        size, fraction = len(swarm.cost), swarm.coefficient(self.fraction)
-        losers = ~swarm.fittest(max(1, size - max(int(fraction * size), fraction > 0)))
+        size = len(swarm.cost)
+        fraction = swarm.coefficient(self.fraction)
+        replaced = max(1, int(fraction * size)) if fraction > 0 else 0
+        losers = ~swarm.fittest(max(1, size - replaced))
         swarm.replace(losers)
         for block in swarm.blocks:
             if not block.trained:
                 low, high = block.config.bounds or (0.0, torch.inf)
-                span = high - low if high - low < torch.inf else float(block.of(swarm.leader).abs().mean()) or 1.0
+                span = high - low
+                if span == torch.inf:
+                    span = float(block.of(swarm.leader).abs().mean()) or 1.0
                 noise = 2 * swarm.uniform(block.name, block.position.shape[1:]) - 1
                 noise[~losers[swarm.rows]] = 0
                 block.position.add_(noise * (span * swarm.coefficient(self.mutation)))

@@ -28,7 +28,8 @@ def explore(swarm: SwarmView) -> list[tuple[Block, Tensor]]:
 
     Returns the blocks that were changed, each with a mask of the local particles that jumped.
     """
-    blocks, tied = _swarm_only(swarm), _on_plateau(swarm)
+    blocks = _swarm_only(swarm)
+    tied = _on_plateau(swarm)
     if not blocks or tied is None:
         return []
     moves = _count_move(swarm)
@@ -39,14 +40,17 @@ def explore(swarm: SwarmView) -> list[tuple[Block, Tensor]]:
         centre = block.of(swarm.best_particle).to(torch.promote_types(block.position.dtype, torch.float32))
         low, high = block.config.bounds or (-torch.inf, torch.inf)
         if high - low < torch.inf:
-            size, powers = high - low, -(_HALVINGS * (2 * draws - 1)).clamp(min=0).ceil()
+            size = high - low
+            powers = -(_HALVINGS * (2 * draws - 1)).clamp(min=0).ceil()
         else:
             longest = min(1 + moves // _MOVES_TO_DOUBLE, _DOUBLINGS)
-            size, powers = float(centre.abs().mean()) or 1.0, (draws * (longest + 4)).floor() - 3
+            size = float(centre.abs().mean()) or 1.0
+            powers = (draws * (longest + 4)).floor() - 3
         radius = (size * torch.exp2(powers)).view(-1, *[1] * centre.dim())
         left, right = (centre - radius).clamp(min=low), (centre + radius).clamp(max=high)
         points = left + (right - left) * swarm.uniform(f"jump/{block.name}", centre.shape)
-        if (still := swarm.memory.get(f"still/{block.name}")) is not None:
+        still = swarm.memory.get(f"still/{block.name}")
+        if still is not None:
             points = points.where(~still.to(points.device), centre)
         block.position[explorers] = points[explorers].to(block.position.dtype)
     return [(block, explorers) for block in blocks]
@@ -54,7 +58,7 @@ def explore(swarm: SwarmView) -> list[tuple[Block, Tensor]]:
 
 def warn_if_stuck(swarm: SwarmView, rule: str) -> None:
     """For a rule that only pulls. Later in a fit, equal scores are how it ends."""
-    untrained = _swarm_only(swarm) and not any(block.trained for block in swarm.blocks)
+    untrained = bool(_swarm_only(swarm)) and not any(block.trained for block in swarm.blocks)
     first = swarm.step == 0 and swarm.rows.start == 0 < swarm.rows.stop
     if untrained and first and len(swarm.cost) > 1 and (swarm.cost == swarm.cost[0]).all():
         warnings.warn(
@@ -71,7 +75,8 @@ def _swarm_only(swarm: SwarmView) -> list[Block]:
 def _on_plateau(swarm: SwarmView) -> Tensor | None:
     """The particles that tie for the lead, if they are so many that the scores give no direction."""
     tied = swarm.cost == swarm.cost.min()
-    count, healthy = int(tied.sum()), int(swarm.cost.isfinite().sum())
+    count = int(tied.sum())
+    healthy = int(swarm.cost.isfinite().sum())
     if any(block.trained for block in swarm.blocks):
         flat = count == healthy
     else:  # a better point from earlier is a direction too
@@ -81,7 +86,8 @@ def _on_plateau(swarm: SwarmView) -> Tensor | None:
 
 def _count_move(swarm: SwarmView) -> int:
     """How many moves have explored at this cost before."""
-    cost, earlier = swarm.best_particle.cost, swarm.memory.get("plateau")
+    cost = swarm.best_particle.cost
+    earlier = swarm.memory.get("plateau")
     moves = int(earlier[1]) + 1 if earlier is not None and float(earlier[0]) == cost else 0
     swarm.memory["plateau"] = torch.tensor([cost, moves], dtype=torch.float64)
     return moves

@@ -42,7 +42,8 @@ else:
 
 
 def check_coefficient(name: str, value: Any, high: float = math.inf) -> None:
-    for end in (value.start, value.end) if isinstance(value, Schedule) else (value,):
+    ends = (value.start, value.end) if isinstance(value, Schedule) else (value,)
+    for end in ends:
         if isinstance(end, bool) or not isinstance(end, numbers.Real):
             raise TypeError(f"{name} must be a number or a Schedule, got {value!r}.")
         if not (0 <= float(end) <= high and math.isfinite(end)):

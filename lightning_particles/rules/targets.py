@@ -16,10 +16,10 @@ _REACH = 8.0
 def boldest(swarm: SwarmView) -> Tensor:
     """The values of the particle with the highest rate that keeps up on any island or, with no rate, of the best."""
     if "lr" in swarm.settings:
-        row = _everyone(swarm, swarm.settings["lr"]).masked_fill(~_keeping_up(swarm), -1).argmax()
+        row = _all_values(swarm, swarm.settings["lr"]).masked_fill(~_keeping_up(swarm), -1).argmax()
     else:
-        row = torch.cat([cost for cost, _ in swarm.peers]).argmin()
-    return torch.stack([_everyone(swarm, name)[row] for name in swarm.searched])
+        row = _all_costs(swarm).argmin()
+    return torch.stack([_all_values(swarm, name)[row] for name in swarm.searched])
 
 
 def target(swarm: SwarmView) -> Tensor:
@@ -29,7 +29,7 @@ def target(swarm: SwarmView) -> Tensor:
 
     def aim(name: str) -> Tensor:
         if name in settings:
-            return _everyone(swarm, name)[fit].quantile(_QUANTILES.get(settings[name], 0.5))
+            return _all_values(swarm, name)[fit].quantile(_QUANTILES.get(settings[name], 0.5))
         return beyond_the_mean(swarm, name, _REACH)
 
     return torch.stack([aim(name) for name in swarm.searched])
@@ -37,11 +37,16 @@ def target(swarm: SwarmView) -> Tensor:
 
 def beyond_the_mean(swarm: SwarmView, name: str, reach: float) -> Tensor:
     """The value `reach` times as far from the mean as that of the particles that keep up."""
-    values, healthy = _everyone(swarm, name), torch.cat([cost for cost, _ in swarm.peers]).isfinite()
+    values = _all_values(swarm, name)
+    healthy = _all_costs(swarm).isfinite()
     return values[healthy].mean().lerp(values[_keeping_up(swarm)].mean(), reach).clamp(0, 1)
 
 
-def _everyone(swarm: SwarmView, name: str) -> Tensor:
+def _all_costs(swarm: SwarmView) -> Tensor:
+    return torch.cat([cost for cost, _ in swarm.peers])
+
+
+def _all_values(swarm: SwarmView, name: str) -> Tensor:
     return torch.cat([searched[name] for _, searched in swarm.peers])
 
 

@@ -20,7 +20,7 @@ from lightning_particles.cli import main
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.sweep import command, store
 from lightning_particles.cli.sweep.keys import with_values
-from lightning_particles.cli.sweep.plan import Plan
+from lightning_particles.cli.sweep.plan import SweepPlan
 from tests.cli.helpers import ROOT, arguments, assert_same_weights, fit, refusal, trial_thread, wait_for
 from tests.cli.my_model import Line
 
@@ -36,7 +36,7 @@ def _threads(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _importable_model(_project):
-    """The command does this, but some tests make a Plan without it."""
+    """The command does this, but some tests make a SweepPlan without it."""
     sys.path.append(os.getcwd())
 
 
@@ -97,7 +97,7 @@ def test_a_format_1_store_opens_and_goes_on():
 def test_points_that_an_earlier_release_left_queued_run_once():
     """It queued each point before claiming it, and two workers could queue the same one."""
     FOLDER.mkdir(parents=True)
-    shared = store.Store(Plan(grid("{model.particles: [2, 3, 4]}")))
+    shared = store.Store(SweepPlan(grid("{model.particles: [2, 3, 4]}")))
     for point in ({"model.particles": 3}, {"model.particles": 3}):
         shared.study.enqueue_trial(point, {"slot": json.dumps(point)})
     while trial := shared.claim():
@@ -108,7 +108,7 @@ def test_points_that_an_earlier_release_left_queued_run_once():
 def test_a_worker_that_vanished_while_claiming_holds_no_one_up(monkeypatch):
     monkeypatch.setattr(store, "_TURN_SECONDS", 0.2)
     FOLDER.mkdir(parents=True)
-    shared = store.Store(Plan(grid("{model.particles: [2, 3]}")))
+    shared = store.Store(SweepPlan(grid("{model.particles: [2, 3]}")))
     shared.study.ask()
     assert shared.claim().params == {"model.particles": 2}
     assert states() == ["FAIL", "RUNNING"]
@@ -126,13 +126,13 @@ def test_a_worker_that_vanished_while_claiming_holds_no_one_up(monkeypatch):
 def test_an_argument_newer_than_the_study_is_accepted_at_its_default_only(key, argument):
     args = [*grid("{model.model.offset: [0, 1]}"), "--model.rule=PSO"]
     FOLDER.mkdir(parents=True)
-    saved = store.Store(Plan(args)).study.user_attrs["lightning_particles"]
+    saved = store.Store(SweepPlan(args)).study.user_attrs["lightning_particles"]
     del saved["identity"][key]
     saved["identity"]["trainer.only_in_another_lightning"] = True
     study().set_user_attr("lightning_particles", saved)
-    assert store.Store(Plan(args)).claim().params == {"model.model.offset": 0}
+    assert store.Store(SweepPlan(args)).claim().params == {"model.model.offset": 0}
     with pytest.raises(UsageError, match=f"started with {key}="):
-        store.Store(Plan([*args, argument]))
+        store.Store(SweepPlan([*args, argument]))
 
 
 @pytest.mark.parametrize(
@@ -149,9 +149,9 @@ def test_an_argument_newer_than_the_study_is_accepted_at_its_default_only(key, a
 def test_a_changed_fit_is_refused(before, after):
     args = grid("{model.model.offset: [0, 1]}")
     FOLDER.mkdir(parents=True)
-    store.Store(Plan([*args, *before]))
+    store.Store(SweepPlan([*args, *before]))
     with pytest.raises(UsageError, match="would not compare"):
-        store.Store(Plan([*args, *after]))
+        store.Store(SweepPlan([*args, *after]))
 
 
 def test_a_sweep_with_no_complete_trial_fails(capsys):
@@ -186,7 +186,7 @@ def test_a_killed_sweep_takes_its_trial_along_and_resumes(start):
 @pytest.mark.skipif(not Path("/proc").exists(), reason="only /proc tells a zombie from a running process")
 def test_a_dead_worker_is_taken_over_before_its_parent_has_waited_for_it():
     FOLDER.mkdir(parents=True)
-    shared = store.Store(Plan([*grid("{model.particles: [2, 3]}"), "--sweep.trials=1"]))
+    shared = store.Store(SweepPlan([*grid("{model.particles: [2, 3]}"), "--sweep.trials=1"]))
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
         shared.claim().set_user_attr("worker", [socket.gethostname(), worker.pid])
         assert shared.claim() is None
@@ -215,7 +215,7 @@ def test_a_resumed_sampler_draws_what_an_unbroken_one_does(sampler):
     space = "--sweep.space={model.model.offset: {low: 0, high: 1}, model.particles: {low: 2, high: 64, log: true}}"
 
     def draws(name, restart):
-        plan = Plan([*ARGS, space, f"--sweep.sampler={sampler}", "--sweep.trials=7", f"--sweep.dir={name}"])
+        plan = SweepPlan([*ARGS, space, f"--sweep.sampler={sampler}", "--sweep.trials=7", f"--sweep.dir={name}"])
         plan.folder.mkdir()
         shared = store.Store(plan)
         while trial := (shared := store.Store(plan) if restart else shared).claim():
@@ -231,7 +231,7 @@ def test_a_resumed_sampler_draws_what_an_unbroken_one_does(sampler):
 @pytest.mark.parametrize("sampler", ["grid", "random"])
 def test_workers_share_a_study_and_take_over_from_a_silent_one(sampler, monkeypatch):
     options = [f"--sweep.sampler={sampler}", "--sweep.trials=2", "--sweep.storage=sqlite:///shared.db"]
-    plan = Plan([*grid("{model.particles: [2, 3, 4]}"), *options])
+    plan = SweepPlan([*grid("{model.particles: [2, 3, 4]}"), *options])
     one, two = store.Store(plan), store.Store(plan)
     first = one.claim()
     first.set_user_attr("worker", ["another machine", 1])
@@ -295,7 +295,7 @@ def test_counts_have_limits(capsys):
 
 def test_the_largest_grid_is_never_built():
     args = grid({f"model.param_config.x.tag_{count}": list(range(10)) for count in range(6)})
-    plan = Plan(args)
+    plan = SweepPlan(args)
     FOLDER.mkdir(parents=True)
     shared = store.Store(plan)
     tracemalloc.start()

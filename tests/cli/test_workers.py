@@ -12,7 +12,7 @@ import sqlalchemy
 
 from lightning_particles import SwarmModule
 from lightning_particles.cli.sweep import command
-from lightning_particles.cli.sweep.plan import Plan
+from lightning_particles.cli.sweep.plan import SweepPlan
 from lightning_particles.cli.sweep.store import Store
 from tests.cli.helpers import refusal, wait_for
 from tests.cli.my_model import Line
@@ -79,7 +79,7 @@ def test_workers_that_claim_at_once_fill_the_study_exactly(kind, sampler, reques
     url = "sqlite:///shared.db" if kind == "sqlite" else request.getfixturevalue("database")
     space = "--sweep.space={model.model.offset: [0, 1, 2, 3, 4], model.particles: [2, 3, 4, 5, 6]}"
     sys.path.append(os.getcwd())
-    plan = Plan([*ARGS, space, f"--sweep.sampler={sampler}", "--sweep.trials=24", f"--sweep.storage={url}"])
+    plan = SweepPlan([*ARGS, space, f"--sweep.sampler={sampler}", "--sweep.trials=24", f"--sweep.storage={url}"])
     context = multiprocessing.get_context("fork")
     barrier = context.Barrier(4)
 

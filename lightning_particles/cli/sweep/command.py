@@ -14,7 +14,7 @@ from lightning_particles.cli import documents
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.sweep.channel import CONFIG, LOG, POLL_SECONDS, Channel
 from lightning_particles.cli.sweep.database import short_database_errors
-from lightning_particles.cli.sweep.plan import Plan
+from lightning_particles.cli.sweep.plan import SweepPlan
 from lightning_particles.cli.sweep.process import failure, trial_process
 from lightning_particles.cli.sweep.results import conclude, trial_folder
 from lightning_particles.cli.sweep.store import HEARTBEAT_SECONDS, Store
@@ -27,13 +27,13 @@ class _TrialFailed(Exception):
 
 def run(command: str, args: list[str]) -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    plan = Plan(args)
+    plan = SweepPlan(args)
     plan.folder.mkdir(parents=True, exist_ok=True)
     with short_database_errors():
         _work(plan, Store(plan))
 
 
-def _work(plan: Plan, store: Store) -> None:
+def _work(plan: SweepPlan, store: Store) -> None:
     if finished := sum(each.state.is_finished() for each in store.trials()):
         print(f"Resuming: {finished} of {plan.trials} trials are finished.")
     while trial := store.claim():
@@ -53,7 +53,7 @@ def _work(plan: Plan, store: Store) -> None:
     conclude(plan, store.trials)
 
 
-def _run_and_record(plan: Plan, store: Store, trial: Trial) -> str:
+def _run_and_record(plan: SweepPlan, store: Store, trial: Trial) -> str:
     folder = trial_folder(plan, trial.number)
     try:
         folder.mkdir()
@@ -76,16 +76,19 @@ def _run_and_record(plan: Plan, store: Store, trial: Trial) -> str:
     return f"{state.name.lower()}: {plan.options.metric} = {shown(recorded.value)}"
 
 
-def _attend(plan: Plan, trial: Trial, folder: Path) -> float | None:
+def _attend(plan: SweepPlan, trial: Trial, folder: Path) -> float | None:
     """Run the trial and answer its reports. The value is None if it was pruned."""
     (folder / CONFIG).write_text(documents.dump(plan.config(trial.params)), encoding="utf-8")
-    channel, metric = Channel(folder), plan.options.metric
+    channel = Channel(folder)
+    metric = plan.options.metric
     channel.send("task", {"metric": metric, "point": trial.params})
-    reports, heartbeat = 0, 0.0
+    reports = 0
+    heartbeat = 0.0
     with trial_process(folder) as exit_code:
         while (code := exit_code()) is None:
             if time.time() - heartbeat > HEARTBEAT_SECONDS:
-                trial.set_user_attr("heartbeat", heartbeat := time.time())
+                heartbeat = time.time()
+                trial.set_user_attr("heartbeat", heartbeat)
             if report := channel.read(f"report-{reports}"):
                 # Counted in reports, since steps do not line up when the batch size is searched.
                 trial.report(report["value"], reports)

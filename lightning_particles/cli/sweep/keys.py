@@ -35,7 +35,8 @@ def flat(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _locate(node: Any, key: str) -> tuple[Any, Any]:
     """The dict or list that holds the key, and its name there. Missing sections are made on the way."""
-    parts, parent = key.split("."), ""
+    parts = key.split(".")
+    parent = ""
     while True:
         name: Any
         if isinstance(node, list):

@@ -65,7 +65,7 @@ class _SweepParser(SwarmCLI):
         pass
 
 
-class Plan:
+class SweepPlan:
     """`base` is the fit's config as plain data, before a trial's values go in."""
 
     def __init__(self, args: list[str]) -> None:

@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 from lightning_particles.cli.demo import tensorboard_command
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.sweep.channel import CHECKPOINT, CONFIG, LOG
-from lightning_particles.cli.sweep.plan import Plan
+from lightning_particles.cli.sweep.plan import SweepPlan
 from lightning_particles.cli.table import aligned, shown
 
 _STATES = {
@@ -23,16 +23,18 @@ _STATES = {
 }
 
 
-def trial_folder(plan: Plan, number: int) -> Path:
+def trial_folder(plan: SweepPlan, number: int) -> Path:
     return plan.folder / f"trial_{number:03}"
 
 
-def conclude(plan: Plan, trials: Callable[[], Sequence[FrozenTrial]]) -> None:
-    ranked, copied = _ranked(plan, trials()), None
+def conclude(plan: SweepPlan, trials: Callable[[], Sequence[FrozenTrial]]) -> None:
+    ranked = _ranked(plan, trials())
+    copied = None
     # Another worker may finish a better trial meanwhile, whose files this one must not leave overwritten.
     while ranked[0].state == TrialState.COMPLETE and ranked[0].number != copied:
         copied = ranked[0].number
-        if (source := trial_folder(plan, copied)).joinpath(CHECKPOINT).exists():
+        source = trial_folder(plan, copied)
+        if (source / CHECKPOINT).exists():
             _copy(source / CHECKPOINT, plan.folder / "best.ckpt")
             _copy(source / CONFIG, plan.folder / "best.yaml")
         ranked = _ranked(plan, trials())
@@ -46,7 +48,8 @@ def conclude(plan: Plan, trials: Callable[[], Sequence[FrozenTrial]]) -> None:
         )
     if ranked[0].state != TrialState.COMPLETE:
         return
-    best, here = ranked[0], Path(plan.options.dir).expanduser()
+    best = ranked[0]
+    here = Path(plan.options.dir).expanduser()
     source = trial_folder(plan, best.number)
     print(f"Best: trial {best.number}, with {plan.options.metric} = {shown(best.value)}")
     if not (source / CHECKPOINT).exists():
@@ -57,12 +60,12 @@ def conclude(plan: Plan, trials: Callable[[], Sequence[FrozenTrial]]) -> None:
     print(f"Compare the trials with: {tensorboard_command(here)}")
 
 
-def _ranked(plan: Plan, trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
+def _ranked(plan: SweepPlan, trials: Sequence[FrozenTrial]) -> list[FrozenTrial]:
     sign = 1 if plan.mode == "min" else -1
     return sorted(trials, key=lambda each: (list(_STATES).index(each.state), sign * (each.value or 0), each.number))
 
 
-def _table(plan: Plan, ranked: Sequence[FrozenTrial]) -> str:
+def _table(plan: SweepPlan, ranked: Sequence[FrozenTrial]) -> str:
     rows: list[list[Any]] = [["rank", "trial", "state", plan.options.metric, *plan.axes]]
     for rank, trial in enumerate(ranked, 1):
         place = rank if trial.state == TrialState.COMPLETE else None

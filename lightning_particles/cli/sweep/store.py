@@ -24,7 +24,7 @@ from typing_extensions import override
 
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.sweep.database import open_storage
-from lightning_particles.cli.sweep.plan import Plan
+from lightning_particles.cli.sweep.plan import SweepPlan
 from lightning_particles.population.keys import derive
 
 FORMAT = 1
@@ -54,7 +54,7 @@ class _Fixed(optuna.samplers.RandomSampler):
 
 
 class Store:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SweepPlan) -> None:
         self._plan = plan
         median = optuna.pruners.MedianPruner(_PRUNER_STARTUP_TRIALS, _WARMUP_REPORTS)
         self.study = optuna.create_study(
@@ -113,7 +113,9 @@ class Store:
         self.study.sampler = self._sampler(trial.number)
         if any(each.number == trial.number and "fixed_params" in each.system_attrs for each in everything):
             slot = trial.user_attrs.get("slot")  # it was queued, by an earlier release or through Optuna
-            if slot in taken if slot else self._plan.grid is not None:
+            if slot and slot in taken:
+                return False
+            if not slot and self._plan.grid is not None:
                 return False
         elif due := next(((slot, point) for slot, point in self._slots(everything) if slot not in taken), None):
             trial.set_user_attr("slot", due[0])
@@ -144,7 +146,8 @@ class Store:
                 self.release(trial.number)
 
     def _check_identity(self) -> None:
-        name, identity = self.study.study_name, json.loads(json.dumps(self._plan.identity()))
+        name = self.study.study_name
+        identity = json.loads(json.dumps(self._plan.identity()))
         foreign = bool(self.study.get_trials(deepcopy=False))
         saved: dict[str, Any] | None = self.study.user_attrs.get(_KEY)
         if saved is None and foreign:

@@ -30,7 +30,8 @@ def run_trial(folder: Path) -> None:
     cli = _TrialCLI(folder, _Reporter(channel, task["metric"], task["point"]))
     trainer, swarm, metric = cli.trainer, cli.model, task["metric"]
     trainer.fit(swarm, datamodule=cli.datamodule)
-    end, result = channel.read("end"), None
+    end = channel.read("end")
+    result = None
     if not end["pruned"]:
         logged: dict[str, Any] = dict(trainer.callback_metrics)
         if metric != BEST_FITNESS and end["validates"]:
@@ -48,20 +49,18 @@ def run_trial(folder: Path) -> None:
 class _TrialCLI(SwarmCLI):
     def __init__(self, folder: Path, reporter: _Reporter) -> None:
         self.board = TensorBoardLogger(folder.parent, name="", version=folder.name, default_hp_metric=False)
-        self._folder, self._reporter = folder, reporter
+        self._folder = folder
+        self._reporter = reporter
         super().__init__("fit", ["--config", str(folder / CONFIG)])
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.save_config_callback = None
-        given = self.config_init.trainer.logger
-        loggers = given if isinstance(given, list) else [given]
+        loggers = _as_list(self.config_init.trainer.logger)
         others = [each for each in loggers if not isinstance(each, TensorBoardLogger | bool | None)]
-        given = self.config_init.trainer.callbacks or []
+        given = _as_list(self.config_init.trainer.callbacks or [])
         # The output goes to a file, and the worker shows the progress.
-        callbacks = [
-            each for each in (given if isinstance(given, list) else [given]) if not isinstance(each, ProgressBar)
-        ]
+        callbacks = [each for each in given if not isinstance(each, ProgressBar)]
         return super().instantiate_trainer(
             logger=[self.board, *others],
             callbacks=[self._reporter, *callbacks],
@@ -76,8 +75,11 @@ class _Reporter(Callback):
     lists_the_run = True  # so a search within the trial adds no rows to the HParams table
 
     def __init__(self, channel: Channel, metric: str, point: dict[str, Any]) -> None:
-        self._channel, self._metric, self._point = channel, metric, point
-        self._reports, self._pruned = 0, False
+        self._channel = channel
+        self._metric = metric
+        self._point = point
+        self._reports = 0
+        self._pruned = False
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -109,7 +111,8 @@ class _Reporter(Callback):
     def _report(self, trainer: Trainer, swarm: LightningModule) -> None:
         if self._pruned:
             return
-        value, stop = _value(self._metric, swarm, trainer.callback_metrics), None
+        value = _value(self._metric, swarm, trainer.callback_metrics)
+        stop = None
         if trainer.is_global_zero:
             _board(trainer).log_metrics({_TAG: value}, step=trainer.global_step)
             self._channel.send(f"report-{self._reports}", {"value": value, "step": trainer.global_step})
@@ -119,6 +122,10 @@ class _Reporter(Callback):
         if trainer.strategy.broadcast(stop):
             self._pruned = trainer.should_stop = True
             trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _board(trainer: Trainer) -> TensorBoardLogger:
