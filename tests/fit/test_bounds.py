@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import lightning as L
 import pytest
 import torch
 
 from lightning_particles import SwarmModule, SwarmRule, Uniform
-from tests.support.basics import Bowl, distance, loader, trainer
+from tests.support.basics import Bowl, distance, loader, particles, trainer
 
 
 class Descent(Bowl):
@@ -58,3 +59,25 @@ def test_a_searched_value_that_overshoots_comes_back_from_the_end_of_its_range()
     swarm = SwarmModule(Descent(1), 2, rule=rule, every_n_steps=1, search={"lr": Uniform(0.1, 0.2)}, seed=0)
     trainer(max_steps=3).fit(swarm, loader())
     assert rule.seen[1:] == [[1, 1], [0.75, 0.75]]
+
+
+def test_an_average_of_weights_at_a_tiny_bound_is_not_rounded_past_it():
+    """The mean is summed in fixed point, where 1e-20 beside 1 becomes 0."""
+
+    class PressesOnTheBound(Descent):
+        def training_step(self, batch):
+            return self.x[0] + (self.x[1] - 1).square()
+
+    class Lowest(L.Callback):
+        value = torch.inf
+
+        def on_train_batch_start(self, trainer, swarm, batch, batch_idx):
+            self.value = min(self.value, *(state["x"][0].item() for state in particles(swarm).values()))
+
+    search, bounds = {"lr": Uniform(0.1, 0.2)}, {"x": {"bounds": (1e-20, 2)}}
+    swarm = SwarmModule(
+        PressesOnTheBound(), 2, every_n_steps=25, search=search, fitness=distance, param_config=bounds, seed=0
+    )
+    lowest = Lowest()
+    trainer(max_steps=81, callbacks=[lowest]).fit(swarm, loader())  # the first average follows step 80
+    assert lowest.value == torch.tensor(1e-20).item()

@@ -111,6 +111,18 @@ def test_a_copy_of_a_larger_model_shows_whether_it_was_trained():
     assert similarity(lambda: copied(0), "head.weight")[2] < 0.7 < similarity(lambda: copied(1), "head.weight")[2]
 
 
+def test_islands_keep_the_weights_of_a_copy_that_only_their_distribution_gives_away():
+    """A copy counts no writes, and smaller weights stay within the bound of PyTorch's usual start."""
+
+    def shrunk():
+        model = Net(width=100)
+        with torch.no_grad():
+            model.head.weight.mul_(0.1)
+        return copy.deepcopy(model)
+
+    assert min(similarity(shrunk, "head.weight")) > 0.95
+
+
 def test_islands_keep_frozen_weights_and_start_apart_in_the_others():
     (model := built(Net)).body.requires_grad_(False).load_state_dict(Net().body.state_dict())
     members = fitted(model, fit=trainer(max_steps=1)).ensemble().members

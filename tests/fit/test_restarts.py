@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import lightning as L
 import pytest
 import torch
 
@@ -109,6 +110,20 @@ def test_a_species_that_dies_out_starts_again_from_its_best_with_no_rule_state()
         trainer(max_steps=4).fit(swarm, loader())
     assert rule.seen == [(1, 1), (2, 2), (1, 1)]
     assert positions(swarm) == [[2], [4]], "back to 1 after the third step"
+
+
+@pytest.mark.parametrize("execution", ["vectorized", "loop"])
+def test_callbacks_see_a_living_particle_once_the_leader_has_died(execution):
+    seen = []
+
+    class Reads(L.Callback):
+        def on_train_batch_start(self, trainer, swarm, batch, batch_idx):
+            seen.append(swarm.model.x.item())
+
+    init = starting_at(1, -20)
+    swarm = SwarmModule(Slides(edge=0), 2, rule=None, fitness=distance, init=init, execution=execution)
+    trainer(max_steps=5, callbacks=[Reads()]).fit(swarm, loader())
+    assert seen == [1, 2, 3, -17, -16]
 
 
 @pytest.mark.parametrize("stop", [3, 5], ids=["before the restart", "after it"])
