@@ -38,7 +38,7 @@ def test_each_name_has_one_chart_and_each_result_a_row():
         assert Events(str(folder)).scalars["search/fitness"] == [(6, pytest.approx(row["fitness"]))]
 
 
-def test_the_monitor_shows_each_island_and_the_species_as_shapes_drop_out():
+def test_the_monitor_shows_each_island_and_the_species_as_architectures_drop_out():
     swarm = SwarmModule(built(Usual), 8, search=SEARCH, every_n_steps=2, seed=0)
     fit(swarm, SwarmMonitor(), SpeciesConfigLogger(), steps=14)
     events = Events()

@@ -384,7 +384,7 @@ def test_a_rule_that_only_pulls_says_once_that_it_is_on_a_plateau(rule):
 @pytest.mark.parametrize(
     ("mark", "cost", "leaving"), [(1.3, 1.2, ["late"]), (1.6, 1.2, []), (torch.inf, torch.inf, ["late"])]
 )
-def test_a_shape_that_is_overtaking_a_stalled_leader_stays(mark, cost, leaving):
+def test_an_architecture_that_is_overtaking_a_stalled_leader_stays(mark, cost, leaving):
     @dataclass(eq=False)
     class Entry:
         face: str

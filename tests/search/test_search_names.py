@@ -347,7 +347,7 @@ def test_a_copy_keeps_the_weights_that_fit_and_is_warned_of_the_others():
     assert torch.equal(starts.weights[1]["head.bias"], model.head.bias)
 
 
-def test_what_was_frozen_on_the_face_of_a_class_stays_frozen():
+def test_what_was_frozen_on_the_main_model_of_a_class_stays_frozen():
     swarm = SwarmModule(Usual, 2, search={"hidden": [8, 4]})
     swarm.model.body.requires_grad_(False)
     trainer(max_steps=1).fit(swarm, loader(), val_loader())

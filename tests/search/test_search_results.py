@@ -1,4 +1,4 @@
-"""Shapes compete, and what a search found can be read, saved and trained with again."""
+"""Architectures compete, and what a search found can be read, saved and trained with again."""
 
 import json
 import pickle
@@ -65,7 +65,7 @@ def widths(swarm):
 
 
 @pytest.mark.parametrize(
-    ("search", "count", "shapes"),
+    ("search", "count", "architectures"),
     [
         ({"a": Choice([1, 2, 3]), "b": Choice(["x", "y"])}, 16, 6),
         ({"a": Choice([1, 2, 3]), "b": Choice(["x", "y"])}, 8, 4),
@@ -75,14 +75,14 @@ def widths(swarm):
         ({"a": Choice([1, 2, 3])}, 1, 1),
     ],
 )
-def test_shapes_are_few_enough_to_stack_and_cover_the_choices(search, count, shapes):
+def test_architectures_are_few_enough_to_stack_and_cover_the_choices(search, count, architectures):
     found = design(search, count, key=0)
-    assert len({repr(each) for each in found}) == len(found) == shapes
-    assert len({each["a"] for each in found}) == min(search["a"].size, shapes)
+    assert len({repr(each) for each in found}) == len(found) == architectures
+    assert len({each["a"] for each in found}) == min(search["a"].size, architectures)
 
 
 @pytest.mark.parametrize("islands", [1, 3])
-def test_a_shape_that_clearly_loses_gives_up_its_particles(islands, lines):
+def test_an_architecture_that_clearly_loses_gives_up_its_particles(islands, lines):
     sizes = set()
     counts = L.pytorch.callbacks.LambdaCallback(
         on_train_epoch_end=lambda _, swarm: sizes.add(len([*swarm.parameters()]))
@@ -135,7 +135,7 @@ def test_other_ranges_leave_an_earlier_best_its_values():
         trainer().fit(swarm, loader(), val_loader())
 
 
-def test_without_a_rule_every_shape_stays_and_hears_of_each_validation():
+def test_without_a_rule_every_architecture_stays_and_hears_of_each_validation():
     swarm = searched(trainer(max_epochs=4), rule=None)
     assert widths(swarm) == [1, 1, 16, 16, 24, 24]
     assert [swarm.particle(index).validations for index in range(6)] == [4] * 6
@@ -150,7 +150,7 @@ def outcome(path=None):
 
 
 def test_the_ranks_and_a_resume_change_nothing():
-    """Shapes are compared after step 8, so the checkpoints lie before, at and after that."""
+    """Architectures are compared after step 8, so the checkpoints lie before, at and after that."""
     others = [*ranks.succeeding(2, outcome), outcome("step=4.ckpt"), outcome("step=12.ckpt")]
     whole = outcome()
     for common, own, accuracy in (*others, *ranks.succeeding(4, outcome, "step=8.ckpt")):
@@ -202,7 +202,7 @@ def test_everything_comes_back_from_a_checkpoint(capsys):
     assert scores["test_loss"] == pytest.approx(swarm.best_fitness, rel=1e-4)
 
 
-def test_a_second_fit_goes_on_with_the_shapes_and_the_schedule():
+def test_a_second_fit_goes_on_with_the_architectures_and_the_schedule():
     swarm = searched(trainer(max_steps=5), rule=Drifts())
     before = widths(swarm), swarm.best_fitness
     trainer(max_steps=3).fit(swarm, loader(shuffle=True), val_loader())
@@ -248,7 +248,7 @@ def test_a_replays_checkpoint_has_the_rate_in_use_and_resumes_exactly():
     assert_same(replayed(half, 10, "half.ckpt"), replayed(built(Usual, dropout=0.0), 10))
 
 
-def test_a_replay_sets_layers_and_needs_a_model_of_the_winners_shape():
+def test_a_replay_sets_layers_and_needs_a_model_of_the_winners_architecture():
     swarm = searched(trainer(max_steps=5))
 
     class Sees(L.Callback):
@@ -269,12 +269,12 @@ def test_a_schedule_of_another_form_is_refused(schedule):
         ScheduleReplay(schedule)
 
 
-def with_shapes_and_islands(fit, path=None):
+def with_architectures_and_islands(fit, path=None):
     return searched(fit, path, 4, search=SEARCH | {"hidden": [1, 8]}, islands=2, execution="loop")
 
 
-def test_a_released_checkpoint_with_shapes_and_islands_opens_whole_and_resumes():
-    """`with_shapes_and_islands` wrote the file at step 11, when one shape had dropped out. Never write it again."""
+def test_a_released_checkpoint_with_architectures_and_islands_opens_whole_and_resumes():
+    """The function above wrote the file at step 11, when one architecture had dropped out. Never write it again."""
     path = Path(__file__).parents[1] / "fixtures" / "format_2_search.ckpt"
     swarm = SwarmModule.load_from_checkpoint(path, model=Counting())
     assert widths(swarm) == [8] * 4 and {row["hidden"] for row in swarm.results} == {1, 8}
@@ -282,5 +282,5 @@ def test_a_released_checkpoint_with_shapes_and_islands_opens_whole_and_resumes()
     bests = [min(row["fitness"] for row in swarm.results if row["island"] == island) for island in (1, 2)]
     assert [val_loss(each) for each in swarm.ensemble().members] == pytest.approx(sorted(bests), rel=1e-5)
     assert val_loss(load_best(path, Counting).eval()) == pytest.approx(swarm.best_fitness, rel=1e-5)
-    resumed = with_shapes_and_islands(fit := trainer(max_steps=14), path)
+    resumed = with_architectures_and_islands(fit := trainer(max_steps=14), path)
     assert fit.global_step == 14 and resumed.best_fitness < swarm.best_fitness
