@@ -387,12 +387,12 @@ def test_a_rule_that_only_pulls_says_once_that_it_is_on_a_plateau(rule):
 def test_an_architecture_that_is_overtaking_a_stalled_leader_stays(mark, cost, leaving):
     @dataclass(eq=False)
     class Entry:
-        face: str
+        main: str
         mark: float
         judged: int = 2
 
-    def island(face, mark, cost):
+    def island(main, mark, cost):
         champion = SimpleNamespace(best=SimpleNamespace(cost=cost))
-        return SimpleNamespace(record=Entry(face, mark), moves=4, champion=champion)
+        return SimpleNamespace(record=Entry(main, mark), moves=4, champion=champion)
 
     assert losers([island("stalled", 1.0, 1.0), island("late", mark, cost)]) == leaving
