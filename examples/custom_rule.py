@@ -11,8 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_particles import SwarmModule, SwarmRule
-from lightning_particles.population.candidate import Candidate
-from lightning_particles.rules import SwarmView
+from lightning_particles.rules import Candidate, SwarmView
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 

@@ -125,13 +125,13 @@ class SwarmMonitor(SwarmCallback):
         """Of each species, and of each of its islands if it has several."""
         species: dict[str, list[Report]] = {}
         for watch in self._watches:
-            species.setdefault(watch.species.record.species, []).append(watch.species)
+            species.setdefault(watch.species.result.species, []).append(watch.species)
         values = {each.species.name: _standing([each.species]) for each in self._watches}
         values |= {name: _standing(islands) for name, islands in species.items()}
         if len(values) > 1:
             first = min((each.species for each in self._watches), key=_leading_cost)
             for name in values:
-                values[name]["leads"] = float(first.view is not None and name in (first.name, first.record.species))
+                values[name]["leads"] = float(first.view is not None and name in (first.name, first.result.species))
         return values
 
     def _draw(self, trainer: Trainer) -> None:
@@ -168,7 +168,7 @@ def _standing(islands: Sequence[Report]) -> dict[str, float]:
         "mean_leads": float(view.leader is not view.best_particle),
     }
     for name, ranges in first.space.ranges.items():
-        numbers = [as_number(ranges, value) for each in scored for value in each.record.scores["values"][name]]
+        numbers = [as_number(ranges, value) for each in scored for value in each.result.scores["values"][name]]
         values[f"search/{name}/leader"] = as_number(ranges, view.leader.hyperparameters[name])
         for label, pick in (("min", min), ("median", statistics.median_low), ("max", max)):
             values[f"search/{name}/{label}"] = pick(numbers)

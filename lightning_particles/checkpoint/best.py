@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_particles.checkpoint import files
-from lightning_particles.fit.result import Champion
+from lightning_particles.fit.result import Bests
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.storage import named_tensors, stand_ins
 from lightning_particles.replica import attributes
@@ -77,26 +77,27 @@ class StoredBest:
     """
 
     def __init__(
-        self, checkpoint: Mapping[str, Any], record: Mapping[str, Any], best: Candidate, trusted: bool
+        self, checkpoint: Mapping[str, Any], island: Mapping[str, Any], best: Candidate, trusted: bool
     ) -> None:
-        self.name, self.island, self._main = record["species"], record["number"], record["face"]
+        self.name, self.island, self._main = island["species"], island["number"], island["face"]
         self._checkpoint, self._trusted, self._candidate = checkpoint, trusted, best
         saved = checkpoint["state_dict"][files.SUMMARY]["species"][self._main]
         stored = checkpoint[files.KEY]
         self._parameters = saved["parameters"]
         others = stored.get("other_islands", {})
         own = stored["faces"][self._main], stored["model_hyper_parameters"][self._main]
-        self._own, self._hyperparameters = others.get(record["name"], own)
+        self._own, self._hyperparameters = others.get(island["name"], own)
         self._arguments = saved["variant"]["recipe"]["arguments"] if "variant" in saved else {}
         state, prefix = checkpoint["state_dict"], f"{self._main}."
         self.weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        # The state dict has the best of all the islands of that shape.
-        for key, name in self._own["names"].items() if record["name"] in others else ():
-            self.weights[key] = best.tensors.get(name, self.weights[key])
+        # The state dict has the best of all the islands of that architecture.
+        if island["name"] in others:
+            for key, name in self._own["names"].items():
+                self.weights[key] = best.tensors.get(name, self.weights[key])
         self.weights |= self._own["extra_state"]
 
     def shaped(self, model: Any) -> Any:
-        """A model of the best's shape, from an instance, a class or a function."""
+        """A model of the best's architecture, from an instance, a class or a function."""
         if isinstance(model, MODULES):
             if self._arguments:
                 training = model.training
@@ -134,7 +135,7 @@ class StoredBest:
         if arguments is None:  # format 1 kept all of them or none
             notes.append("The model's arguments are not plain data; pass them to load_from_checkpoint.")
         elif left := [key for key in objects if key not in loaded]:
-            remedy = "export with --weights_only false, or " * (not self._trusted)
+            remedy = "" if self._trusted else "export with --weights_only false, or "
             notes.append(f"The arguments {left} are not plain data; {remedy}pass them to load_from_checkpoint.")
         changes, arguments = attributes.without_modes(self._candidate.attributes), (arguments or {}) | loaded
         # An attribute that began as a copy of an argument comes back through the constructor.
@@ -173,14 +174,15 @@ class StoredBest:
 
 def stored_bests(checkpoint: Mapping[str, Any], species: str | None, trusted: bool) -> list[StoredBest]:
     """That of each island, of one species or of all, the fittest first."""
-    records = [each for each in files.islands(checkpoint["state_dict"][files.SUMMARY], {}) if each["count"]]
-    names = list(dict.fromkeys(each["species"] for each in records))
+    islands = [each for each in files.islands(checkpoint["state_dict"][files.SUMMARY], {}) if each["count"]]
+    names = list(dict.fromkeys(each["species"] for each in islands))
     if species is not None and species not in names:
         raise ValueError(f"species={species!r} is not in the checkpoint; use one of {names}.")
     scored = []
-    for record in (each for each in records if species in (None, each["species"])):
-        (champion := Champion()).load_summary(record["champion"], copy=False)
-        scored += [(record, champion.result)] if champion.result else []
+    for island in islands:
+        winner = Bests.from_state_dict(island["champion"], copy=False).winner
+        if winner and species in (None, island["species"]):
+            scored.append((island, winner))
     if not scored:
         raise ValueError("The checkpoint was saved before any particle was scored; use one from a fit.")
     return [StoredBest(checkpoint, *each, trusted) for each in sorted(scored, key=lambda each: each[1].cost)]
@@ -198,7 +200,7 @@ def load_best(
     Args:
         path: A checkpoint that a `SwarmModule` wrote.
         model: An instance of the class that was trained. It also gets the attributes that training or the search
-            changed, and is initialised again if the best has another shape. Its train or eval mode stays as it is.
+            changed, and is initialised again if the best has another architecture. Its train or eval mode stays.
             The class or function that the swarm was given will do too.
         species: Whose best to load. The default is the species of the overall best.
         weights_only: False also reads objects, which can run any code; use it only for a file that you trust.

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from lightning_particles.checkpoint.columns import join, split
-from lightning_particles.fit.saved import Saved
 from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO, load_file
 
 FORMAT = 2
@@ -18,8 +16,6 @@ KEY = "swarm"
 SUMMARY = "_extra_state"
 # A key of the state dict. `MyModel.load_from_checkpoint` prints it among the keys that it did not expect.
 SIGNPOST = "(This is a SwarmModule's checkpoint: use lightning_particles.load_best(path, model), or the export command)"
-# A species with more particles is stored by columns.
-_MOST_ROWS = 64
 
 
 def check_format(checkpoint: Mapping[str, Any]) -> None:
@@ -86,34 +82,8 @@ def read(path: str | os.PathLike[str], weights_only: bool | None = True) -> dict
 
 
 def islands(summary: Mapping[str, Any], particles: Mapping[str, int]) -> list[dict[str, Any]]:
-    """The islands' records. A file that lists none has one island for each species."""
+    """The islands' results. A file that lists none has one island for each species."""
     return summary.get("islands") or [
         {"name": name, "species": name, "number": 0, "face": name, "count": particles.get(name, 1), "champion": each}
         for name, each in summary["species"].items()
     ]
-
-
-def stored_population(population: Saved) -> Saved:
-    """As it goes into the file."""
-    particles, columns, first = dict(population["particles"]), {}, 0
-    for name, species in population["species"].items():
-        indices = range(first, first := first + species["count"])
-        if len(indices) > _MOST_ROWS and all(index in particles for index in indices):
-            columns[name] = join([particles.pop(index) for index in indices])
-    return population | {"particles": particles, "columns": columns}
-
-
-def read_population(saved: Mapping[str, Any]) -> Saved | None:
-    """From a checkpoint's `swarm` entry of any format."""
-    if (population := saved["population"]) is None:
-        return None
-    particles, species, first = dict(population["particles"]), population["species"], 0
-    for name, each in species.items():
-        indices = range(first, first := first + each["count"])
-        if name in population.get("columns", ()):
-            particles |= dict(zip(indices, split(population["columns"][name], len(indices)), strict=True))
-    if saved["format"] == 1:
-        particles = {index: each | {"metrics": {}} for index, each in particles.items()}
-        added = {"leading": 0, "followed": 0, "maintained": [], "hooks_apart": [], "unbegun": False}
-        species = {name: each | added for name, each in species.items()}
-    return population | {"particles": dict(sorted(particles.items())), "species": species}

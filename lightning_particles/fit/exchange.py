@@ -1,52 +1,50 @@
-"""An island that lies within one rank works alone. This tells the others, at first without the weights."""
+"""An island that lies within one rank works alone. This tells the other ranks, at first without the weights."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 
 from lightning_particles.fit.island import Island
+from lightning_particles.fit.result import Bests, IslandResult
+from lightning_particles.fit.scores import IslandScores
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.population.world import World
 from lightning_particles.runtime.trees import on_cpu
 
-_SHOWN = ("best_particle", "leader", "best")
+_CANDIDATES = ("best_particle", "leader", "best")
+_BESTS = [each.name for each in fields(Bests)]
 
 
-def tell_scores(islands: Sequence[Island], world: World) -> None:
-    """Give every rank each island's candidates, with no tensors in them."""
-    if not (apart := [each for each in islands if each.owner_rank is not None]):
-        return
-    without_weights, own = cache(lambda candidate: candidate and candidate.without_weights()), {}
-    for island in (each for each in apart if each.is_here):
-        view = island.view
-        own[island.name] = (
-            {key: without_weights(each) for key, each in vars(island.champion).items()},
-            view and {key: without_weights(getattr(view, key)) for key in _SHOWN},
-            (island.trained, island.unbegun),
-        )
-    told = {name: each for message in world.gather_objects(own) for name, each in message.items()}
-    for island in (each for each in apart if not each.is_here):
-        champion, shown, (island.trained, island.unbegun) = told[island.name]
-        vars(island.champion).update(champion)
-        island.view = shown and island.view_of(**shown)
-
-
-def tell_weights(islands: Sequence[Island], world: World) -> None:
-    """Bring each island's record up to date on every rank. What a record holds already does not travel again."""
-    for island in islands:
-        if island.owner_rank is None:
-            continue
-        known, message = vars(island.record.champion), None
+def shared_scores(scores: dict[Island, IslandScores]) -> dict[Island, IslandScores]:
+    """Give every rank each island's candidates, with no tensors in them. This is collective."""
+    alone = [island for island in scores if island.owner_rank is not None]
+    if not alone:
+        return scores
+    # The cache keeps a candidate that stands in two places one object.
+    without_weights, own = cache(_without_weights), {}
+    for island in alone:
         if island.is_here:
-            places, portable = {id(each): key for key, each in known.items()}, cache(_portable)
-            message = {key: places.get(id(each)) or portable(each) for key, each in vars(island.champion).items()}
-        message = world.share_object(message, island.owner_rank)
+            candidates = {name: without_weights(getattr(scores[island], name)) for name in _CANDIDATES}
+            own[island.name] = candidates | {"trained": scores[island].trained}
+    told = {name: each for message in alone[0].group.world.gather_objects(own) for name, each in message.items()}
+    return scores | {island: replace(scores[island], **told[island.name]) for island in alone if not island.is_here}
+
+
+def publish(island: Island, result: IslandResult) -> None:
+    """Give every rank the weights of the result's bests. Those that it has do not travel again. This is collective."""
+    if island.owner_rank is not None:
+        known, message = {name: getattr(result.published, name) for name in _BESTS}, None
+        if island.is_here:
+            names, portable = {id(each): name for name, each in known.items()}, cache(_on_cpu)
+            own = {name: getattr(result.bests, name) for name in _BESTS}
+            message = {name: names.get(id(each)) or portable(each) for name, each in own.items()}
+        message = island.group.world.share_object(message, island.owner_rank)
         if not island.is_here:
-            vars(island.champion).update(
-                {key: known[each] if type(each) is str else each for key, each in message.items()}
-            )
-        known.update(vars(island.champion))
+            result.bests = Bests(**{name: known[each] if type(each) is str else each for name, each in message.items()})
+    result.published = result.bests
 
 
-def _portable(candidate: Candidate | None) -> Candidate | None:
-    return candidate and replace(candidate, tensors=on_cpu(candidate.tensors, copy=True))
+def _without_weights(candidate: Candidate | None) -> Candidate | None:
+    return None if candidate is None else candidate.without_weights()
+
+
+def _on_cpu(candidate: Candidate | None) -> Candidate | None:
+    return None if candidate is None else replace(candidate, tensors=on_cpu(candidate.tensors, copy=True))

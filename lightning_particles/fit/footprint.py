@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 from torch import optim
 
-from lightning_particles.fit.settings import Settings
 from lightning_particles.population.roles import Role
 from lightning_particles.replica.main_model import MainModel
-from lightning_particles.rules import PSO
+from lightning_particles.rules import PSO, SwarmRule
 
 # The Python objects of one layer of one particle, measured roughly.
 _LAYER_BYTES = 3000
@@ -16,17 +15,17 @@ _LAYER_BYTES = 3000
 _COMMON_COPIES, _TRAINING_COPIES = 8, 18
 
 
-def needed_bytes(main: MainModel, roles: Mapping[str, Role], settings: Settings, rows: int) -> int:
+def needed_bytes(main: MainModel, roles: Mapping[str, Role], rule: SwarmRule | None, gradient: bool, rows: int) -> int:
     """The peak for ``rows`` particles of one group, without activations."""
-    return _common_bytes(main, roles, settings) + rows * _particle_bytes(main, roles, settings)
+    return _common_bytes(main, roles, gradient) + rows * _particle_bytes(main, roles, rule)
 
 
-def _common_bytes(main: MainModel, roles: Mapping[str, Role], settings: Settings) -> int:
+def _common_bytes(main: MainModel, roles: Mapping[str, Role], gradient: bool) -> int:
     own = sum(each.nbytes for name, each in main.module.named_parameters() if roles[name] is Role.OWN)
-    return own * (_COMMON_COPIES + _TRAINING_COPIES * settings.gradient)
+    return own * (_COMMON_COPIES + (_TRAINING_COPIES if gradient else 0))
 
 
-def _particle_bytes(main: MainModel, roles: Mapping[str, Role], settings: Settings) -> int:
+def _particle_bytes(main: MainModel, roles: Mapping[str, Role], rule: SwarmRule | None) -> int:
     moments = {
         id(parameter): 2
         if isinstance(optimizer, optim.Adam | optim.NAdam | optim.RAdam)
@@ -35,7 +34,7 @@ def _particle_bytes(main: MainModel, roles: Mapping[str, Role], settings: Settin
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
-    keeps_state = isinstance(settings.rule[main.name], PSO)
+    keeps_state = isinstance(rule, PSO)
     size = _LAYER_BYTES * len(list(main.module.modules())) + sum(each.nbytes for each in main.module.buffers())
     for (name, parameter), config in zip(main.module.named_parameters(), main.table.configs, strict=True):
         trained = parameter.requires_grad and id(parameter) in moments

@@ -1,134 +1,174 @@
-"""All the islands of a fit: their scorings, and the order of the collectives in those."""
+"""All the islands of a fit, and whether their results are up to date."""
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
-from lightning_particles.fit import exchange
-from lightning_particles.fit.island import Island, own_scores
-from lightning_particles.fit.result import fittest
+from lightning_particles.fit import exchange, scoring
+from lightning_particles.fit.island import Island
+from lightning_particles.fit.result import Bests, IslandResult, fittest
+from lightning_particles.fit.scores import Scoring
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.population.world import World
 from lightning_particles.runtime.lightning import Trainer, rank_zero_warn
 from lightning_particles.steps.group import Group
+from lightning_particles.steps.trial import tolerance
 
 
 class Islands(list[Island]):
     """In the order of their particles. Unless it only reads, a method is collective.
 
     Attributes:
-        fresh: Whether the leaders come from the particles as they are now.
-        on_schedule: Whether that scoring was one that may steer the rule.
-        watched: Whether somebody may ask for the bests at any time, so that every rank needs them whole.
+        watched: Whether somebody may ask for the bests at any time, so that every rank needs their weights.
     """
 
-    def __init__(self, trainer: Trainer, world: World) -> None:
-        self._trainer, self._world = trainer, world
-        self.fresh = self.on_schedule = self.watched = False
-        self._first_results: dict[str, Candidate | None] = {}
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.watched = False
+        self._version = 0  # counts the changes to the particles
+        self._accepted: int | None = None  # the version of the latest scoring
+        self._on_schedule = False
+        self._starts: dict[str, tuple[str, float]] = {}  # the label and cost of each island's first best
+        self._drifting: set[str] = set()
 
     def by_species(self) -> list[list[Island]]:
-        return [list(islands) for _, islands in groupby(self, lambda island: island.record.species)]
-
-    def by_group(self) -> dict[Group, list[Island]]:
-        return {group: list(islands) for group, islands in groupby(self, lambda island: island.group)}
+        return [list(islands) for _, islands in groupby(self, lambda island: island.result.species)]
 
     @property
     def leading(self) -> Island:
-        return min((each for each in self if each.champion.leader), key=lambda each: fittest(each.champion.leader).cost)
+        alive = [each for each in self if each.result.bests.leader]
+        return min(alive, key=lambda each: fittest(each.result.bests.leader).cost)
 
-    def score(self, scheduled: bool) -> None:
-        """Score every particle, and agree on each island's leader."""
-        groups, scores = self.by_group(), {}
-        for group, islands in groups.items():
-            own = own_scores(group, scorer := islands[0].scorer)
-            scores[group] = own, {group.particles.indices[row]: error for row, error in scorer.errors.items()}
-        for group in groups:
-            group.particles.check_storage()
-            group.agree_on_backend()
+    @property
+    def are_scored(self) -> bool:
+        """Whether the leaders come from the particles as they are now."""
+        return self._accepted == self._version
+
+    @property
+    def are_scored_on_schedule(self) -> bool:
+        return self.are_scored and self._on_schedule
+
+    def note_change(self) -> None:
+        self._version += 1
+
+    def note_scored(self) -> None:
+        """A checkpoint was saved right after a swarm step, and its results are in place."""
+        self._accepted, self._on_schedule = self._version, True
+
+    def score(self) -> Scoring:
+        """This changes nothing."""
+        return Scoring(self._version, {island.name: scores for island, scores in scoring.score(self).items()})
+
+    def accept(self, scored: Scoring, scheduled: bool) -> None:
+        """Only a scheduled scoring may steer the fit. Others are for a validation, or for the end."""
         for island in self:
-            island.gather(*scores[island.group], scheduled)
-        proposals = {island: island.propose(peers) for peers in self.by_species() for island in peers}
-        # The proposals of islands that share a group and a world are scored as one stack.
-        for _, alike in groupby(self, lambda island: (island.group, island.owner_rank)):
-            members = list(alike)
-            scored = iter(members[0].scored([each for island in members for each in proposals[island]]))
-            for island in members:
-                island.agree([next(scored) for _ in proposals[island]], scheduled)
-        self.publish(whole=self.watched)
-        for group, islands in groups.items() if scheduled else ():
-            group.leader = min(islands, key=lambda each: float(each.cost(each.fitness).min())).leading_row
-        self.fresh, self.on_schedule = True, scheduled
-        if all(island.view is None for island in self):
-            raise RuntimeError(self._obituary())
+            island.accept(scored.islands[island.name], scheduled)
+        self._accepted, self._on_schedule = scored.version, scheduled
+        self.publish(with_traffic=self.watched)
+        if scheduled:
+            for group, islands in groupby(self, lambda island: island.group):
+                group.follow(min(islands, key=lambda each: float(each.cost(each.fitness).min())).leading_row)
+        self._check_survivors(scored)
 
     def score_anew(self) -> None:
-        """Earlier scores no longer compare, and the rule begins."""
+        """Earlier scores no longer compare, since the batches or the fitness are others, and the rules begin."""
         for island in self:
-            island.forget()
-            island.rescore()
-        self.score(scheduled=True)
-        self._first_results = {each.name: (best := each.champion.result) and best.without_weights() for each in self}
+            island.restart_rule()
+            earlier = island.result.bests.winner
+            if earlier is not None and island.is_here:
+                island.result.bests = Bests(island.candidates.from_earlier_fit(earlier))
+        self.accept(self.score(), scheduled=True)
+        winners = {each.name: each.result.bests.winner for each in self}
+        self._starts = {name: (winner.label, winner.cost) for name, winner in winners.items() if winner}
 
     def refresh(self, scheduled: bool) -> None:
-        """Bring the leaders and the bests up to date."""
-        if not self.fresh:
-            self.score(scheduled)
+        """Bring the results up to date."""
+        if not self.are_scored:
+            self.accept(self.score(), scheduled)
         for island in self:
-            if scheduled:
-                island.champion.best = fittest(island.champion.best, island.champion.leader)
-            island.recheck(scheduled)
+            island.result.bests = self._rechecked(island, island.result.bests, scheduled)
         self.publish()
 
-    @contextmanager
-    def refreshed(self) -> Iterator[None]:
-        """Bring them up to date for the block alone, so that saving a checkpoint changes nothing."""
-        owners = [self, *(part for each in self for part in (each, each.champion, each.record, each.record.champion))]
-        earlier = [dict(vars(each)) for each in owners]
-        self.refresh(scheduled=False)
-        try:
-            yield
-        finally:
-            for each, fields in zip(owners, earlier, strict=True):
-                vars(each).update(fields)
+    def refreshed_results(self) -> dict[str, IslandResult]:
+        """Copies of the results that are up to date, by name. Saving a checkpoint thus changes nothing."""
+        results = {island.name: copy.copy(island.result) for island in self}
+        if not self.are_scored:
+            scored = self.score()
+            self._check_survivors(scored)
+            for island in self:
+                island.write_result(scored.islands[island.name], False, results[island.name])
+        for island in self:
+            results[island.name].bests = self._rechecked(island, results[island.name].bests, scheduled=False)
+        for island in self:
+            exchange.publish(island, results[island.name])
+        return results
 
-    def publish(self, whole: bool = True) -> None:
-        """Every rank learns every island's best and, if `whole`, gets its weights."""
-        exchange.tell_scores(self, self._world)
-        if whole:
-            exchange.tell_weights(self, self._world)
+    def publish(self, with_traffic: bool = True) -> None:
+        """Let users have the bests. Without traffic, those of islands within one rank wait."""
+        for island in self:
+            if with_traffic or island.owner_rank is None:
+                exchange.publish(island, island.result)
 
     def take_events(self, groups: Sequence[Group], resumed: bool) -> None:
         """A best that no particle reached by training may break what the model turns out to maintain."""
         admitting = [island for island in self if island.admits_proposals]
         for group in groups:
             group.agree_on_events()
-        for island in (each for each in admitting if not each.admits_proposals):
-            best, unmoved = island.champion.best, f"particle {island.shard.first_index}"
-            begun = not resumed and self._is_first(island, best)
-            if best and best.label != unmoved and (begun or not best.label.startswith("particle")):
-                island.champion.best = None
-                self.score(scheduled=True)
-                self.fresh = False
+        for island in admitting:
+            best = island.result.bests.best
+            if island.admits_proposals or best is None or best.label == f"particle {island.shard.first_index}":
+                continue
+            is_scattered_start = not resumed and self._is_start(island, best)
+            if is_scattered_start or not best.label.startswith("particle"):
+                island.result.bests = replace(island.result.bests, best=None)
+                self.accept(self.score(), scheduled=True)
+                self.note_change()
 
     def warn_if_worse(self) -> None:
         for islands in self.by_species():
-            island = min(islands, key=lambda each: getattr(each.champion.result, "cost", math.inf))
-            last, first, sign = island.champion.leader, island.champion.result, island.sign
-            if last and first and self._is_first(island, first) and last.cost - first.cost > 0.05 * abs(first.cost):
+            island = min(islands, key=lambda each: getattr(each.result.winner, "cost", math.inf))
+            last, first, sign = island.result.bests.leader, island.result.winner, island.sign
+            if last and first and self._is_start(island, first) and last.cost - first.cost > 0.05 * abs(first.cost):
                 rank_zero_warn(
-                    f"The best of {island.record.species!r} is still its start: training took "
+                    f"The best of {island.result.species!r} is still its start: training took "
                     f"{island.scorer.fitness.describe()} from {sign * first.cost:.4g} to {sign * last.cost:.4g}. "
                     "If that is progress, pass the other mode=; otherwise lower the learning rate."
                 )
 
-    def _is_first(self, island: Island, candidate: Candidate | None) -> bool:
-        first = self._first_results.get(island.name)
-        return bool(first and candidate and (first.label, first.cost) == (candidate.label, candidate.cost))
+    def _rechecked(self, island: Island, bests: Bests, scheduled: bool) -> Bests:
+        """An older best may owe its lead to a fitness that has changed since, as an annealed loss does."""
+        if scheduled:
+            bests = replace(bests, best=fittest(bests.best, bests.leader))
+        best, leader = island.candidates.on_device(bests.best), bests.leader
+        if best is None or leader is None or best.cost >= leader.cost:
+            return bests
+        if not island.is_here or island.scorer.reads_optimizer:
+            return bests
+        again, changed = island.candidates.scored_as_now(best, leader)
+        relative = 10 * tolerance(str(self._trainer.precision), island.world.device)
+        if math.isclose(again.cost, best.cost, rel_tol=relative, abs_tol=1e-6):
+            return bests
+        if island.name not in self._drifting:
+            self._drifting.add(island.name)
+            cause = ", ".join(f"self.{path}" for path in changed) or "the epoch or step"
+            rank_zero_warn(
+                f"The fitness of {island.name!r}, {island.scorer.fitness.describe()}, changes during the fit, perhaps "
+                f"with {cause}. The best so far is scored again before each validation and at the end, so best_fitness "
+                "can get worse. To compare all models of the fit, pass a fitness that does not change."
+            )
+        winner = fittest(leader, again)
+        return replace(bests, best=winner) if scheduled else replace(bests, override=winner)
 
-    def _obituary(self) -> str:
+    def _is_start(self, island: Island, candidate: Candidate) -> bool:
+        return self._starts.get(island.name) == (candidate.label, candidate.cost)
+
+    def _check_survivors(self, scored: Scoring) -> None:
+        if any(scores.leader for scores in scored.islands.values()):
+            return
         remedy, step = "check the model's start and the fitness", self._trainer.global_step
-        if any(island.champion.best for island in self):
+        if any(island.result.bests.best for island in self):
             remedy = "lower the learning rate or clip gradients. best_module() still gives the best so far"
-        return f"All particles have a loss, weights or fitness that is not finite at step {step}; {remedy}."
+        raise RuntimeError(
+            f"All particles have a loss, weights or fitness that is not finite at step {step}; {remedy}."
+        )

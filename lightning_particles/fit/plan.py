@@ -1,7 +1,6 @@
 """Builds the parts of a fit on this rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from lightning_particles.fit import layout
 from lightning_particles.fit.feed import Feed
 from lightning_particles.fit.footprint import needed_bytes
-from lightning_particles.fit.layout import Record
+from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.fitness.scorer import Scorer
@@ -40,13 +39,14 @@ from lightning_particles.steps.particles import Particles
 def groups(
     mains: Mapping[str, MainModel],
     spaces: Mapping[str, SearchSpace],
-    records: Sequence[Record],
+    results: Sequence[IslandResult],
     settings: Settings,
     feed: Feed,
     log: TrainingLog,
 ) -> list[Group]:
-    """One for each group. Nothing is allocated before all are known to fit in memory."""
-    world, roles, groups = feed.world, {}, layout.shards(records, feed.shards)[0]
+    """Nothing is allocated before all are known to fit in memory."""
+    world, roles = feed.world, {}
+    shards = layout.group_shards(results, feed.shards)
     for name, main in mains.items():
         module = main.module
         _equalise(main, world)
@@ -55,21 +55,22 @@ def groups(
         main.start()
         State(attributes=spaces[name].at_base()).write(module)
         module.trainer.optimization = Optimization.of(module) if settings.gradient else Optimization()
-    needed, problem = memory_for(mains, roles, records, settings, feed)
+    needed, problem = memory_for(mains, roles, results, settings, feed)
     if problem:
         raise MemoryError(problem)
     if world.rank == 0:
-        kinds = {each.species: type(mains[each.main].module).__name__ for each in records if each.count}
+        kinds = {each.species: type(mains[each.group].module).__name__ for each in results if each.count}
         counts = ", ".join(f"{settings.particles[species]} of {kind}" for species, kind in kinds.items())
         console.info(f"Population: {counts}; about {memory.format_bytes(needed)} a rank, without activations.")
     result = []
     for name, main in mains.items():
         main.enter_fit()
-        space, shard = spaces[name], groups[name]
-        particles = new_group(main, roles[name], shard, space, feed.seed)
+        space, shard = spaces[name], shards[name]
+        particles = new_particles(main, roles[name], shard, space, feed.seed)
         if space.search:
-            whole = feed.shards[species := next(each.species for each in records if each.main == name)]
-            sizes = [each.count for each in records if each.species == species and each.count]
+            species = next(each.species for each in results if each.group == name)
+            whole = feed.shards[species]
+            sizes = [each.count for each in results if each.species == species and each.count]
             starts = space.starts(sizes, derive(feed.seed, "rule", whole.first_index))
             particles.storage.stacked[SEARCH].copy_(starts[[index - whole.first_index for index in shard.indices]])
         result.append(Group(particles, shard, space, world, log, settings.execution, settings.chunk_size))
@@ -77,47 +78,43 @@ def groups(
     return result
 
 
-def new_group(main: MainModel, roles: Mapping[str, Role], shard: Shard, space: SearchSpace, seed: int) -> Particles:
+def new_particles(main: MainModel, roles: Mapping[str, Role], shard: Shard, space: SearchSpace, seed: int) -> Particles:
     particles = Particles(main, roles, shard.indices, seed, shard.first_index)
     if size := len(space.search):
         particles.storage.stacked[SEARCH] = torch.zeros(
             len(particles), size, dtype=torch.float32, device=particles.device
         )
-        particles.trail = History(len(particles), size)
+        particles.history = History(len(particles), size)
     return particles
 
 
 def memory_for(
     mains: Mapping[str, MainModel],
     roles: Mapping[str, Mapping[str, Role]],
-    records: Sequence[Record],
+    results: Sequence[IslandResult],
     settings: Settings,
     feed: Feed,
 ) -> tuple[int, str | None]:
     """The bytes that this rank needs for these islands, and why some rank cannot have its own. This is collective."""
-    world, species = feed.world, {each.main: each.species for each in records}
+    world, species = feed.world, {each.group: each.species for each in results}
     needed = sum(
-        needed_bytes(mains[name], roles[name], _as_species(settings, name, species[name]), len(shard.rows))
-        for name, shard in layout.shards(records, feed.shards)[0].items()
+        needed_bytes(mains[name], roles[name], settings.rule[species[name]], settings.gradient, len(shard.rows))
+        for name, shard in layout.group_shards(results, feed.shards).items()
     )
     shortage = memory.shortage(needed, sum(settings.particles.values()), world.device, ranks_on_device(feed.trainer))
     return needed, next(filter(None, world.gather_objects(shortage)), None)
 
 
-def _as_species(settings: Settings, main: str, species: str) -> Settings:
-    return replace(settings, rule={main: settings.rule[species]} | settings.rule)
-
-
 def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin: str, species: str | None) -> Scorer:
     """Rows are scored together only where they step together, since looped particles may differ in anything.
 
-    `species` is given for the group that speaks for it.
+    `species` is given for its first group, which announces the fitness.
     """
     particles, space, is_rank_zero = group.particles, group.space, group.world.rank == 0
 
     def on_refusal(reason: str) -> None:
         if not settings.gradient:
-            group.loop(reason, quietly=not is_rank_zero)
+            group.execution.loop(reason, quietly=not is_rank_zero)
         elif is_rank_zero:
             console.info(f"Scoring the particles of {group.name!r} one by one, because {reason}.")
 
@@ -135,28 +132,34 @@ def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin
             f"With mode={settings.mode!r} the swarm will {settings.mode}imise {fitness.describe()}, for which the "
             f"other way is usually better. Unless you mean that, pass mode={fitness.usual_mode!r}."
         )
-    for name, ends in samples.items() if settings.gradient else ():
-        if result.depends_on(*ends):
-            rank_zero_warn(
-                f"The fitness, {fitness.describe()}, depends directly on the searched {name!r}. If that is a "
-                "weight or smoothing of the loss, the search will favour whichever value makes the number small; "
-                "use a fitness that does not read it."
-            )
-    for name in (name for name, ends in samples.items() if not settings.gradient and not result.depends_on(*ends)):
-        methods = readers.methods_naming(module, space.paths[name], lambda method: method != "__init__")
+    for name, ends in samples.items():
+        _check_searched(name, result.depends_on(*ends), group, fitness.describe(), settings.gradient)
+    result.chunk_size = settings.chunk_size
+    if group.together:
+        result.try_together(low, high)
+    if is_rank_zero and species:
+        count, goal = len(fitness.batches), "lower" if settings.mode == "min" else "higher"
+        on = f" on {count} {origin} {'batch' if count == 1 else 'batches'}" if origin else ""
+        console.info(f"The fitness of {species!r} is {fitness.describe()}{on}; {goal} is better.")
+    return result
+
+
+def _check_searched(name: str, changes_fitness: bool, group: Group, fitness: str, gradient: bool) -> None:
+    """With gradients a searched attribute should act through training, and without them on the fitness itself."""
+    if gradient and changes_fitness:
+        rank_zero_warn(
+            f"The fitness, {fitness}, depends directly on the searched {name!r}. If that is a weight or smoothing of "
+            "the loss, the search will favour whichever value makes the number small; use a fitness that does not "
+            "read it."
+        )
+    elif not gradient and not changes_fitness:
+        paths = group.space.paths[name]
+        methods = readers.methods_naming(group.main.module, paths, lambda method: method != "__init__")
         if methods == ["configure_optimizers"]:
             raise ValueError(
                 f"search has {name!r}, which only the optimizer reads, and gradient=False has none; remove it."
             )
         rank_zero_warn(f"The searched {name!r} made no difference to the fitness of the model as it starts.")
-    result.chunk_size = settings.chunk_size
-    if group.together:
-        result.probe(low, high)
-    if is_rank_zero and species:
-        count, goal = len(fitness.batches), "lower" if settings.mode == "min" else "higher"
-        on = f" on {count} {origin} batch{'es' * (count != 1)}" if origin else ""
-        console.info(f"The fitness of {species!r} is {fitness.describe()}{on}; {goal} is better.")
-    return result
 
 
 @torch.no_grad()

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_particles.fit.island import Island, own_scores
+from lightning_particles.fit.candidates import score_particles
+from lightning_particles.fit.island import Island
+from lightning_particles.fit.result import fittest
+from lightning_particles.rules.view import Block
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.namespaces import EitherCallback
 from lightning_particles.search.distributions import as_number
@@ -16,10 +19,10 @@ class Report:
     """A read-only window on one island. Its tensors may be views, and must not be edited."""
 
     # See `Island`.
-    _SHOWN = frozenset({"name", "record", "shard", "main", "rule", "space", "sign", "fitness", "view", "moves"})
+    _SHOWN = frozenset({"name", "result", "shard", "main", "rule", "space", "sign", "fitness", "cost", "view", "moves"})
 
     def __init__(self, island: Island) -> None:
-        self._island, self.cost, self.blocks, self.world = island, island.cost, island.blocks, island.group.world
+        self._island, self.world = island, island.group.world
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._SHOWN:
@@ -31,43 +34,65 @@ class Report:
         """The restarts so far, and those that the next move will make."""
         return self._island.restarts + self._island.dead
 
+    def blocks(self) -> list[Block]:
+        return self._island.blocks(self._island.trained)
+
     def fitness_now(self) -> Tensor:
         """Score every particle again, with no effect on the fit. This is collective."""
         island = self._island
-        return self.world.gather_rows(own_scores(island.group, island.scorer, island.rows), self.shard)
+        fitness, _ = score_particles(island.group, island.scorer, island.rows)
+        return self.world.gather_rows(fitness, self.shard)
 
 
 class SwarmObserver(EitherCallback):
     """Every rank gets each call, so an observer may use collectives. It must change nothing."""
 
-    def on_swarm_start(self, trainer: Trainer, species: Sequence[Report]) -> None:
+    def on_swarm_start(self, trainer: Trainer, islands: Sequence[Report]) -> None:
         """The particles are in place, new or resumed. Resumed ones have not been scored."""
 
-    def on_pruned(self, trainer: Trainer, species: Sequence[Report]) -> None:
-        """Shapes have given up their particles, so these islands replace the earlier ones. None has been scored."""
+    def on_pruned(self, trainer: Trainer, islands: Sequence[Report]) -> None:
+        """Architectures have given up their particles, so these islands replace the earlier ones. None is scored."""
 
-    def on_before_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
+    def on_before_move(self, trainer: Trainer, islands: Sequence[Report]) -> None:
         """A swarm step has scored the particles."""
 
-    def on_after_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
+    def on_after_move(self, trainer: Trainer, islands: Sequence[Report]) -> None:
         """It has restarted the dead ones, and the rule has moved them all."""
 
 
-def log_scoring(trainer: Trainer, species: Sequence[Report], best_fitness: float) -> None:
-    """Log the latest scoring. It goes straight to the loggers, since `log_every_n_steps` would drop most of them."""
-    fitness = torch.cat([each.fitness for each in species])
-    costs = torch.cat([each.cost(each.fitness) for each in species])
-    metrics = {
-        "swarm/best_fitness": best_fitness,
-        "swarm/mean_fitness": float(fitness.nanmean()),
-        "swarm/worst_fitness": float(fitness[costs.masked_fill(fitness.isnan(), -torch.inf).argmax()]),
-        "swarm/restarts": float(sum(each.deaths for each in species)),
-    }
-    trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
-    trainer.progress_bar_metrics["swarm/best_fitness"] = best_fitness
-    for each in species if trainer.loggers else ():
-        for name, values in each.record.scores["values"].items():
-            for index, value in enumerate(values, each.shard.first_index):
-                metrics[f"search_{name}/particle_{index:03}"] = as_number(each.space.ranges[name], value)
-    for logger in trainer.loggers:
-        logger.log_metrics(metrics, step=trainer.global_step)
+class Reporter:
+    def __init__(self, trainer: Trainer, islands: Sequence[Island]) -> None:
+        self._trainer, self._islands = trainer, islands
+
+    def tell(self, event: str) -> None:
+        """Call that method of every `SwarmObserver`."""
+        for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, SwarmObserver):
+                getattr(callback, event)(self._trainer, [Report(island) for island in self._islands])
+
+    def log_scoring(self) -> None:
+        """It goes straight to the loggers, since `log_every_n_steps` would drop most swarm steps."""
+        trainer, islands = self._trainer, self._islands
+        best_fitness = islands[0].sign * fittest(*(each.result.bests.winner for each in islands)).cost
+        fitness = torch.cat([each.fitness for each in islands])
+        costs = torch.cat([each.cost(each.fitness) for each in islands])
+        metrics = {
+            "swarm/best_fitness": best_fitness,
+            "swarm/mean_fitness": float(fitness.nanmean()),
+            "swarm/worst_fitness": float(fitness[costs.masked_fill(fitness.isnan(), -torch.inf).argmax()]),
+            "swarm/restarts": float(sum(each.restarts + each.dead for each in islands)),
+        }
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
+        trainer.progress_bar_metrics["swarm/best_fitness"] = best_fitness
+        if trainer.loggers:
+            metrics |= self._searched_values()
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=trainer.global_step)
+
+    def _searched_values(self) -> dict[str, float]:
+        return {
+            f"search_{name}/particle_{index:03}": as_number(island.space.ranges[name], value)
+            for island in self._islands
+            for name, values in island.result.scores["values"].items()
+            for index, value in enumerate(values, island.shard.first_index)
+        }

@@ -1,39 +1,17 @@
-"""The best that an island has found. It is the same on every rank, and outlives a fit."""
+"""What an island has found. It outlives a fit, and goes into checkpoints."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.replica import attributes
 from lightning_particles.runtime.trees import on_cpu
 
-
-@dataclass
-class Champion:
-    """What outlives the scorings.
-
-    Attributes:
-        best: The best candidate of the scheduled scorings.
-        leader: The best of the latest scoring. That may be one off the schedule, at the end or for a checkpoint, which
-            must not steer a resumed run; so it is kept apart from `best`.
-        verdict: The result, where that is not the fitter of those two. A resumed run drops it.
-    """
-
-    best: Candidate | None = None
-    leader: Candidate | None = None
-    verdict: Candidate | None = None
-
-    @property
-    def result(self) -> Candidate | None:
-        return self.verdict or fittest(self.best, self.leader)
-
-    def summary(self) -> dict[str, Any]:
-        """Plain data. The main model's frozen weights are not in it; they are in the state dict around it."""
-        return {key: each and _saved(each) for key, each in vars(self).items()}
-
-    def load_summary(self, summary: Mapping[str, Any], copy: bool = True) -> None:
-        vars(self).update({key: summary.get(key) and Candidate(**on_cpu(summary[key], copy)) for key in vars(self)})
+# The fields of `Bests`, and their keys in a checkpoint.
+_KEYS = {"best": "best", "leader": "leader", "override": "verdict"}
 
 
 def fittest(*candidates: Candidate | None) -> Any:
@@ -41,5 +19,104 @@ def fittest(*candidates: Candidate | None) -> Any:
     return min(filter(None, candidates), key=lambda candidate: candidate.cost, default=None)
 
 
-def _saved(candidate: Candidate) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Bests:
+    """The candidates that outlive a scoring.
+
+    Attributes:
+        best: The best of the scheduled scorings.
+        leader: The best of the latest scoring. That may be one off the schedule, at the end or for a checkpoint, which
+            must not steer a resumed run; so it is kept apart from `best`.
+        override: The winner, where that is not the fitter of those two. A resumed run drops it.
+    """
+
+    best: Candidate | None = None
+    leader: Candidate | None = None
+    override: Candidate | None = None
+
+    @property
+    def winner(self) -> Candidate | None:
+        return self.override or fittest(self.best, self.leader)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data. Frozen weights are not in it; they are in the swarm's state dict around it."""
+        return {key: _as_plain_data(getattr(self, name)) for name, key in _KEYS.items()}
+
+    @classmethod
+    def from_state_dict(cls, saved: Mapping[str, Any], copy: bool = True) -> "Bests":
+        return cls(**{name: Candidate(**on_cpu(saved[key], copy)) for name, key in _KEYS.items() if saved.get(key)})
+
+
+@dataclass(eq=False)
+class IslandResult:
+    """One island, on every rank.
+
+    Attributes:
+        number: Counts the islands of the species.
+        group: The name of its group, and of that one's main model.
+        count: Its particles. An island whose architecture was pruned has none.
+        bests: For an island that lies within another rank, these come without weights.
+        published: The latest `bests` whose weights every rank has. Users get their models from these.
+        scores: The latest scoring: the `first` index, and each particle's `fitness` and searched `values`.
+        ranking: Each particle's fitness at the latest scoring on the schedule. Only that may steer a fit.
+        compared_cost: The best cost when the architectures were last compared, after `compared_at` swarm steps.
+    """
+
+    name: str
+    species: str
+    number: int
+    group: str
+    count: int
+    bests: Bests = Bests()
+    scores: dict[str, Any] = field(default_factory=dict)
+    ranking: Tensor | None = None
+    compared_cost: float | None = None
+    compared_at: int = 0
+    published: Bests = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.published = self.bests
+
+    @property
+    def winner(self) -> Candidate | None:
+        return self.published.winner
+
+    def pruned(self) -> "IslandResult":
+        """What the table of results needs of it."""
+        winner = self.winner
+        return replace(self, count=0, bests=Bests(winner.without_weights() if winner else None))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "species": self.species,
+            "number": self.number,
+            "face": self.group,
+            "count": self.count,
+            "champion": self.published.state_dict(),
+            "scores": self.scores,
+            "ranking": self.ranking,
+            "mark": self.compared_cost,
+            "judged": self.compared_at,
+        }
+
+    @classmethod
+    def from_state_dict(cls, saved: Mapping[str, Any], copy: bool = True) -> "IslandResult":
+        return cls(
+            name=saved["name"],
+            species=saved["species"],
+            number=saved["number"],
+            group=saved["face"],
+            count=saved["count"],
+            bests=Bests.from_state_dict(saved["champion"], copy),
+            scores=saved.get("scores", {}),
+            ranking=saved.get("ranking"),
+            compared_cost=saved.get("mark"),
+            compared_at=saved.get("judged", 0),
+        )
+
+
+def _as_plain_data(candidate: Candidate | None) -> dict[str, Any] | None:
+    if candidate is None:
+        return None
     return on_cpu(vars(candidate) | {"attributes": attributes.only_plain(candidate.attributes)})

@@ -28,7 +28,9 @@ class Signals:
     def defer(self) -> Callable[[], None]:
         """Lightning puts all handlers back by itself. Returns what undoes the rest."""
         numbers = [getattr(signal, name, None) for name in _NAMES] + [lightning.requeue_signal(self._trainer)]
-        for number in set(filter(None, numbers)) if threading.current_thread() is threading.main_thread() else ():
+        if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
+            numbers = []
+        for number in set(filter(None, numbers)):
             if callable(handler := signal.getsignal(number)):
                 self._handlers[number] = handler
                 signal.signal(number, lambda number, _: self._received.add(number))

@@ -1,11 +1,12 @@
 """The start of new particles."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lightning_particles.fit.island import rows_within
+from lightning_particles.fit.islands import Islands
 from lightning_particles.fit.settings import Settings
 from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import rest_untrained, unconfigured
@@ -21,7 +22,7 @@ Draws = Mapping[str, Callable[[int], dict[str, Tensor]]]
 
 def prepare(group: Group, gradient: bool) -> None:
     """Once the particles have run `on_fit_start`. The main model runs it too, for what cannot be copied to it."""
-    main = group.particles.main
+    main = group.main
     proxy = main.module.trainer
     with alone(proxy.real), proxy.silenced(), proxy.isolated_call("on_fit_start"):
         main.module.on_fit_start()
@@ -34,7 +35,7 @@ def prepare(group: Group, gradient: bool) -> None:
 @torch.no_grad()
 def set_apart(group: Group, islands: Sequence[Shard], draw: Callable[[int], dict[str, Tensor]]) -> None:
     """Give each island but the first new weights, unless a hook has set some by now."""
-    particles, before = group.particles, group.particles.main.baseline.tensors
+    particles, before = group.particles, group.main.baseline.tensors
     with group.as_particles():
         particles.storage.collect()
         stacked = particles.storage.stacked
@@ -44,37 +45,39 @@ def set_apart(group: Group, islands: Sequence[Shard], draw: Callable[[int], dict
         for shard in (each for each in islands[1:] if each.rows):
             for name, tensor in draw(derive(particles.seed, "island", shard.first_index)).items():
                 if name in stacked:
-                    stacked[name][rows_within(shard, particles)] = tensor.to(stacked[name])
+                    stacked[name][shard.within(group.shard)] = tensor.to(stacked[name])
 
 
-class Start:
+class Scattering:
     """Scatters the particles, and remembers enough to take that back for weights which turn out not to train."""
 
     def __init__(self, groups: Sequence[Group], settings: Settings) -> None:
-        self._groups, self._noisy = groups, settings.gradient and settings.init in ("perturb", "uniform", "reset")
-        # Except after a reset, the first particle keeps the user's weights.
-        self._before = [each.fetch(0) if self._noisy and settings.init == "reset" else None for each in groups]
+        # For each group that gets noise, the user's weights. Except after a reset, its first particle keeps them.
+        self._before: dict[Group, dict[str, Tensor] | None] = {}
+        if settings.gradient and settings.init in ("perturb", "uniform", "reset"):
+            self._before = {group: group.fetch(0) if settings.init == "reset" else None for group in groups}
         for group in groups:
-            particles, main = group.particles, group.particles.main
-            trained, first_index = main.optimization.trained_names(main.module), group.shard.first_index
+            particles, main = group.particles, group.main
+            trained, first = main.optimization.trained_names(main.module), group.shard.first_index
             with group.as_particles():
-                scatter(
-                    particles.storage,
-                    main.table,
-                    settings.init,
-                    particles.indices,
-                    first_index,
-                    trained,
-                    particles.seed,
-                )
+                scatter(particles.storage, main.table, settings.init, particles.indices, first, trained, particles.seed)
 
-    def take_back_noise(self) -> list[dict[str, Tensor]]:
-        """After the first step, for weights that were frozen by then or got no gradient. Returns those, by species."""
-        return [self._take_back(*each) if self._noisy else {} for each in zip(self._groups, self._before, strict=True)]
+    def take_back_noise(self, islands: Islands) -> None:
+        """After the first step, for weights that were frozen by then or got no gradient."""
+        restored = {group: self._take_back(group, before) for group, before in self._before.items()}
+        for island in islands:
+            bests, tensors = island.result.bests, restored.get(island.group)
+            if bests.winner:
+                override = replace(bests.winner, tensors=bests.winner.tensors | tensors) if tensors else None
+                island.result.bests = replace(bests, override=override)
+        islands.publish(with_traffic=False)
+        if any(restored.values()):
+            islands.score_anew()
+            islands.note_change()
 
     @staticmethod
     def _take_back(group: Group, before: dict[str, Tensor] | None) -> dict[str, Tensor]:
-        particles, table = group.particles, group.particles.main.table
+        particles, table = group.particles, group.main.table
         reached = set().union(*group.world.gather_objects(group.reached_names()))
         configs = zip(table.names, table.configs, strict=True)
         idle = [name for name, config in configs if name not in reached and config.operational and unconfigured(config)]

@@ -1,10 +1,12 @@
 """What a swarm holds between fits, and what it can tell from that without a collective."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from lightning_particles.fit.fit import Fit
-from lightning_particles.fit.layout import Record, arrange
+from lightning_particles.fit.layout import arrange
+from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.saved import Saved
 from lightning_particles.fit.settings import Settings
 from lightning_particles.particles.config import ParamConfig
@@ -12,11 +14,11 @@ from lightning_particles.particles.species import undone_on_error
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.table import setting
-from lightning_particles.search.origin import Architecture, Origin
+from lightning_particles.search.source import Architecture, SourceModel
 
 
-class Results:
-    """The main models and the islands' records, and the particles wherever they are.
+class SwarmState:
+    """The main models and the islands' results, and the particles wherever they are.
 
     Args:
         registry: The swarm's submodules, which are the main models' modules.
@@ -24,6 +26,7 @@ class Results:
     Attributes:
         mains: By name, which is that of the species unless it has `architectures`.
         modules: Theirs.
+        results: Each island's, in the order of their particles.
         fit: The one that is running.
         saved: The population outside a fit, or on its way into one.
         resume_point: See `Fit`.
@@ -32,14 +35,14 @@ class Results:
 
     def __init__(self, models: Mapping[str, Any], settings: Settings, registry: dict[str, Any]) -> None:
         self.settings, self._registry = settings, registry
-        self.origins = {name: Origin(name, model, settings.search) for name, model in models.items()}
+        self.sources = {name: SourceModel(name, model, settings.search) for name, model in models.items()}
         self.mains: dict[str, MainModel] = {}
         self.architectures: dict[str, Architecture] = {}
         self.modules: list[Any] = []
-        self.records: list[Record] = []
-        for name, origin in self.origins.items():
-            self.set_mains(name, [origin.main], [])
-            self.set_records(name, arrange(name, [name], settings.particles[name], settings.islands))
+        self.results: list[IslandResult] = []
+        for name, source in self.sources.items():
+            self.set_mains(name, [source.main], [])
+            self.set_results(name, arrange(name, [name], settings.particles[name], settings.islands))
         self.fit: Fit | None = None
         self.saved: Saved | None = None
         self.resume_point: Saved | None = None
@@ -47,50 +50,59 @@ class Results:
         self.why_unscored = "call Trainer.fit, or load a checkpoint, first"
         self._copy: tuple[Candidate, Any] | None = None
 
-    def species_of(self, main: str) -> str:
-        return self.architectures[main].species if main in self.architectures else main
+    def species_of(self, group: str) -> str:
+        return self.architectures[group].species if group in self.architectures else group
 
     def groups_of(self, species: str) -> list[str]:
         return [name for name in self.mains if self.species_of(name) == species]
 
-    def records_of(self, species: str) -> list[Record]:
-        return [each for each in self.records if each.species == species]
+    def results_of(self, species: str) -> list[IslandResult]:
+        return [each for each in self.results if each.species == species]
 
     @property
     def every_main(self) -> list[MainModel]:
         """With those that only serve to build others."""
-        return list(dict.fromkeys([*self.mains.values(), *(each.main for each in self.origins.values())]))
+        return list(dict.fromkeys([*self.mains.values(), *(each.main for each in self.sources.values())]))
 
     def set_mains(self, species: str, mains: Sequence[MainModel], architectures: Sequence[Architecture]) -> None:
         for name in self.groups_of(species):
             self.retire(name)
         if architectures:
-            self.origins[species].main.module.cpu()
+            self.sources[species].main.module.cpu()
         self.architectures |= {
             main.name: architecture for main, architecture in zip(mains, architectures, strict=False)
         }
         joined = sorted(
-            [*self.mains.values(), *mains], key=lambda each: list(self.origins).index(self.species_of(each.name))
+            [*self.mains.values(), *mains], key=lambda each: list(self.sources).index(self.species_of(each.name))
         )
         self.mains = {main.name: main for main in joined}
         self.modules[:] = [main.module for main in joined]
-        for name in [each for each in self._registry if each.partition("#")[0] in self.origins]:
+        for name in [each for each in self._registry if each.partition("#")[0] in self.sources]:
             del self._registry[name]
         self._registry.update({main.name: main.module for main in joined})
 
-    def retire(self, main: str) -> None:
+    def retire(self, group: str) -> None:
         """It stays a submodule until the fit ends, since callbacks may count on the swarm's parameters."""
-        del self.mains[main]
-        self.architectures.pop(main, None)
+        del self.mains[group]
+        self.architectures.pop(group, None)
         self.modules[:] = [each.module for each in self.mains.values()]
 
     @property
     def retired(self) -> list[str]:
-        return [name for name in self._registry if name not in self.mains and name.partition("#")[0] in self.origins]
+        return [name for name in self._registry if name not in self.mains and name.partition("#")[0] in self.sources]
 
-    def set_records(self, species: str, records: Sequence[Record]) -> None:
-        others = [each for each in self.records if each.species != species]
-        self.records[:] = sorted([*others, *records], key=lambda each: list(self.origins).index(each.species))
+    def set_results(self, species: str, results: Sequence[IslandResult]) -> None:
+        others = [each for each in self.results if each.species != species]
+        self.results[:] = sorted([*others, *results], key=lambda each: list(self.sources).index(each.species))
+
+    @contextmanager
+    def showing(self, results: Mapping[str, IslandResult]) -> Iterator[None]:
+        """Answer from these results for the block, in place of those with the same names."""
+        own, self.results = self.results, [results.get(each.name, each) for each in self.results]
+        try:
+            yield
+        finally:
+            self.results = own
 
     @property
     def started(self) -> Fit | None:
@@ -101,24 +113,25 @@ class Results:
     def scored(self) -> bool:
         return bool(self.bests())
 
-    def bests(self, where: Callable[[Record], bool] = bool) -> list[tuple[MainModel, Candidate]]:
+    def bests(self, where: Callable[[IslandResult], bool] = bool) -> list[tuple[MainModel, Candidate]]:
         """Each island's, the fittest first."""
-        results = [(each.main, each.champion.result) for each in self.records if each.count and where(each)]
-        return sorted(((self.mains[main], best) for main, best in results if best), key=lambda pair: pair[1].cost)
+        live = [each for each in self.results if each.count and where(each)]
+        pairs = [(self.mains[each.group], each.winner) for each in live if each.winner]
+        return sorted(pairs, key=lambda pair: pair[1].cost)
 
-    def best_of(self, main: str) -> Candidate | None:
-        return next((best for _, best in self.bests(lambda record: record.main == main)), None)
+    def best_of(self, group: str) -> Candidate | None:
+        return next((best for _, best in self.bests(lambda result: result.group == group)), None)
 
     def best(self, species: str | None = None) -> tuple[MainModel, Candidate]:
-        if species is not None and species not in self.origins:
-            raise ValueError(f"species={species!r} is not in this swarm; use one of {list(self.origins)}.")
-        if not (scored := self.bests(lambda record: species in (None, record.species))):
+        if species is not None and species not in self.sources:
+            raise ValueError(f"species={species!r} is not in this swarm; use one of {list(self.sources)}.")
+        if not (scored := self.bests(lambda result: species in (None, result.species))):
             raise RuntimeError(f"No particle has been scored yet; {self.why_unscored}.")
         return scored[0]
 
     def leading_main(self, species: str) -> MainModel:
-        """That of the species' best shape so far."""
-        scored = self.bests(lambda record: record.species == species)
+        """That of the species' best architecture so far."""
+        scored = self.bests(lambda result: result.species == species)
         return scored[0][0] if scored else self.mains[self.groups_of(species)[0]]
 
     def show_best(self) -> MainModel:
@@ -162,8 +175,9 @@ class Results:
         return self.mains[name].copy(saved["tensors"] | shared, changes, saved["module"])
 
     def note_backends(self) -> None:
-        for group in self.started.groups if self.started else ():
-            group.particles.main.vectorized = group.together
+        if self.started:
+            for group in self.started.groups:
+                group.main.vectorized = group.together
 
     def population(self) -> Saved | None:
         """What a checkpoint holds of this rank's particles."""

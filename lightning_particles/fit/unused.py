@@ -18,15 +18,16 @@ def check_name(
 ) -> None:
     """For the groups of one species. This is collective."""
     bindings = [group.space.bindings[name] for group, _ in groups]
-    module, paths = groups[0][0].particles.main.module, {path: None for binding in bindings for path in binding.paths}
+    module, paths = groups[0][0].main.module, {path: None for binding in bindings for path in binding.paths}
     named = bool(readers.methods_naming(module, paths, readers.runs_in_training))
-    for group, batches in groups if named and module.automatic_optimization else ():
+    if named and module.automatic_optimization:
         # The step may use a setting of the optimizer too, as an inner loop uses the rate.
-        space = group.space
-        if name in space.search and name not in space.paths and _reads(name, values, group, batches, batch_idx):
-            space.paths[name] = space.bindings[name].paths
-            group.settle()
-    if any(binding.shapes or binding.settings for binding in bindings):
+        for group, batches in groups:
+            space = group.space
+            if name in space.search and name not in space.paths and _reads(name, values, group, batches, batch_idx):
+                space.paths[name] = space.bindings[name].paths
+                group.apply_bounds_and_values()
+    if any(binding.sets_architecture or binding.settings for binding in bindings):
         return
     if any(_reads(name, values, *each, batch_idx, at_all=True) for each in groups):
         return
@@ -47,9 +48,7 @@ def _reads(
     particles, paths, reads = group.particles, group.space.bindings[name].paths, False
     if paths and group.shard.owner(0) == group.world.rank:
         reads = at_all
-        with (
-            alone(particles.trainer),
-            suppress(Exception),
-        ):  # if that is the model's own bug, the step will meet it again
+        # If that is the model's own bug, the step will meet it again.
+        with alone(particles.trainer), suppress(Exception):
             reads = step_reads(particles, batches.of(0), batch_idx, paths, values.samples()[:2], update=at_all)
     return bool(group.world.maximum(reads))

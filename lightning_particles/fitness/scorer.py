@@ -40,8 +40,7 @@ class Scorer:
         on_refusal: Is told, once, why rows cannot be scored together.
 
     Attributes:
-        chunk_size: How many rows are scored at once. Unless it was set before, the probe sets it.
-        errors: What the rows of the latest `score` raised. They scored NaN.
+        chunk_size: How many rows are scored at once. Unless it was set before, `try_together` sets it.
         reads_optimizer: Whether evaluation uses a custom optimizer, whose state only a particle has.
     """
 
@@ -58,7 +57,6 @@ class Scorer:
         self._trainer, self._key, self._device = trainer, key, trainer.strategy.root_device
         self._module, self._tensors, self._on_refusal = module, tensors, on_refusal
         self._searched, self._refused = searched, False
-        self.errors: dict[int, Exception] = {}
         self.reads_optimizer = False
         self.chunk_size: int | None = None
         self.fitness: Fitness = self._one(find, module, tensors, {})
@@ -69,28 +67,29 @@ class Scorer:
         stacked: Mapping[str, Tensor],
         changes: Sequence[Changes],
         together: bool,
-    ) -> Tensor:
-        """The fitness of each module with its row of `stacked` and its changes of attributes, in float64 on the CPU."""
-        self.errors = {}
-        if modules and together:
-            with self._unless_refused() as allowed:
-                if allowed:
-                    size = self.chunk_size or len(modules)
-                    spans = [slice(start, start + size) for start in range(0, len(modules), size)]
-                    return torch.cat([self._many(modules[0], _row(stacked, span), changes[span]) for span in spans])
-        scores = torch.full((len(modules),), math.nan, dtype=torch.float64)
+    ) -> tuple[Tensor, dict[int, Exception]]:
+        """The fitness of each module with its row of `stacked` and its changes of attributes, in float64 on the CPU.
+
+        A row that raises scores NaN, and its exception is returned too.
+        """
+        if modules and together and not self._refused:
+            size = self.chunk_size or len(modules)
+            spans = [slice(start, start + size) for start in range(0, len(modules), size)]
+            with self._noting_refusal():
+                return torch.cat([self._many(modules[0], _row(stacked, span), changes[span]) for span in spans]), {}
+        scores, errors = torch.full((len(modules),), math.nan, dtype=torch.float64), {}
         for row, (module, own) in enumerate(zip(modules, changes, strict=True)):
             try:
                 scores[row] = self._one(self.fitness, module, _row(stacked, row), own).cpu()
             except Exception as error:
-                self.errors[row] = error
-        return scores
+                errors[row] = error
+        return scores, errors
 
     def depends_on(self, one: Changes, other: Changes) -> bool:
         first, second = (self._one(self.fitness, self._module, self._tensors, each) for each in (one, other))
         return bool(first.isfinite() and first != second)
 
-    def probe(self, one: Changes, other: Changes) -> None:
+    def try_together(self, one: Changes, other: Changes) -> None:
         """Refuse to score together unless that gives the same numbers for two rows, and leaves them as they are."""
         parameters = dict(self._module.named_parameters())
         stacked = {
@@ -98,8 +97,8 @@ class Scorer:
             for name, tensor in self._tensors.items()
         }
         before = {name: stack.clone() for name, stack in stacked.items()}
-        with self._unless_refused(), full_precision(self._device):
-            expected = self.score([self._module] * 2, stacked, [one, other], together=False)
+        with self._noting_refusal(), full_precision(self._device):
+            expected, _ = self.score([self._module] * 2, stacked, [one, other], together=False)
             with PeakMeter() as meter:
                 found = self._many(self._module, stacked, [one, other])
             sharing = ranks_on_device(self._trainer)
@@ -111,9 +110,9 @@ class Scorer:
                 raise NotVectorizable("a trial under vmap did not reproduce the fitness")
 
     @contextmanager
-    def _unless_refused(self) -> Iterator[bool]:
+    def _noting_refusal(self) -> Iterator[None]:
         try:
-            yield not self._refused
+            yield
         except NotVectorizable as error:
             self._refused = True
             self._on_refusal(str(error))

@@ -33,6 +33,11 @@ class Shard:
     def owner(self, row: int) -> int:
         return next(rank for rank, rows in enumerate(self.rows_by_rank) if row in rows)
 
+    def within(self, whole: "Shard") -> slice:
+        """Where this rank's rows of a part are among its rows of the whole."""
+        start = self.indices.start - whole.indices.start if self.rows else 0
+        return slice(start, start + len(self.rows))
+
     def part(self, start: int, count: int) -> "Shard":
         """That many rows from `start` on, as a shard of their own."""
         ends = [[min(max(end - start, 0), count) for end in (rows.start, rows.stop)] for rows in self.rows_by_rank]

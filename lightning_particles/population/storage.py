@@ -1,5 +1,6 @@
 """A shard's weights, stacked along a leading particle axis, and modules that are views of the rows."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
@@ -95,6 +96,14 @@ class Storage:
         originals = dict(named_tensors(prototype))
         self.modules = list(copies(prototype, (_stand_ins(originals, views) for views in self._rows())))
         self._shapes = {name: tensor.shape for name, tensor in originals.items()}
+
+    def part(self, rows: slice) -> "Storage":
+        """Views of some of the rows."""
+        part = copy.copy(self)
+        part.stacked = {name: stack[rows] for name, stack in self.stacked.items()}
+        part.modules = self.modules[rows]
+        part.count = len(part.modules)
+        return part
 
     def row(self, row: int) -> dict[str, Tensor]:
         """Views of one particle's tensors."""

@@ -1,8 +1,10 @@
 """Every collective. Each gives the same bits however the particles are split, and one process is a world of one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,16 +16,27 @@ from lightning_particles.population.shard import Shard
 
 # Elements converted to integers at a time, which bounds the temporaries of a mean.
 _CHUNK = 1 << 17
+# These are by the job's default process group, and go when that does.
 _HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_TIMEOUTS: WeakKeyDictionary[Any, timedelta | None] = WeakKeyDictionary()
+_SUBGROUPS: WeakKeyDictionary[Any, dict[tuple[int, ...], tuple[Any, Any]]] = WeakKeyDictionary()
 
 
-def use_host_group(group: Any) -> None:
-    """Send flags, objects and other data of the host through this group, so that they wait for no device."""
-    _HOST_GROUPS[dist.group.WORLD] = group
+def join_job(device: torch.device, timeout: timedelta | None) -> None:
+    """Call this on every rank, once the default process group exists."""
+    _TIMEOUTS[dist.group.WORLD] = timeout
+    if device.type != "cpu" and dist.is_gloo_available():
+        # Flags, objects and other data of the host go through a group of their own, and so wait for no device.
+        _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
 
 
-def _host_group() -> Any:
-    return _HOST_GROUPS.get(dist.group.WORLD)
+def _process_groups(ranks: tuple[int, ...]) -> tuple[Any, Any]:
+    """For the device and for the host. They are made once, since each holds connections until the job ends."""
+    known = _SUBGROUPS.setdefault(dist.group.WORLD, {})
+    if ranks not in known:
+        new_group = partial(dist.new_group, list(ranks), timeout=_TIMEOUTS.get(dist.group.WORLD))
+        known[ranks] = new_group(), new_group(backend="gloo") if dist.group.WORLD in _HOST_GROUPS else None
+    return known[ranks]
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -42,17 +55,48 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 @dataclass(frozen=True)
 class World:
+    """Some ranks that reduce together: all of the job's, unless `among` made it. Ranks keep their numbers in the job.
+
+    Attributes:
+        ranks: Its members, or None for the whole job.
+        group: Their process group; `host_group` is theirs for data on the CPU.
+    """
+
     rank: int
     size: int
     device: torch.device
+    ranks: tuple[int, ...] | None = None
+    group: Any = None
+    host_group: Any = None
+
+    @property
+    def is_member(self) -> bool:
+        return self.ranks is None or self.rank in self.ranks
+
+    @property
+    def position(self) -> int:
+        """This rank's place among the members."""
+        return self.rank if self.ranks is None else self.ranks.index(self.rank)
+
+    def among(self, ranks: Iterable[int]) -> "World":
+        """The world of these ranks. Every rank of the job calls this, member or not, and in the same order."""
+        members = tuple(sorted(set(ranks)))
+        if len(members) == self.size:
+            return self
+        groups = _process_groups(members) if len(members) > 1 else (None, None)
+        return World(self.rank, len(members), self.device, members, *groups)
+
+    def _on_host(self) -> Any:
+        """The process group that takes data on the CPU without waiting for a device, if there is such a one."""
+        return _HOST_GROUPS.get(dist.group.WORLD) if self.ranks is None else self.host_group
 
     def all_reduce(self, tensor: Tensor, op: Any = None) -> Tensor:
         """Reduce over the ranks, by sum unless told otherwise. The argument may be overwritten."""
         if self.size == 1:
             return tensor
-        group = _host_group() if tensor.is_cpu else None
-        staged = tensor if group else tensor.to(self.device)
-        dist.all_reduce(staged, dist.ReduceOp.SUM if op is None else op, group)
+        on_host = self._on_host() if tensor.is_cpu else None
+        staged = tensor if on_host else tensor.to(self.device)
+        dist.all_reduce(staged, dist.ReduceOp.SUM if op is None else op, on_host or self.group)
         return staged.to(tensor.device)
 
     def maximum(self, value: int) -> int:
@@ -84,7 +128,8 @@ class World:
         if self.size == 1:
             return value
         box = [value if self.rank == owner else None]
-        dist.broadcast_object_list(box, owner, group := _host_group(), None if group else self.device)
+        on_host = self._on_host()
+        dist.broadcast_object_list(box, owner, on_host or self.group, None if on_host else self.device)
         return box[0]
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -92,7 +137,7 @@ class World:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, _host_group())
+        dist.all_gather_object(values, value, self._on_host() or self.group)
         return values
 
     def mean(self, stacks: Sequence[Tensor], chosen: Tensor, total: int) -> list[Tensor]:

@@ -95,14 +95,15 @@ class MainModel:
 
     def mark(self, tensors: Mapping[str, Tensor]) -> None:
         """Make the state as it is the baseline. `tensors` are copies of those that changed since the last one."""
-        now, start = State.read(self.module, self.start(), self.optimization), self.start()
+        start = self.start()
+        now = State.read(self.module, start, Optimization())
         self.baseline = replace(
             now, tensors={**self.baseline.tensors, **tensors}, attributes={**start, **now.attributes}
         )
         self._result, self._held = None, set(now.attributes)
 
     def changes(self) -> State:
-        return self.baseline.difference(self.module, self.optimization)
+        return self.baseline.difference(self.module)
 
     def attributes_for(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """What to assign to the main model, or a copy of it, to give it these changes and no others."""

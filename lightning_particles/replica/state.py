@@ -24,7 +24,7 @@ same_deep = partial(attributes.same, depth=8)
 
 @dataclass(frozen=True)
 class State:
-    """It is the same on every path and rank. Its fields are keys of the checkpoint. Those left empty are not written.
+    """The same on every backend and rank. Its fields are keys of the checkpoint. Those left empty are not written.
 
     Attributes:
         tensors: Parameters and buffers by name.
@@ -64,16 +64,18 @@ class State:
         own = own_checkpoint(module, optimization)
         return replace(self, module=own, gradients=gradients, optimizers=optimizers)
 
-    def difference(self, module: LightningModule, optimization: Optimization) -> State:
-        """What is otherwise in the module now, given that this was read from it with an empty `start`."""
-        now = State.read(module, self.attributes, optimization)
+    def difference(self, module: LightningModule) -> State:
+        """What is otherwise in the module now, given that this was read from it with an empty `start`.
+
+        `steps/optimizer_sync.py` watches the schedule.
+        """
+        now = State.read(module, self.attributes, Optimization())
         tensors = {name: each.detach() for name, each in named_tensors(module) if name in self.tensors}
         return State(
             on_cpu(_unlike(tensors, self.tensors), copy=True),
             attributes.without_modes(now.attributes),
             metrics=_unlike(now.metrics, self.metrics),
             trainable=None if now.trainable == self.trainable else now.trainable,
-            schedule=None if same_deep(now.schedule, self.schedule) else now.schedule,
         )
 
     def __bool__(self) -> bool:
@@ -84,15 +86,17 @@ class State:
     ) -> None:
         """Copy this into a module, and into its optimizers if they are given. For `own`, see `attributes.assign`."""
         with torch.inference_mode(False), torch.no_grad():
-            for name, tensor in named_tensors(module) if self.tensors else ():
-                if name in self.tensors:
-                    tensor.copy_(self.tensors[name])
+            if self.tensors:
+                for name, tensor in named_tensors(module):
+                    if name in self.tensors:
+                        tensor.copy_(self.tensors[name])
             attributes.assign(module, self.attributes, module.device, own)
             if self.module is not None:
                 load_own_checkpoint(module, self.module, optimization)
             write_metrics(module, self.metrics)
-            for name, parameter in module.named_parameters() if self.trainable is not None else ():
-                parameter.requires_grad_(name in (self.trainable or ()))
+            if self.trainable is not None:
+                for name, parameter in module.named_parameters():
+                    parameter.requires_grad_(name in self.trainable)
             if optimization is not None:
                 self._write_training(module, optimization)
 

@@ -254,22 +254,25 @@ class SoloStrategy:
         self.model.backward(loss, *args, **kwargs)
         self.model.on_after_backward()
 
+    def finish_gradients(self, optimizer: Optimizer) -> None:
+        """What Lightning does between the backward pass and the update."""
+        module, trainer = self.model, self.proxy.real
+        module.on_before_optimizer_step(optimizer)
+        clips = trainer.gradient_clip_val or overrides(module, "configure_gradient_clipping")
+        if clips and module.automatic_optimization:
+            module.configure_gradient_clipping(
+                optimizer,
+                gradient_clip_val=trainer.gradient_clip_val,
+                gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+            )
+
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        module = self.model
-        trainer = self.proxy.real
         around_update = self.around_update(optimizer) if self.around_update else nullcontext(lambda: None)
         with around_update as gradients_final:
 
             def full_closure() -> Any:
                 loss = closure()
-                module.on_before_optimizer_step(optimizer)
-                clips = trainer.gradient_clip_val or overrides(module, "configure_gradient_clipping")
-                if clips and module.automatic_optimization:
-                    module.configure_gradient_clipping(
-                        optimizer,
-                        gradient_clip_val=trainer.gradient_clip_val,
-                        gradient_clip_algorithm=trainer.gradient_clip_algorithm,
-                    )
+                self.finish_gradients(optimizer)
                 gradients_final()
                 return loss
 

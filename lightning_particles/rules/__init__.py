@@ -1,5 +1,6 @@
 """How a swarm step moves the particles. This subpackage needs PyTorch only."""
 
+from lightning_particles.population.candidate import Candidate
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.pbt import PBT
 from lightning_particles.rules.pso import PSO
@@ -8,4 +9,4 @@ from lightning_particles.rules.pull_to_mean import PullToMean
 from lightning_particles.rules.schedule import Schedule
 from lightning_particles.rules.view import Block, SwarmView
 
-__all__ = ["PBT", "PSO", "Block", "PullToBest", "PullToMean", "Schedule", "SwarmRule", "SwarmView"]
+__all__ = ["PBT", "PSO", "Block", "Candidate", "PullToBest", "PullToMean", "Schedule", "SwarmRule", "SwarmView"]

@@ -1,7 +1,7 @@
 """The base of all rules."""
 
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.rules.view import SwarmView
+from lightning_particles.rules.view import Clock, IslandBetweenSteps, SwarmView
 
 
 # No dataclass itself: LightningCLI takes a dataclass in a type hint to stand for itself alone.
@@ -22,3 +22,7 @@ class SwarmRule:
     def move(self, swarm: SwarmView) -> None:
         """Edit `block.position` in place for the blocks of `swarm.blocks`. Bounds are enforced afterwards."""
         raise NotImplementedError(f"{type(self).__name__} must define move(self, swarm).")
+
+    def between_steps(self, island: IslandBetweenSteps, clock: Clock) -> bool:
+        """Internal: act after a batch that ends in no swarm step, and return whether the particles changed."""
+        return False

@@ -1,18 +1,16 @@
 """What the default rule becomes in a search: the rate closes in early, and the particles then train nearly as one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.population.world import as_rows
-from lightning_particles.rules import targets
+from lightning_particles.rules import averaging, targets
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.pso import PSO, anchors, fly
 from lightning_particles.rules.schedule import Coefficient
-from lightning_particles.rules.view import Block, SwarmView
+from lightning_particles.rules.view import Block, Clock, IslandBetweenSteps, SwarmView
 
 # The swarm steps in which the optimizer's settings close in. Averaged weights would hide which of them are good.
 _OPENING = 3
@@ -24,8 +22,6 @@ _COEFFICIENTS = (0.2, 0.2, 0.7)
 # Other values are drawn around a point twice as far from the mean as the fitter half's mean is. They lie within a
 # width of it that has halved after this many swarm steps, and goes on to a third, a quarter and so on.
 _REACH, _WIDTH, _NARROWING = 2.0, 0.5, 6
-# A particle that has gone this many times as far as the median one may be blowing up, and would take the others along.
-_TOO_FAR = 4.0
 _DEFAULT = PSO()
 
 
@@ -46,13 +42,20 @@ class SearchPSO(PSO):
 
 @dataclass(frozen=True)
 class AveragingPSO(SearchPSO):
-    """Its state is that of `SearchPSO`, so either may follow the other. `fit/averaging.py` takes the averages."""
+    """Its state is that of `SearchPSO`, so either may follow the other."""
 
     def move(self, swarm: SwarmView) -> None:
         if swarm.step >= _OPENING - 1:
             # Given only the mean's weights, their optimizer state would throw them off again.
             swarm.replace(_astray(swarm))
         super().move(swarm)
+
+    def between_steps(self, island: IslandBetweenSteps, clock: Clock) -> bool:
+        since, before = clock.step % clock.interval, clock.earlier_step % clock.interval
+        is_due = island.moves >= _OPENING and since // _EVERY > before // _EVERY and since <= clock.interval - _APART
+        if is_due and island.world.is_member:
+            averaging.average(island)
+        return is_due
 
     def _centre(self, swarm: SwarmView) -> Candidate:
         return super()._centre(swarm) if swarm.step < _OPENING else swarm.mean(~_astray(swarm))
@@ -75,28 +78,11 @@ def for_search(rule: SwarmRule | None, interval: int, can_average: bool) -> Swar
     return AveragingPSO() if can_average and interval >= _SHORTEST_INTERVAL else SearchPSO()
 
 
-def is_due(moves: int, earlier_step: int, step: int, interval: int) -> bool:
-    """Whether to average after a batch that took the optimizer from one step to the other, and to no swarm step."""
-    since, before = step % interval, earlier_step % interval
-    return moves >= _OPENING and since // _EVERY > before // _EVERY and since <= interval - _APART
-
-
-def ways_from(starts: Sequence[Tensor], stacks: Sequence[Tensor]) -> Tensor:
-    """Each row's largest change of a weight. Unlike a sum, it has the same bits on any shard."""
-    changes = ((as_rows(stack) - start.reshape(-1)).abs_() for start, stack in zip(starts, stacks, strict=True))
-    return torch.stack([each.amax(1).float() for each in changes]).amax(0)
-
-
-def within_reach(ways: Tensor) -> Tensor:
-    ways = ways.nan_to_num(torch.inf, torch.inf)
-    return ways.isfinite() & (ways <= _TOO_FAR * ways.sort().values[len(ways) // 2])
-
-
 def _astray(swarm: SwarmView) -> Tensor:
     """The particles that have gone far for nothing."""
     starts = anchors(swarm.memory)
     blocks = [block for block in swarm.blocks if block.trained and block.name in starts]
     if not blocks:
         return torch.zeros(len(swarm.cost), dtype=torch.bool)
-    ways = ways_from([starts[each.name] for each in blocks], [each.position for each in blocks])
-    return ~within_reach(swarm._gather(ways)) & ~swarm.fittest((len(swarm.cost) + 1) // 2)
+    distances = averaging.distances_from([starts[each.name] for each in blocks], [each.position for each in blocks])
+    return ~averaging.within_reach(swarm._gather(distances)) & ~swarm.fittest((len(swarm.cost) + 1) // 2)

@@ -1,7 +1,8 @@
 """What a rule sees of one island at a swarm step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from lightning_particles.particles import ParamConfig
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive, uniform_rows
 from lightning_particles.population.shard import Shard
-from lightning_particles.population.world import as_real
+from lightning_particles.population.world import World, as_real
 from lightning_particles.rules.schedule import Schedule
 
 # The name of the block, and of the stacked tensor, that holds the searched values.
@@ -39,6 +40,33 @@ class Block:
     def of(self, candidate: Candidate) -> Tensor:
         """A candidate's value for this block. It is a view."""
         return as_real(candidate.tensors[self.name])
+
+
+@dataclass(frozen=True)
+class Clock:
+    """A batch has taken the optimizer from `earlier_step` to `step`. Swarm steps come every `interval` steps."""
+
+    earlier_step: int
+    step: int
+    interval: int
+
+    def passed(self, period: int) -> bool:
+        """Whether it reached or crossed a multiple of the period."""
+        return self.step // period > self.earlier_step // period
+
+
+class IslandBetweenSteps(Protocol):
+    """What the package's own rules get between swarm steps, when nothing is scored. `fit/island.py` describes it."""
+
+    shard: Shard
+    world: World
+    moves: int
+    memory: dict[str, Tensor]
+
+    def current_stacks(self) -> dict[str, Tensor]: ...
+    def nan_if_dead(self) -> Tensor: ...
+    def trained_by_rows(self) -> Iterator[tuple[slice, set[str]]]: ...
+    def keep_in_bounds(self) -> None: ...
 
 
 @dataclass

@@ -36,9 +36,6 @@ class ArchitecturePlan:
     needs_building: tuple[str, ...] = ()
 
 
-Shape = ArchitecturePlan  # the name that fit/ imports
-
-
 class Analysis:
     """Analyses one species' search. Every rank does the same, with no collective.
 

@@ -36,11 +36,6 @@ class Binding:
     touched: frozenset[Key] = field(default=frozenset(), repr=False)
 
     @property
-    def shapes(self) -> bool:
-        """The name that fit/ reads."""
-        return self.sets_architecture
-
-    @property
     def is_rate(self) -> bool:
         return any(setting.key == "lr" for setting in self.settings)
 

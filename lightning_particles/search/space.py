@@ -77,7 +77,7 @@ class SearchSpace:
             positions.clamp_(min=positions.new_tensor(floors))
         return positions
 
-    def searched(self, positions: Tensor) -> SearchedValues:
+    def values_at(self, positions: Tensor) -> SearchedValues:
         return self.values_for(self.columns(positions))
 
     def values_for(self, columns: Mapping[str, list[Any]]) -> SearchedValues:

@@ -1,4 +1,4 @@
-"""What every way of taking a step provides."""
+"""A backend is one way to take a step: looped, vectorized, replayed or compiled."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -30,18 +30,21 @@ class Outcome:
 
     def losses(self) -> tuple[list[int] | None, Tensor | None]:
         """The rows that returned a loss, or None if all did, and those losses."""
-        if (outputs := self.outputs.separate) is None:
-            return None, self.outputs.stacked["loss"].reshape(-1) if "loss" in self.outputs.stacked else None
+        outputs = self.outputs.separate
+        if outputs is None:
+            stacked = self.outputs.stacked
+            return None, (stacked["loss"].reshape(-1) if "loss" in stacked else None)
         rows = [row for row, output in enumerate(outputs) if "loss" in output]
         given = [outputs[row]["loss"] for row in rows]
         losses = torch.stack([each.mean() if each.dim() else each for each in given]) if rows else None
-        return None if len(rows) == len(outputs) else rows, losses
+        return (None if len(rows) == len(outputs) else rows), losses
 
 
 class Backend:
     """May hold the group's gradients, optimizer state and metrics in a form of its own, until `release`.
 
-    `check`, the constructor and `step` raise NotVectorizable for what the path cannot follow, and then change nothing.
+    `check`, the constructor and `compute_gradients` raise NotVectorizable for what the backend cannot run, and then
+    change nothing.
 
     Attributes:
         together: Whether the particles run as one, so that the first one's optimizer and schedulers stand for all.
@@ -57,25 +60,29 @@ class Backend:
         """Refuse what can be told without running a step."""
 
     @abstractmethod
-    def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
-        """Without `update`, gradients only accumulate."""
+    def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
+        """Run the user's step. With `will_update` the gradients are also clipped; without, they only accumulate."""
+
+    @abstractmethod
+    def update(self) -> None:
+        """Step the optimizers. A backend may already have done so, if no gradient had to be reduced first."""
 
     def call(self, hook: str, given: Sequence[Batches], batch_idx: int, moment: tuple[Any, ...]) -> Outcome:
         """Run a hook of every batch for all rows at once. Each row's output holds its `answer`."""
-        raise NotVectorizable("the path runs no hooks")
+        raise NotVectorizable("the backend runs no hooks")
 
     def follow_values(self) -> None:
         """Follow a change of the group's searched values."""
 
     def held_gradients(self) -> set[str] | None:
-        """The parameters whose gradients the path holds, or None if the particles hold their own."""
+        """The parameters whose gradients the backend holds, or None if the particles hold their own."""
         return None
 
     def flush_metrics(self) -> None:
         """Bring the particles' own metric objects up to date."""
 
     def release(self) -> None:
-        """Hand everything back to the particles. The path is spent afterwards."""
+        """Hand everything back to the particles. The backend is spent afterwards."""
 
     def _share_schedule(self, optimizations: Sequence[Optimization]) -> None:
         schedule = self.particles.optimizations[0].schedule_state()

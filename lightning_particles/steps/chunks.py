@@ -1,5 +1,6 @@
-"""A path for a few particles at a time, where the activations of all would not fit."""
+"""Runs a few particles at a time, where the activations of all would not fit."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,64 +20,72 @@ from lightning_particles.vmap.reasons import NotVectorizable
 
 
 class Chunked(Backend):
-    """Gives each part of the group a path of its own, and keeps their optimizers' settings those of the first."""
+    """Gives each chunk a backend of its own, and keeps their optimizers' settings those of the first."""
 
     together = True
 
     def __init__(self, particles: Particles, kind: type[Backend], size: int) -> None:
         super().__init__(particles)
         check_alike(particles, [dict(module.named_parameters()) for module in particles.modules])
-        count = -(-len(particles) // size)
+        count = math.ceil(len(particles) / size)
         self._spans = [slice(rows.start, rows.stop) for rows in spread(len(particles), 0, count).rows_by_rank]
         self._backends: list[Backend] = []
         self._refusal: str | None = None
         try:
-            self._backends.extend(kind(particles.part(span)) for span in self._spans)
+            for span in self._spans:
+                self._backends.append(kind(particles.part(span)))
         except NotVectorizable:
             self.release()
             raise
 
-    def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
+    def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
         if self._refusal:
             raise NotVectorizable(self._refusal)
-        self._share_schedule([backend.particles.optimizations[0] for backend in self._backends[1:]])
-        outcomes, parts = [], [backend.particles for backend in self._backends]
-        for place, (part, span) in enumerate(zip(parts, self._spans, strict=True)):
-            own, part.events = batches.select(span), self.particles.events
+        parts = [backend.particles for backend in self._backends]
+        self._share_schedule([part.optimizations[0] for part in parts[1:]])
+        outcomes = []
+        for place, span in enumerate(self._spans):
+            own = batches.select(span)
             try:
-                outcomes.append((self._backends[place] if self._backends else Loop(part)).step(own, batch_idx, update))
+                outcomes.append(self._backends[place].compute_gradients(own, batch_idx, will_update))
             except NotVectorizable as error:
-                if not outcomes:
+                if place == 0:
                     raise
-                # The parts before this one have stepped, so the rest must too.
+                # The chunks before this one cannot take their step back, so the rest must finish it.
                 self._refusal = str(error)
-                self._release_parts()
-                outcomes.append(Loop(part).step(own, batch_idx, update))
+                self._loop_from(place)
+                outcomes.append(self._backends[place].compute_gradients(own, batch_idx, will_update))
         for name, like in self.particles.storage.shared.items():
             if any(name in part.shared_gradients for part in parts):
                 stacks = [part.shared_gradients.pop(name, like.new_zeros(len(part), *like.shape)) for part in parts]
                 self.particles.shared_gradients[name] = torch.cat(stacks)
         return _joined(outcomes, [len(part) for part in parts])
 
+    def update(self) -> None:
+        for backend in self._backends:
+            backend.update()
+
     def follow_values(self) -> None:
-        for backend, span in zip(self._backends, self._spans, strict=False):
+        for backend, span in zip(self._backends, self._spans, strict=True):
             backend.particles.searched = self.particles.searched.of(span)
             backend.follow_values()
 
     def held_gradients(self) -> set[str] | None:
-        return self._backends[0].held_gradients() if self._backends else None
+        return self._backends[0].held_gradients()
 
     def flush_metrics(self) -> None:
         for backend in self._backends:
             backend.flush_metrics()
 
     def release(self) -> None:
-        self._release_parts()
-        self._share_schedule(self.particles.optimizations[1:])
-
-    def _release_parts(self) -> None:
         while self._backends:
             self._backends.pop().release()
+        self._share_schedule(self.particles.optimizations[1:])
+
+    def _loop_from(self, first: int) -> None:
+        for place in range(first, len(self._backends)):
+            self._backends[place].release()
+            self._backends[place] = Loop(self._backends[place].particles)
 
 
 def _joined(outcomes: Sequence[Outcome], sizes: Sequence[int]) -> Outcome:

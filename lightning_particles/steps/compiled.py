@@ -1,4 +1,4 @@
-"""The fastest path: the vectorized step is recorded once, and compiled together with its update."""
+"""The fastest backend: the vectorized step is traced once, and compiled together with its update."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,8 @@ from lightning_particles.runtime import tracing
 from lightning_particles.steps.backend import Outcome
 from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.stacked import StackedOptimizer
-from lightning_particles.steps.traced import Attempt, Result, Source, Trace, Traced
+from lightning_particles.steps.traced import Attempt, Source, Trace, Traced
+from lightning_particles.steps.vectorized import Result
 from lightning_particles.trace import adam
 from lightning_particles.trace.forms import flattened
 from lightning_particles.trace.inductor import InductorTracer
@@ -20,13 +21,13 @@ from lightning_particles.trace.program import Plan, Update, failure, program, si
 from lightning_particles.trace.reads import UnreadIndex
 from lightning_particles.vmap.reasons import NotVectorizable, reason_for
 
-# Beyond these, compiling costs more than it saves: steps in a row that had to be recorded, and programs in a fit.
+# Beyond these, compiling costs more than it saves: steps in a row that had to be traced, and programs in a fit.
 _MOST_IN_A_ROW, _MOST_PROGRAMS = 3, 12
 
 
 @dataclass
 class Cache:
-    """What outlives the path, which is built anew after each of the particles' hooks."""
+    """What outlives the backend, which is built anew after each of the particles' hooks."""
 
     traces: dict[Any, Trace] = field(default_factory=dict)
     programs: set[str] = field(default_factory=set)
@@ -36,8 +37,8 @@ class Cache:
     objection: str | None = None
 
 
-class _Recorded(NotVectorizable):
-    """Rolls back the step that was recorded. Its replay counts, so that a resumed fit rounds as the first one did."""
+class _RollBack(NotVectorizable):
+    """Rolls back the step that was traced. Its replay counts, so that a resumed fit rounds as the first one did."""
 
 
 class Compiled(Traced):
@@ -48,6 +49,7 @@ class Compiled(Traced):
     def __init__(self, particles: Particles) -> None:
         super().__init__(particles)
         self._cache: Cache = particles.kept.setdefault(Compiled, Cache())
+        self._has_updated = False  # a program includes Adam's update
         self._settings: list[tuple[float, ...]] = []
         stacked = self._optimizer if isinstance(self._optimizer, StackedOptimizer) else None
         self._adam = stacked if stacked and stacked.is_adam else None
@@ -55,27 +57,33 @@ class Compiled(Traced):
         wide = torch.float32 if particles.device.type == "mps" else torch.float64
         self._table = torch.zeros(len(self._groups), adam.SETTINGS, dtype=wide, device=particles.device)
 
-    def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
+    def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
         cache = self._cache
-        if self.particles.is_trial:  # the probe tries the step that is recorded
-            return super().step(batches, batch_idx, update)
+        if self.particles.is_trial:  # a trial is of the step that would be traced
+            return super().compute_gradients(batches, batch_idx, will_update)
         if cache.objection:
             raise NotVectorizable(cache.objection)
         batches, tensors, form = flattened(batches)
-        key = form, self._phase(batch_idx, update)
+        key = form, self._phase(batch_idx, will_update)
         if (trace := cache.traces.get(key)) is None:
             cause = None if form in cache.batch_forms else "the shape of its batches"
         elif (cause := trace.guards.changed()) is None:
-            if outcome := self._replay(trace, tensors, batch_idx, update):
+            if outcome := self._replay(trace, tensors, batch_idx, will_update):
                 cache.in_a_row = 0
                 return outcome
             cause = "a tensor's value that it reads in Python"
         cache.batch_forms.add(form)
-        cache.in_a_row += cause is not None
+        if cause is not None:
+            cache.in_a_row += 1
         if cache.in_a_row > _MOST_IN_A_ROW or len(cache.programs) >= _MOST_PROGRAMS:
             raise NotVectorizable(f"{cause or 'the kind of step'} keeps changing; keep a number that does in a buffer")
         cache.traces.pop(key, None)
-        return self._record(key, batches, batch_idx, update)
+        return self._trace(key, batches, batch_idx, will_update)
+
+    def update(self) -> None:
+        if not self._has_updated:
+            super().update()
+        self._has_updated = False
 
     def _phase(self, batch_idx: int, update: bool) -> tuple[Any, ...]:
         trainer = self.particles.trainer
@@ -100,9 +108,10 @@ class Compiled(Traced):
         # A CUDA graph writes its next outputs over these.
         outcome = self._outcome(trace, [each.clone() for each in outputs] if on_cuda else outputs)
         if update and self._adam:
+            self._has_updated = True
             self._set_aside_shared_gradients()
         elif update:
-            self._update()
+            self._finish_gradients()
         return outcome
 
     def _fixed(self, source: Source) -> Tensor:
@@ -116,20 +125,20 @@ class Compiled(Traced):
         return tracing.keep_address(tensor) if kind in ("kept", "tensor") else tensor
 
     def _in_old_place(self, state: Tensor, name: Any) -> Tensor:
-        """The optimizer's state is stacked anew with each path."""
+        """The optimizer's state is stacked anew with each backend."""
         place = self._cache.optimizer_state.setdefault(name, state.detach())
         if place.data_ptr() != state.data_ptr():
             state.data = place.copy_(state)
         return place
 
-    def _record(self, key: Any, batches: Batches, batch_idx: int, update: bool) -> Outcome:
-        """A step that cannot be recorded counts as it ran, so that what else it did happens once."""
+    def _trace(self, key: Any, batches: Batches, batch_idx: int, update: bool) -> Outcome:
+        """A step that cannot be traced counts as it ran, so that what else it did happens once."""
         cache, (batches, tensors, _) = self._cache, flattened(batches, copy=True)
         attempt = Attempt(tensors, UnreadIndex())
         try:
-            outcome = self._recorded(attempt, batches, batch_idx, update)
+            outcome = self._traced(attempt, batches, batch_idx, update)
         except NotVectorizable as error:
-            if not (attempt.trace and isinstance(error.__cause__, _Recorded)):
+            if not (attempt.trace and isinstance(error.__cause__, _RollBack)):
                 raise
             return self._compile(key, attempt.trace, tensors, batch_idx, update)
         if attempt.objection:
@@ -139,10 +148,10 @@ class Compiled(Traced):
         cache.in_a_row += 1
         return outcome
 
-    def _differentiate(self, batches: Batches, batch_idx: int, update: bool) -> Result:
-        result = super()._differentiate(batches, batch_idx, update)
+    def _differentiate(self, batches: Batches, batch_idx: int, update: bool, shown_index: Any) -> Result:
+        result = super()._differentiate(batches, batch_idx, update, shown_index)
         if self._attempt and self._attempt.trace:
-            raise _Recorded
+            raise _RollBack
         return result
 
     def _compile(self, key: Any, trace: Trace, batch: list[Tensor], batch_idx: int, update: bool) -> Outcome:

@@ -1,4 +1,4 @@
-"""What happened in some particles' turns, brought to all ranks."""
+"""What happened in some particles' isolated calls, brought to all ranks."""
 
 import traceback
 import warnings
@@ -40,7 +40,7 @@ class Faults:
 
 
 def share_edits(particles: Particles, edits: Edits, world: World) -> None:
-    """Make the heard particle's edits to the shared objects on every rank. Its layers become the main model's."""
+    """Make particle 0's edits to the shared objects on every rank. Its layers become the main model's."""
     main, message = particles.main.module, None
     around = main.trainer.shared_objects()
     if edits:

@@ -34,10 +34,8 @@ class TrainingLog:
             name, options = entry.name, entry.options
             if entry.metric is not None:
                 on_step, on_epoch = options.get("on_step"), options.get("on_epoch")
-                on_step, on_epoch = (
-                    stepwise if on_step is None else on_step,
-                    not stepwise if on_epoch is None else on_epoch,
-                )
+                on_step = stepwise if on_step is None else on_step
+                on_epoch = not stepwise if on_epoch is None else on_epoch
                 self._epoch_metrics[id(modules), name] = modules, entry, on_step and on_epoch
                 entry.options = options | {"on_step": on_step, "on_epoch": on_epoch}
                 if not on_step or entry.value is None:
@@ -61,8 +59,10 @@ class TrainingLog:
         """Compute and reset the metric objects that were logged. Each particle has its own."""
         with alone(self._trainer):
             for modules, entry, forked in self._epoch_metrics.values():
+                if not entry.options["on_epoch"]:
+                    continue
                 options = entry.options | {"on_step": False, "on_epoch": True}
-                for module in modules if entry.options["on_epoch"] else ():
+                for module in modules:
                     value = metric_at(module, str(entry.metric_path)).compute()
                     self.put(entry.name, value, options | {"logger": False, "prog_bar": False} if forked else options)
                     if forked:

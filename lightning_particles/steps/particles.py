@@ -1,4 +1,4 @@
-"""The particles of one shape on one rank."""
+"""The particles of one architecture on one rank."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -32,11 +32,11 @@ from lightning_particles.vmap.reasons import NotVectorizable
 
 @dataclass
 class Events:
-    """Events in the turns of one rank's particles.
+    """What happened in the isolated calls of one rank's particles, and the other ranks must learn.
 
     Attributes:
         errors: What particles raised, by global index.
-        edits: What the heard particle did to the shared objects.
+        edits: What particle 0 did to the shared objects.
         shared: What the group's first particle made of parameters that all share.
         edited_by_model: The parameters that it edits outside the optimizer.
     """
@@ -49,6 +49,12 @@ class Events:
     def __bool__(self) -> bool:
         return any(vars(self).values())
 
+    def take(self) -> "Events":
+        """Return them, and start again with none."""
+        taken = copy.copy(self)
+        self.errors, self.edits, self.shared, self.edited_by_model = {}, {}, {}, set()
+        return taken
+
 
 class Particles:
     """Their storage, modules, Trainer proxies, optimizers and health.
@@ -56,13 +62,12 @@ class Particles:
     Args:
         indices: The particles' global indices, which key their random numbers.
         first_index: That of the first particle of the group, on whichever rank it is.
-        trial_of: The module to copy in place of the main model, for a throw-away group that must leave no trace.
+        trial_of: The module to copy in place of the main model, for throw-away particles that must leave no trace.
 
     Attributes:
         nan_if_dead: Turns NaN for a particle whose loss was not finite.
-        events: What happened in the particles' turns that the other ranks must hear of.
         shared_gradients: For each parameter that the species shares, the particles' gradients of the last update.
-        kept: What each kind of path keeps from one of its instances to the next.
+        kept: What each kind of backend keeps from one of its instances to the next.
     """
 
     def __init__(
@@ -77,8 +82,10 @@ class Particles:
         self.main, self.indices, self.seed = main, indices, seed
         self.trainer = trainer = main.module.trainer.real
         self.device = trainer.strategy.root_device
-        self._first_index, self.is_trial = first_index, (trial := trial_of is not None)
-        with without_proxy(prototype := trial_of if trial else main.module):
+        self.is_trial = trial = trial_of is not None
+        self._first_index = first_index
+        prototype = trial_of if trial else main.module
+        with without_proxy(prototype):
             self.storage = Storage(prototype, roles, len(indices))
         self.modules: list[Any] = list(self.storage.modules)
         optimize = Optimization.of if main.optimization.optimizers else None
@@ -87,11 +94,14 @@ class Particles:
             for index, module in zip(indices, self.modules, strict=True)
         ]
         self.optimizations = [proxy.optimization for proxy in self.proxies]
-        # Without a Particle in it, there is only the structure to check, which all copies have alike.
-        for module in () if trial else self.modules[: None if list(holders(main.module)) else 1]:
-            share_table(module, main.table)
-        self.searched, self.events = SearchedValues(), Events()
-        self.trail: History | None = None
+        if not trial:
+            # Without a Particle in it, there is only the structure to check, which all copies have alike.
+            holds_particles = bool(list(holders(main.module)))
+            for module in self.modules if holds_particles else self.modules[:1]:
+                share_table(module, main.table)
+        self.searched = SearchedValues()
+        self.events = Events()
+        self.history: History | None = None
         self.nan_if_dead = torch.zeros(len(indices), device=self.device)
         self.shared_gradients: dict[str, Tensor] = {}
         self.kept: dict[Any, Any] = {}
@@ -103,13 +113,16 @@ class Particles:
         return len(self.indices)
 
     def part(self, rows: slice) -> "Particles":
-        """Some of these particles, as a group that shares all that they have with this one."""
-        part, storage = copy.copy(self), copy.copy(self.storage)
-        for name in ("indices", "modules", "proxies", "optimizations", "nan_if_dead"):
-            setattr(part, name, getattr(self, name)[rows])
-        storage.stacked = {name: stack[rows] for name, stack in storage.stacked.items()}
-        storage.modules, storage.count = storage.modules[rows], len(part)
-        part.storage, part.searched, part.shared_gradients = storage, self.searched.of(rows), {}
+        """Some of these particles. It has views of their tensors, and the same modules and events."""
+        part = copy.copy(self)
+        part.indices = self.indices[rows]
+        part.modules = self.modules[rows]
+        part.proxies = self.proxies[rows]
+        part.optimizations = self.optimizations[rows]
+        part.nan_if_dead = self.nan_if_dead[rows]
+        part.storage = self.storage.part(rows)
+        part.searched = self.searched.of(rows)
+        part.shared_gradients = {}
         part.kept = self.kept.setdefault((rows.start, rows.stop), {})
         return part
 
@@ -127,16 +140,16 @@ class Particles:
         with self._silenced(row, "on_save_checkpoint"):
             state = State.read(module, self.main.start(), optimization).for_training(module, optimization, accumulating)
         state = replace(state, tensors={name: stack[row] for name, stack in self.storage.stacked.items()})
-        search = {"trail": self.trail.positions[row], "reported": self.searched.reported_of(row)} if self.trail else {}
+        search = (
+            {"trail": self.history.positions[row], "reported": self.searched.reported_of(row)} if self.history else {}
+        )
         return on_cpu(vars(state) | {"sick": not bool(self.nan_if_dead[row].isfinite())} | search)
 
     def write(self, row: int, saved: Mapping[str, Any], with_optimizers: bool = True, restart: bool = False) -> None:
         """Copy in what `read` gave. A restart also undoes all else. Call this inside `Group.as_particles`."""
         module, start = self.modules[row], self.main.start()
         own = {name: tensor for name, tensor in saved["tensors"].items() if name in self.storage.stacked}
-        undone = (
-            {backend: start.get(backend, ABSENT) for backend in attributes.changes(module, start)} if restart else {}
-        )
+        undone = {path: start.get(path, ABSENT) for path in attributes.changes(module, start)} if restart else {}
         state = replace(
             State(**{key: saved[key] for key in vars(State())}),
             tensors=own,
@@ -147,8 +160,8 @@ class Particles:
             state.write(module, self.optimizations[row] if with_optimizers else None)
         if SEARCH in own:
             self.storage.stacked[SEARCH][row] = own[SEARCH]
-        if self.trail and self.trail.steps and "trail" in saved:
-            self.trail.positions[row] = saved["trail"]
+        if self.history and self.history.steps and "trail" in saved:
+            self.history.positions[row] = saved["trail"]
         self.nan_if_dead[row] = torch.nan if saved["sick"] else 0.0
 
     def repeat(self, hook: str) -> None:
@@ -160,16 +173,12 @@ class Particles:
 
     @contextmanager
     def _silenced(self, row: int, hook: str) -> Iterator[None]:
-        """The checkpoint hooks are heard where they run for the best."""
+        """The checkpoint hooks count as rank zero's only where they run for the best."""
         proxy = self.proxies[row]
         if not overrides(self.modules[row], hook):
             yield
             return
-        with (
-            alone(self.trainer),
-            proxy.silenced(),
-            proxy.isolated_call(hook),
-        ):
+        with alone(self.trainer), proxy.silenced(), proxy.isolated_call(hook):
             yield
 
     def healthy(self) -> Tensor:
@@ -178,29 +187,40 @@ class Particles:
     @contextmanager
     def isolated_call(self, row: int, hook: str, watch_weights: bool) -> Iterator[None]:
         """Run the user's code on one particle, as if no other had. If that raises, the particle is dead."""
-        module, proxy, index, events = self.modules[row], self.proxies[row], self.indices[row], self.events
-        first, shared = index == self._first_index, {name: each.clone() for name, each in self.storage.shared.items()}
-        watch = WeightEdits(module, events.edited_by_model.add) if first and watch_weights else nullcontext()
+        module, proxy, events = self.modules[row], self.proxies[row], self.events
+        is_first = self.indices[row] == self._first_index
+        shared = {name: each.clone() for name, each in self.storage.shared.items()}
+        watch = WeightEdits(module, events.edited_by_model.add) if is_first and watch_weights else nullcontext()
         try:
             with proxy.isolated_call(hook), watch:
                 yield
         except Exception as error:
-            if self.is_trial:
-                raise
-            self.nan_if_dead[row], events.errors[index] = torch.nan, error
+            self.note_error(row, error)
             proxy.take_entries()
         if proxy.is_global_zero:
             events.edits |= proxy.edits
         for name, before in shared.items():
-            parameter, tensor = module.get_parameter(name), self.storage.shared[name]
-            if not attributes.same(parameter.detach(), before):
-                events.shared |= {name: parameter.detach().to("cpu", copy=True)} if first else {}
-            parameter.data = tensor.copy_(before)
+            parameter = module.get_parameter(name)
+            if is_first and not attributes.same(parameter.detach(), before):
+                events.shared[name] = parameter.detach().to("cpu", copy=True)
+            parameter.data = self.storage.shared[name].copy_(before)
+
+    def note_error(self, row: int, error: Exception) -> None:
+        if self.is_trial:
+            raise error
+        self.nan_if_dead[row] = torch.nan
+        self.events.errors[self.indices[row]] = error
 
     def set_values(self, searched: SearchedValues) -> None:
         self.searched = searched
-        for row, module in enumerate(self.modules if searched.attributes else ()):
-            State(attributes=searched.attributes_of(row)).write(module)
+        if searched.attributes:
+            for row, module in enumerate(self.modules):
+                State(attributes=searched.attributes_of(row)).write(module)
+
+    def record_values(self) -> None:
+        """Add the searched values, which hold from this step on, to the history."""
+        if self.history:
+            self.history.record(self.trainer.global_step, self.storage.stacked[SEARCH])
 
     def keep_in_bounds(self) -> None:
         self.main.table.clamp(self.storage.stacked | self.storage.shared)
@@ -226,7 +246,7 @@ class Particles:
         seed_all(derive(self.seed, *moment), self.device, self.key(row, *moment))
 
     def training_step(self, row: int, batch: Any, batch_idx: int) -> Any:
-        """Every path calls the user's step through this: in a particle's turn, or once for all."""
+        """Every backend calls the user's step through this: in one particle's isolated call, or once for all."""
         proxy, arguments = self.proxies[row], (batch, batch_idx) if self._passes_batch_idx else (batch,)
         if proxy.in_call:
             return self.modules[row].training_step(*arguments)

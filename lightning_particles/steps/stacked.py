@@ -133,9 +133,9 @@ class StackedOptimizer:
     def set_values(self, searched: SearchedValues) -> None:
         self._factors: dict[str, Tensor] = {}
         self._decays: dict[str, Tensor] = {}
-        for group, names in (
-            zip(self._members[0].param_groups, self.names_by_group, strict=True) if self._scaled else ()
-        ):
+        if not self._scaled:
+            return
+        for group, names in zip(self._members[0].param_groups, self.names_by_group, strict=True):
             columns = {"lr": [1.0] * len(self._members)} | searched.columns(self._members[:1], group)
             for name in filter(self._stepped.__contains__, names):
                 tensor = self._stepped[name]
@@ -148,11 +148,14 @@ class StackedOptimizer:
         groups = self._members[0].param_groups
         for group, source in zip(self._optimizer.param_groups, groups, strict=True):
             group.update(settings_of(source), **self._forced)
-        for group, names in zip(groups, self.names_by_group, strict=True) if self._scaled else ():
+        if not self._scaled:
+            pytorch.step(self._optimizer)
+            return
+        for group, names in zip(groups, self.names_by_group, strict=True):
             for name in filter(self._stepped.__contains__, names):
                 self._prepare(name, group, self._decays.get(name))
         pytorch.step(self._optimizer)
-        for name, update in self._stepped.items() if self._scaled else ():
+        for name, update in self._stepped.items():
             if update.grad is not None:
                 self._leaves[name].addcmul_(update, self._factors[name])
                 update.grad = None
@@ -168,8 +171,8 @@ class StackedOptimizer:
         group = next(group for group, names in zip(groups, self.names_by_group, strict=True) if name in names)
         state = self._optimizer.state[tensor]
         state["step"] = state.get("step", torch.zeros((), dtype=torch.float32)).to(tensor.device)
-        for key in ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]):
-            if key not in state:
+        for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"):
+            if key not in state and (group["amsgrad"] or key != "max_exp_avg_sq"):
                 state[key] = torch.zeros_like(tensor)
         if not self._scaled:
             return dict(state)

@@ -1,4 +1,4 @@
-"""What the two paths share that record the vectorized step, and then run it without the user's Python."""
+"""The base of the two backends that trace the vectorized step, and then run it without the user's Python."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,11 +11,10 @@ from torch.fx import GraphModule
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.keys import derive
 from lightning_particles.replica.attributes import derived
-from lightning_particles.replica.slots import placed
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.steps.backend import Outcome
 from lightning_particles.steps.particles import Particles
-from lightning_particles.steps.vectorized import Vectorized
+from lightning_particles.steps.vectorized import Result, Vectorized
 from lightning_particles.trace.forms import Template
 from lightning_particles.trace.guards import Guards
 from lightning_particles.trace.metrics import MetricCalls
@@ -23,9 +22,8 @@ from lightning_particles.trace.noise import Noise
 from lightning_particles.trace.reads import UnreadIndex, check_undrawn, following
 from lightning_particles.trace.tracer import Tracer
 
-# An input of a program: a tensor that is kept, or the kind and the name of one that the path holds.
+# An input of a program: a tensor that is kept, or the kind and the name of one that the backend holds.
 Source = Tensor | tuple[Any, ...]
-Result = tuple[dict[str, Any], list[Entry], dict[str, Any]]
 
 
 @dataclass
@@ -38,7 +36,7 @@ class Trace:
         gradients: For each parameter that got one, its place among the outputs; likewise for `rebound`.
         masked: Whether it makes dropout masks, which needs the rows' keys.
         checked: Whether it read a tensor's value in Python, so that a replay may turn out not to hold.
-        run: The graph, or what a path has made of it.
+        run: The graph, or what a backend has made of it.
     """
 
     guards: Guards
@@ -58,7 +56,7 @@ class Trace:
 
 @dataclass
 class Attempt:
-    """A step that is being recorded.
+    """A step that is being traced.
 
     Attributes:
         batch: The tensors of its batches.
@@ -75,7 +73,7 @@ class Attempt:
 
 
 class Traced(Vectorized):
-    """A recording holds while the batch has the same form and all the Python state that the step named is unchanged."""
+    """A trace holds while the batch has the same form and all the Python state that the step named is unchanged."""
 
     tracer: ClassVar[type[Tracer]] = Tracer
 
@@ -89,7 +87,7 @@ class Traced(Vectorized):
         self._bound.clear()
 
     def _phase(self, batch_idx: int, update: bool) -> tuple[Any, ...]:
-        """What shapes a step, apart from the batch and the model's Python state."""
+        """What decides the kernels of a step, apart from the batch and the model's Python state."""
         accumulate, leaves = self.particles.trainer.accumulate_grad_batches, self.leaves.values()
         earlier = tuple(leaf.grad is not None for leaf in leaves) if batch_idx % accumulate else None
         return update, accumulate, earlier, *[leaf.requires_grad for leaf in leaves]
@@ -152,63 +150,76 @@ class Traced(Vectorized):
     def _stacks(self) -> dict[str, Tensor]:
         return self.leaves | self._buffers
 
-    # Recording
+    # Tracing
 
-    def _recorded(self, attempt: Attempt, batches: Batches, batch_idx: int, update: bool) -> Outcome:
-        """Take the vectorized step, and fill in the take."""
+    def _traced(self, attempt: Attempt, batches: Batches, batch_idx: int, update: bool) -> Outcome:
+        """Take the vectorized step, and fill in the attempt."""
         self.flush_metrics()
         self._bound.clear()
         self._attempt = attempt
         try:
-            return super().step(batches, batch_idx, update)
+            return super().compute_gradients(batches, batch_idx, update)
         finally:
             self._attempt = None
 
     def _guards(self, given: Collection[Any], others: Mapping[str, Any], tracer: Tracer) -> Guards:
         return Guards(self._module, given, others)
 
-    def _differentiate(self, batches: Batches, batch_idx: int, update: bool) -> Result:
-        if (attempt := self._attempt) is None:
-            return super()._differentiate(batches, batch_idx, update)
-        particles, batched, module, optimizer = (
-            self.particles,
-            self._batched_module,
-            self._module,
-            self._proxy.optimizers[0],
-        )
+    def _differentiate(self, batches: Batches, batch_idx: int, update: bool, shown_index: Any) -> Result:
+        attempt = self._attempt
+        if attempt is None:
+            return super()._differentiate(batches, batch_idx, update, shown_index)
+        particles, batched = self.particles, self._batched_module
         moment = "step", particles.trainer.current_epoch, batch_idx
         noise = Noise([particles.key(row, *moment) for row in range(len(particles))], particles.device)
         batched.keys.load(lambda row: particles.key(row, *moment))
-        named: dict[Any, Tensor] = {("tensor", name): each for name, each in self._stacks().items()} | batched.inputs()
-        named |= {("gradient", name): leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
-        named |= {("batch", place): each for place, each in enumerate(attempt.batch)}
-        given: set[Any] = {(id(table), name) for table, name in batched.searched_slots()}
-        given |= {(id(vars(optimizer)), "state"), *map(id, module.buffers())}
-        given |= {(id(table), key) for table, key in derived(module).values()}
-        given |= {id(each) for name, each in self._parameters[0].items() if name in self.leaves}
-        tracer = self.tracer(named, noise)
-        guards = self._guards(given, {"optimizer": optimizer} if self._hooks else {}, tracer)
+        tracer = self.tracer(self._named_inputs(attempt.batch), noise)
+        others = {"optimizer": self._proxy.optimizers[0]} if self._hooks else {}
+        guards = self._guards(self._unguarded(), others, tracer)
         guards.watch_scalars(batched.beside_searched, tracer.refuse)
-        training_step, entry = particles.training_step, getattr(inspect.unwrap(module.training_step), "__code__", None)
-        indexed = (vars(particles), "training_step"), lambda row, batch, _: training_step(row, batch, attempt.index)
+        entry = getattr(inspect.unwrap(self._module.training_step), "__code__", None)
         metrics, results = MetricCalls(), Template()
-        with placed([indexed]), metrics.watching(batched.metrics, tracer), following(guards, tracer, entry):
-            output, entries, rebound = result = super()._differentiate(batches, batch_idx, update)
+        with metrics.watching(batched.metrics, tracer), following(guards, tracer, entry):
+            result = super()._differentiate(batches, batch_idx, update, attempt.index)
+        output, entries, rebound = result
         if type(attempt.index) is UnreadIndex:
             attempt.index.check_unused()
         outputs = results.take([output, [each.value for each in entries]], tracer)
         check_undrawn(derive(particles.seed, *moment), tracer)
-        attempt.objection, attempt.changed = tracer.objection, None if tracer.objection else guards.changed()
+        attempt.objection = tracer.objection
+        attempt.changed = None if tracer.objection else guards.changed()
         if attempt.objection or attempt.changed:
             return result
         gradients = {name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
-        places = {name: len(outputs) + place for place, name in enumerate(gradients)}
+        gradient_places = {name: place for place, name in enumerate(gradients, len(outputs))}
         outputs += [*gradients.values(), *metrics.outputs(batched.metrics)]
-        buffers = {name: len(outputs) + place for place, name in enumerate(rebound)}
         graph = tracer.graph([*outputs, *rebound.values()])
-        templates = [replace(each, value=None) for each in entries]
         attempt.trace = Trace(
-            guards, noise, graph, tracer.sources, tracer.written, results, templates,
-            places, metrics, buffers, tracer.reads(batched.keys.tensor), tracer.checked, graph.forward,
-        )  # fmt: skip
+            guards=guards,
+            noise=noise,
+            graph=graph,
+            sources=tracer.sources,
+            written=tracer.written,
+            results=results,
+            entries=[replace(each, value=None) for each in entries],
+            gradients=gradient_places,
+            metrics=metrics,
+            rebound={name: place for place, name in enumerate(rebound, len(outputs))},
+            masked=tracer.reads(batched.keys.tensor),
+            checked=tracer.checked,
+            run=graph.forward,
+        )
         return result
+
+    def _named_inputs(self, batch: Sequence[Tensor]) -> dict[Any, Tensor]:
+        named: dict[Any, Tensor] = {("tensor", name): each for name, each in self._stacks().items()}
+        named |= self._batched_module.inputs()
+        named |= {("gradient", name): leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
+        return named | {("batch", place): each for place, each in enumerate(batch)}
+
+    def _unguarded(self) -> set[Any]:
+        """What the step is given anew each time: tensors by id, and places in dicts."""
+        slots = [*self._batched_module.searched_slots(), *derived(self._module).values()]
+        slots.append((vars(self._proxy.optimizers[0]), "state"))
+        tensors = [each for name, each in self._parameters[0].items() if name in self.leaves]
+        return {*((id(table), key) for table, key in slots), *map(id, [*tensors, *self._module.buffers()])}

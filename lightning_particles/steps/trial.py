@@ -1,4 +1,4 @@
-"""Try one step on throw-away particles, to see whether a path gives the loop's result."""
+"""Try one step on throw-away particles, to see whether a backend gives the loop's result."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -25,7 +25,7 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class _WithoutDropout(TorchFunctionMode):
-    """Dropout masks follow the memory layout, which differs between the paths."""
+    """Dropout masks follow the memory layout, which differs between the backends."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
@@ -50,9 +50,10 @@ def full_precision(device: torch.device) -> Iterator[None]:
     """A GPU may multiply in TF32, whose rounding would hide a wrong result."""
     with ExitStack() as stack:
         backends: Any = torch.backends
-        for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn) if device.type == "cuda" else ():
-            stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
-            each.fp32_precision = "ieee"
+        if device.type == "cuda":
+            for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+                stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+                each.fp32_precision = "ieee"
         yield
 
 
@@ -63,7 +64,7 @@ def jittered(stack: Tensor) -> Tensor:
 
 
 def try_backend(backend: type[Backend], particles: Particles, batches: Batches, batch_idx: int) -> int:
-    """Raise NotVectorizable if the path and the loop disagree. Return the bytes of one particle's activations."""
+    """Raise NotVectorizable if the backend and the loop disagree. Return the bytes of one particle's activations."""
     stacked(batches)
     own = Batches(separate=[batches.of(0), batches.of(len(particles) - 1)])
     pair = batches if batches.stacked is None and batches.separate is None else own
@@ -82,7 +83,7 @@ def step_reads(
     """Whether giving these attributes one value or the other changes a training step, with or without its update."""
     seen = []
     for value in values:
-        pair = _pair(particles, SearchedValues(attributes={backend: [value] * 2 for backend in paths}))
+        pair = _pair(particles, SearchedValues(attributes={path: [value] * 2 for path in paths}))
         observed = _observe(Loop(pair), Batches(batch), batch_idx, update)
         seen.append({name: tensor for name, tensor in observed.items() if not name.startswith("the logged")})
     return seen[0].keys() != seen[1].keys() or not all(torch.equal(seen[0][name], seen[1][name]) for name in seen[0])
@@ -100,7 +101,9 @@ def _pair(particles: Particles, searched: SearchedValues) -> Particles:
 
 def _observe(backend: Backend, batches: Batches, batch_idx: int, update: bool, around: Any = None) -> dict[str, Any]:
     with around or nullcontext():
-        outcome = backend.step(batches, batch_idx, update)
+        outcome = backend.compute_gradients(batches, batch_idx, update)
+        if update:
+            backend.update()
     backend.release()
     observed = _tensors(backend.particles) | {
         "the loss": _stack([outcome.outputs.of(row).get("loss") for row in range(2)])

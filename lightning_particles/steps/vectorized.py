@@ -1,4 +1,4 @@
-"""The tuned path: the user's step runs once, under vmap, for the whole shard."""
+"""The user's step runs once, under vmap, for all the particles of a rank."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +29,8 @@ from lightning_particles.vmap.snapshot import Snapshot
 
 _LOOPED_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", "optimizer_zero_grad")
 _FOLLOWED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+# What a call returned, what it logged, and the buffers that it rebound.
+Result = tuple[dict[str, Any], list[Entry], dict[str, Any]]
 
 
 class Vectorized(Backend):
@@ -61,9 +63,8 @@ class Vectorized(Backend):
             for name, parameter in own.items()
             if name in sources
         }
-        self._buffers = {name: storage.stacked[name] for name, _ in self._module.named_buffers()} | _stacked_attributes(
-            particles
-        )
+        self._buffers = {name: storage.stacked[name] for name, _ in self._module.named_buffers()}
+        self._buffers |= _stacked_attributes(particles)
         stepped = {name: leaf for name, leaf in self.leaves.items() if name not in storage.shared}
         optimizers = [each.optimizers[0] for each in particles.optimizations]
         kind = RowOptimizers if needs_rows(optimizers[0], particles.searched) else StackedOptimizer
@@ -71,7 +72,8 @@ class Vectorized(Backend):
         self._layout = _layout(optimizers[0])
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
         self._take_gradients()
-        self._stepped, self._running = False, "training_step"
+        self._stepped = False
+        self._running = "training_step"  # the method of the user's that a refusal names
         self._hooks = {name for name in _FOLLOWED_HOOKS if overrides(self._module, name)}
         self._batched_module = BatchedModule(
             self._module,
@@ -86,14 +88,17 @@ class Vectorized(Backend):
         self._batched_module.set_values(self.particles.searched.attributes)
         self._snapshot = Snapshot(self._module)
 
-    def step(self, batches: Batches, batch_idx: int, update: bool) -> Outcome:
+    def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
         with self._rolled_back_on_error():
-            output, entries, rebound = self._differentiate(batches, batch_idx, update)
+            output, entries, rebound = self._differentiate(batches, batch_idx, will_update, shown_index=batch_idx)
         self._rebind(rebound)
         self._note_step()
-        if update:
-            self._update()
+        if will_update:
+            self._finish_gradients()
         return Outcome(Batches(stacked=output), [entries])
+
+    def update(self) -> None:
+        self._optimizer.step()
 
     def call(self, hook: str, given: Sequence[Batches], batch_idx: int, moment: tuple[Any, ...]) -> Outcome:
         module, proxy = self._module, self._proxy
@@ -135,9 +140,8 @@ class Vectorized(Backend):
         if self._stepped:
             self._give_gradients({name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None})
 
-    def _differentiate(
-        self, batches: Batches, batch_idx: int, update: bool
-    ) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
+    def _differentiate(self, batches: Batches, batch_idx: int, update: bool, shown_index: Any) -> Result:
+        """The user's step gets `shown_index` as its `batch_idx`."""
         particles, trainer = self.particles, self.particles.trainer
         rows = stacked(batches)
 
@@ -145,16 +149,14 @@ class Vectorized(Backend):
             with pytorch.without_function_modes():
                 batch = fresh(batches.shared) if rows is None else own
             with trainer.precision_plugin.train_step_context():
-                loss, extra = split_output(particles.training_step(0, batch, batch_idx))
+                loss, extra = split_output(particles.training_step(0, batch, shown_index))
             loss = self._backward(loss, batch_idx, update)
             return {} if loss is None else {"loss": loss, **extra}
 
         return self._run(step, rows, ("step", trainer.current_epoch, batch_idx))
 
-    def _run(
-        self, function: Callable[[Any], dict[str, Any]], rows: Any, moment: tuple[Any, ...]
-    ) -> tuple[dict[str, Any], list[Entry], dict[str, Any]]:
-        """Run the user's code once for all. Returns its result, what it logged, and the buffers that it rebound."""
+    def _run(self, function: Callable[[Any], dict[str, Any]], rows: Any, moment: tuple[Any, ...]) -> Result:
+        """Run the user's code once for all."""
         particles = self.particles
         seed_all(derive(particles.seed, *moment), particles.device)
         entries: list[Entry] = []
@@ -231,13 +233,12 @@ class Vectorized(Backend):
             getattr(self._module, name)(*args)
             self._running = "training_step"
 
-    def _update(self) -> None:
+    def _finish_gradients(self) -> None:
         trainer = self.particles.trainer
         if trainer.gradient_clip_val:
             gradients = [each for name in self._optimized if (each := self.leaves[name].grad) is not None]
             clip_each(gradients, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
         self._set_aside_shared_gradients()
-        self._optimizer.step()
 
     def _set_aside_shared_gradients(self) -> None:
         for name in self.particles.storage.shared:
@@ -280,7 +281,9 @@ class Vectorized(Backend):
 
     def _take_gradients(self) -> None:
         """The particles keep theirs until a step has succeeded, since a step that is repeated may read them."""
-        for name, leaf in self.leaves.items() if self.particles.trainer.accumulate_grad_batches > 1 else ():
+        if self.particles.trainer.accumulate_grad_batches == 1:
+            return
+        for name, leaf in self.leaves.items():
             gradients = [parameters[name].grad for parameters in self._parameters]
             if any(each is not None for each in gradients):
                 leaf.grad = torch.stack([torch.zeros_like(leaf[0]) if each is None else each for each in gradients])

@@ -14,11 +14,9 @@ from lightning_particles.swarm.rates import FollowedGroup
 def facades(groups: Sequence[Group], automatic: bool) -> tuple[list[Any], list[dict[str, Any]]]:
     """With one optimizer for all species, Lightning keeps its own accumulation, clipping checks and step count."""
     optimizers = [optimizer for group in groups for optimizer in group.shown.optimizers]
-    for group in groups if len(groups) > 1 else ():
-        for position, param_group in enumerate(group.shown.groups):
-            # LearningRateMonitor needs the names to differ.
-            param_group["name"] = f"{group.name}/{param_group.get('name', f'pg{position + 1}')}"
-        group.keep_shown_settings()
+    if len(groups) > 1:
+        for group in groups:
+            group.optimizer_sync.name_groups(group.name)
     shown = {id(param_group): _shown(each, param_group) for each in groups for param_group in each.shown.groups}
     if automatic:
         joint = _facade_for(optimizers, shown)
@@ -56,7 +54,7 @@ class OptimizerFacade(_Stateless, Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        """Without those of a shape that has given up its particles."""
+        """Without those of a pruned architecture."""
         return [each for each in self._groups if not isinstance(each, FollowedGroup) or each.group.shard.total]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from lightning_particles.checkpoint import files, saving
 from lightning_particles.data.ranks import evaluating_on_all_data
 from lightning_particles.fit import architectures
+from lightning_particles.fit.beginning import AtTrainStart, begin
 from lightning_particles.fit.feed import Feed, world_of
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, search_of, species_of
 from lightning_particles.fit.start import Draws
-from lightning_particles.fit.state import Results
+from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import ranked
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.population.keys import derive, kept_random_state
@@ -78,8 +79,8 @@ class SwarmModule(EitherModule):
         search: Hyperparameters that each particle carries: the model's arguments or attributes, or settings of its
             optimizer. A list stands for a `Choice`.
         param_config: Switches and tags by parameter name or glob, as for ``set_param_config``.
-        execution: "auto" vectorizes where a probe shows that this gives the loop's result. "compiled" also
-            records the step and compiles it.
+        execution: "auto" vectorizes where a trial shows that this gives the loop's result. "compiled" also
+            traces the step and compiles it.
         chunk_size: How many particles run at once, in steps and scoring. None picks from the memory that is free.
         seed: Keys all randomness. None follows ``seed_everything``.
     """
@@ -127,72 +128,73 @@ class SwarmModule(EitherModule):
                 raise TypeError("model is already a SwarmModule; pass the plain model, or its best_module().")
             if hasattr(self, name) and name not in _LATER_NAMES:
                 raise ValueError(f"The species name {name!r} is an attribute of every SwarmModule; choose another.")
-        self._results = results = Results(models, self._settings, self._modules)
-        if len({each.automatic_optimization for each in results.modules}) > 1:
+        self._state = state = SwarmState(models, self._settings, self._modules)
+        if len({each.automatic_optimization for each in state.modules}) > 1:
             raise ValueError(
                 "The species in model mix automatic and manual optimization; fit the two kinds separately."
             )
-        self._relay = Relay(self, results)
+        self._relay = Relay(self, state)
         self._seed = _global_seed() if seed is None else int(seed)
         self._on_leaving = ExitStack()  # undoes what a run did to the Trainer and the process
         self._feed: Feed | None = None
         self._stage = "fit"
         self._draws: Draws = {}
+        self._at_train_start: AtTrainStart | None = None
         self._set_up = False  # whether a Trainer is between `setup` and `teardown`
         shown = self._settings.hyperparameters()
-        for name, main in results.mains.items():
+        for name, main in state.mains.items():
             own = {key: value for key, value in main.module.hparams.items() if isinstance(value, int | float | str)}
             shown |= {
                 f"{name}/{key}": value
                 for key, value in own.items()
                 if key[:1] != "_" and key not in self._settings.search
             }
-        self.automatic_optimization = results.modules[0].automatic_optimization or not gradient
-        self.prepare_data_per_node = results.modules[0].prepare_data_per_node
-        self._late_configs = results.configure(as_python(param_config) or {}, final=False)
+        self.automatic_optimization = state.modules[0].automatic_optimization or not gradient
+        self.prepare_data_per_node = state.modules[0].prepare_data_per_node
+        self._late_configs = state.configure(as_python(param_config) or {}, final=False)
         lightning.set_hyperparameters(self, shown)
-        self.__dict__[lightning.HPARAMS] = Hyperparameters(shown, results.modules)
+        self.__dict__[lightning.HPARAMS] = Hyperparameters(shown, state.modules)
 
     @property
     def species(self) -> Mapping[str, SwarmSpecies]:
         """Each species' table of parameter configs, by name. A single model is the species `"model"`."""
-        return MappingProxyType({name: self._results.leading_main(name).table for name in self._results.origins})
+        return MappingProxyType({name: self._state.leading_main(name).table for name in self._state.sources})
 
     @property
     def best_fitness(self) -> float:
-        return self._settings.sign * self._results.best()[1].cost
+        return self._settings.sign * self._state.best()[1].cost
 
     @property
     def best_species(self) -> str:
-        return self._results.species_of(self._results.best()[0].name)
+        return self._state.species_of(self._state.best()[0].name)
 
     @property
     def best_hyperparameters(self) -> dict[str, Any]:
         """The searched values that the best candidate had when it was scored."""
-        return dict(self._results.best()[1].hyperparameters)
+        return dict(self._state.best()[1].hyperparameters)
 
     @property
     def best_schedule(self) -> list[tuple[int, dict[str, Any]]]:
         """The searched values along the best's ancestry, each with the optimizer step from which on it held."""
-        best = self._results.best()[1]
+        best = self._state.best()[1]
         return schedule(best.trail, best.hyperparameters, self._settings.search)
 
     @property
     def results(self) -> list[dict[str, Any]]:
         """What was tried, the fittest first: each particle's latest fitness and values, and each island's best."""
-        self._results.best()
-        return ranked(self._results.records, self._settings.sign)
+        self._state.best()
+        return ranked(self._state.results, self._settings.sign)
 
     @property
     def local_particles(self) -> list[int]:
         """The global indices of the particles that this process holds."""
-        return self._results.local_particles()
+        return self._state.local_particles()
 
     @property
     def vectorized(self) -> bool | None:
-        """Whether every species runs on the vectorized path. None before the first fit."""
-        self._results.note_backends()
-        paths = [main.vectorized for main in self._results.mains.values()]
+        """Whether every species runs vectorized. None before the first fit."""
+        self._state.note_backends()
+        paths = [main.vectorized for main in self._state.mains.values()]
         return None if None in paths else all(paths)
 
     def best_module(self, species: str | None = None) -> Any:
@@ -200,7 +202,7 @@ class SwarmModule(EitherModule):
 
         It needs no collective. With `species`, it is the best of that species.
         """
-        main, candidate = self._results.best(species)
+        main, candidate = self._state.best(species)
         return main.copy(candidate.tensors, candidate.attributes)
 
     def ensemble(self, combine: Callable[[list[Any]], Any] | None = None) -> Ensemble:
@@ -208,16 +210,16 @@ class SwarmModule(EitherModule):
 
         It needs no collective. `combine(outputs)` takes the place of the mean.
         """
-        self._results.best()
-        return Ensemble((main.copy(best.tensors, best.attributes) for main, best in self._results.bests()), combine)
+        self._state.best()
+        return Ensemble((main.copy(best.tensors, best.attributes) for main, best in self._state.bests()), combine)
 
     def particle(self, index: int) -> Any:
         """A copy of one particle as a plain module in eval mode, by global index, on the rank that holds it."""
-        return self._results.particle(index)
+        return self._state.particle(index)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The best's `forward`; during a validation, that of the weights being validated."""
-        return (self._relay.evaluated.module if self._relay.evaluated else self._results.predictor())(*args, **kwargs)
+        return (self._relay.evaluated.module if self._relay.evaluated else self._state.predictor())(*args, **kwargs)
 
     def set_param_config(
         self, /, operational: bool | None = None, clone: bool | None = None, name: str | None = None, **tags: Any
@@ -227,7 +229,7 @@ class SwarmModule(EitherModule):
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None = None) -> None:
         """Call `fn(param_id, config)` under `name`, in each species that has such parameters. An error undoes it."""
-        self._results.apply_param_config(fn, name)
+        self._state.apply_param_config(fn, name)
 
     def get_param_id(self, parameter: nn.Parameter | str) -> int:
         """The id of a parameter in its species, given by its name or as the object in the model that was passed."""
@@ -240,7 +242,7 @@ class SwarmModule(EitherModule):
     # A Trainer's run, in the order of its hooks
 
     def configure_callbacks(self) -> list[Callback]:
-        own = self._results.modules[0].configure_callbacks()
+        own = self._state.modules[0].configure_callbacks()
         board = [SearchBoard(self._settings.search)] if self._settings.search else []
         return [*([own] if isinstance(own, CALLBACKS) else own), *board, _BeforeCheckpoints()]
 
@@ -251,7 +253,7 @@ class SwarmModule(EitherModule):
     def setup(self, stage: str) -> None:
         trainer, relay = self.trainer, self._relay
         lightning.check_private_names(trainer)
-        refusals.check_namespaces(trainer, self._results.modules)
+        refusals.check_namespaces(trainer, self._state.modules)
         refusals.check_strategy(trainer)
         self._leave_fit()
         if type(trainer.strategy.checkpoint_io) in both(TorchCheckpointIO):
@@ -264,8 +266,8 @@ class SwarmModule(EitherModule):
         if stage == "fit":
             seed = _global_seed() if self._seed is None else self._seed
             seed = world_of(trainer).share_object(int(torch.randint(2**62, ())) if seed is None else seed, 0)
-            seed = derive(seed, "fit", self._results.fits) if self._results.fits else seed
-            self._feed = Feed(self, self._results.modules[0], self._settings, seed)
+            seed = derive(seed, "fit", self._state.fits) if self._state.fits else seed
+            self._feed = Feed(self, self._state.modules[0], self._settings, seed)
 
     def configure_model(self) -> None:
         self._relay.on_all("configure_model")
@@ -275,30 +277,33 @@ class SwarmModule(EitherModule):
         return self._feed.new_feed()
 
     def configure_optimizers(self) -> Any:
-        results, feed = self._results, self._feed
+        state, feed = self._state, self._feed
         assert feed is not None, "this hook belongs to Trainer.fit"
         # The fit keys every draw, and puts the global generators back afterwards.
         self._on_leaving.enter_context(kept_random_state(feed.world.device))
-        refusals.check_fit(self.trainer, results.modules, self._settings, feed.has_data)
-        for main in results.mains.values():
+        refusals.check_fit(self.trainer, state.modules, self._settings, feed.has_data)
+        for main in state.mains.values():
             main.follow_structure()
-        self._late_configs = results.configure(self._late_configs, final=True)
-        spaces = architectures.plan(results, feed)
-        self._draws = architectures.new_weights(results, feed)
+        self._late_configs = state.configure(self._late_configs, final=True)
+        spaces = architectures.plan(state, feed)
+        self._draws = architectures.new_weights(state, feed)
         self._relay.attach_proxies()
-        feed.use(results.modules[0])
-        results.show_best()
-        results.fit = Fit(results.mains, spaces, results.records, self._settings, feed, results.retire)
-        return facades(results.fit.groups, self.automatic_optimization)
+        feed.use(state.modules[0])
+        state.show_best()
+        state.fit = Fit(state.mains, spaces, state.results, self._settings, feed, state.retire)
+        return facades(state.fit.groups, self.automatic_optimization)
 
     def on_fit_start(self) -> None:
         draws, self._draws = self._draws, {}
-        self._fit.place(self._results.saved, draws)
+        self._at_train_start = begin(self._fit, self._state.saved, draws)
 
     def on_train_start(self) -> None:
-        self._fit.start()
-        self._results.saved = self._results.resume_point = None
-        self._results.fits += not self._fit.feed.resumed
+        assert self._at_train_start is not None
+        self._at_train_start()
+        self._at_train_start = None
+        self._state.saved = self._state.resume_point = None
+        if not self._fit.feed.resumed:
+            self._state.fits += 1
 
     def on_train_epoch_start(self) -> None:
         self._fit.start_epoch()
@@ -323,11 +328,11 @@ class SwarmModule(EitherModule):
         self._fit.end_epoch()
 
     def on_train_end(self) -> None:
-        self._fit.finish()
+        self._fit.end_training()
 
     def on_fit_end(self) -> None:
         if not self._fit.started:
-            self._results.why_unscored = (
+            self._state.why_unscored = (
                 f"the last fit trained nothing, with its Trainer at epoch {self.current_epoch}. "
                 "Use a new Trainer for each fit, and check max_epochs, max_steps and limit_train_batches"
             )
@@ -336,7 +341,7 @@ class SwarmModule(EitherModule):
     def teardown(self, stage: str) -> None:
         self._relay.on_all("teardown", stage)
         self._leave_fit()
-        self._results.show_best()
+        self._state.show_best()
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints | SearchBoard)]
 
@@ -345,7 +350,7 @@ class SwarmModule(EitherModule):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Each species' best weights under `<species>.<key>`."""
         state = super().state_dict(*args, **kwargs)
-        saving.show_best_weights(self._results, state, kwargs.get("prefix", ""))
+        saving.show_best_weights(self._state, state, kwargs.get("prefix", ""))
         return state
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -354,29 +359,29 @@ class SwarmModule(EitherModule):
 
     def get_extra_state(self) -> dict[str, Any]:
         """This is how the result of a spawned fit reaches the launching process."""
-        return saving.summary(self._results)
+        return saving.summary(self._state)
 
     def set_extra_state(self, state: Any) -> None:
         with self._loading() as finish:
-            saving.load_summary(self._results, state, not self._set_up, finish)
+            saving.load_summary(self._state, state, not self._set_up, finish)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saving.save(self._results, self, checkpoint)
+        saving.save(self._state, self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._feed:  # the layers exist by now, and the checkpoint's configs go on top
-            for main in self._results.mains.values():
+            for main in self._state.mains.values():
                 main.follow_structure()
-            self._late_configs = self._results.configure(self._late_configs, final=True)
+            self._late_configs = self._state.configure(self._late_configs, final=True)
         with self._loading() as finish:
-            saving.load(self._results, checkpoint, self._feed, not self._set_up, finish)
+            saving.load(self._state, checkpoint, self._feed, not self._set_up, finish)
 
     @contextmanager
     def _loading(self) -> Iterator[Finish]:
         """A checkpoint may bring other main models. This yields what sets one up."""
-        mains = list(self._results.mains.values())
+        mains = list(self._state.mains.values())
         yield partial(architectures.set_up, self.trainer if self._set_up else None, self._stage)
-        if mains != list(self._results.mains.values()):
+        if mains != list(self._state.mains.values()):
             self.to(self.device)
             if self._set_up:
                 self._relay.attach_proxies()
@@ -420,7 +425,7 @@ class SwarmModule(EitherModule):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if "_late_configs" in vars(self) and name in self._results.origins:
+            if "_late_configs" in vars(self) and name in self._state.sources:
                 return self._relay.main_of(name).module
             if not (owners := self._owners(name)):
                 raise
@@ -432,7 +437,7 @@ class SwarmModule(EitherModule):
             return
         if name == "trainer":
             inherit_hooks_from(value, self)
-        new = self._results.modules if vars(self).get("_feed") and self._is_foreign(name) and name[0] != "_" else []
+        new = self._state.modules if vars(self).get("_feed") and self._is_foreign(name) and name[0] != "_" else []
         for module in (owners := self._owners(name) or new):
             setattr(module, name, value)
         if not owners:
@@ -441,10 +446,7 @@ class SwarmModule(EitherModule):
     def _is_foreign(self, name: str) -> bool:
         own = name in vars(self) or hasattr(type(self), name) or name in _NEVER_PASSED_ON
         return (
-            "_late_configs" in vars(self)
-            and not own
-            and not name.startswith("__")
-            and name not in self._results.origins
+            "_late_configs" in vars(self) and not own and not name.startswith("__") and name not in self._state.sources
         )
 
     def _owners(self, name: str) -> list[LightningModule]:
@@ -452,14 +454,16 @@ class SwarmModule(EitherModule):
 
     @property
     def _fit(self) -> Fit:
-        assert self._results.fit is not None, "this hook belongs to Trainer.fit"
-        return self._results.fit
+        assert self._state.fit is not None, "this hook belongs to Trainer.fit"
+        return self._state.fit
 
     def _leave_fit(self) -> None:
-        self._results.leave_fit()
+        self._state.leave_fit()
         if self._feed:
             self._feed.close()
-        self._feed, self._set_up, self._draws = None, False, {}
+        self._feed = self._at_train_start = None
+        self._set_up = False
+        self._draws = {}
         self._on_leaving.close()
 
 

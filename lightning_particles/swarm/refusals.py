@@ -36,7 +36,7 @@ def check_namespaces(trainer: Any, modules: Sequence[LightningModule]) -> None:
     """A model of `pytorch_lightning` runs under either Trainer, since libraries leave their users no choice."""
     own, sources = namespace_of(trainer), (lightning.train_source(trainer), *lightning.evaluation_sources(trainer))
     data = [each.instance for each in sources if isinstance(each.instance, DATA_MODULES)]
-    for item in (*data, *(modules if own == OLD else ())):
+    for item in [*data, *modules] if own == OLD else data:
         if (other := namespace_of(item)) not in (own, None):
             raise TypeError(
                 f"{type(item).__name__} comes from {other}, but the Trainer from {own}, and the two do not mix; write "
@@ -95,8 +95,8 @@ def _check_callback(callback: Callback) -> None:
 
 def _check_model(main: LightningModule, settings: Settings) -> None:
     name = type(main).__name__
-    for hook in ("training_step", "configure_optimizers") if settings.gradient else ():
-        if not overrides(main, hook):
+    for hook in ("training_step", "configure_optimizers"):
+        if settings.gradient and not overrides(main, hook):
             raise ValueError(f"{name} has no {hook}; define it, or use gradient=False for swarm steps alone.")
     for step in (main.training_step, main.validation_step):
         if step is not None and is_param_in_hook_signature(step, "dataloader_iter", explicit=True):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torchmetrics import Metric
 
-from lightning_particles.fit.state import Results
+from lightning_particles.fit.state import SwarmState
 from lightning_particles.fitness.batches import FitnessBatch, every_validation_batch
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.main_model import MainModel
@@ -33,43 +33,43 @@ class Relay:
         evaluated: The main model that is being validated, tested or asked for predictions.
     """
 
-    def __init__(self, swarm: LightningModule, results: Results) -> None:
-        self._swarm, self._results = swarm, results
+    def __init__(self, swarm: LightningModule, state: SwarmState) -> None:
+        self._swarm, self._state = swarm, state
         # The batches of the running validation, by loader and index, and the metric objects that it logged.
         self._batches: set[tuple[int | None, int]] = set()
         self._metrics: list[Metric] = []
         self.evaluated: MainModel | None = None
         for hook in _DATA_HOOKS:
-            if overrides(results.modules[0], hook):
+            if overrides(state.modules[0], hook):
                 vars(swarm)[hook] = partial(self._on_first, hook)
         for hook in _OPTIONAL_HOOKS:
-            if not any(overrides(module, hook) for module in results.modules):
+            if not any(overrides(module, hook) for module in state.modules):
                 vars(swarm)[hook] = None
 
     def attach_proxies(self) -> None:
         trainer, self.evaluated = self._swarm.trainer, None
-        for main in self._results.every_main:
+        for main in self._state.every_main:
             TrainerProxy(
-                trainer, main.module, trainer.is_global_zero and main.name in self._results.mains
+                trainer, main.module, trainer.is_global_zero and main.name in self._state.mains
             ).publish = self._log
 
     def main_of(self, species: str) -> MainModel:
-        """Of its shapes, the one that is being evaluated, or else the best so far."""
-        if self.evaluated and self._results.species_of(self.evaluated.name) == species:
+        """Of its architectures, the one that is being evaluated, or else the best so far."""
+        if self.evaluated and self._state.species_of(self.evaluated.name) == species:
             return self.evaluated
-        return self._results.leading_main(species)
+        return self._state.leading_main(species)
 
     def owners(self, name: str) -> list[LightningModule]:
         """The main models' modules that have such a member. The one that answers for them comes first."""
-        found = [each for each in self._results.modules if hasattr(each, name)]
+        found = [each for each in self._state.modules if hasattr(each, name)]
         if len(found) > 1:
-            first = self.evaluated or self.main_of(next(iter(self._results.origins)))
+            first = self.evaluated or self.main_of(next(iter(self._state.sources)))
             found.sort(key=lambda each: each is not first.module)
         return found
 
     def on_all(self, hook: str, *args: Any) -> None:
         with alone(self._swarm.trainer):
-            for main in self._results.every_main:
+            for main in self._state.every_main:
                 getattr(main.module, hook)(*args)
 
     def on_evaluated(self, hook: str, *args: Any) -> Any:
@@ -91,7 +91,7 @@ class Relay:
     def end(self, hook: str) -> None:
         """What the hooks changed on the main model, such as a history or a loss weight, is for every particle."""
         self.on_evaluated(hook)
-        main, fit, self.evaluated = self.evaluated, self._results.fit, None
+        main, fit, self.evaluated = self.evaluated, self._state.fit, None
         assert main is not None
         if fit:
             for metric in self._metrics:  # Lightning would do so only later
@@ -105,8 +105,8 @@ class Relay:
     def _enter(self) -> MainModel:
         """During a fit the current leader is evaluated; otherwise the best."""
         self._batches, self._metrics = set(), []
-        if (fit := self._results.fit) is None:
-            return self._results.show_best()
+        if (fit := self._state.fit) is None:
+            return self._state.show_best()
         main = fit.start_validation()
         seed_all(derive(fit.feed.seed, "evaluation", fit.trainer.global_step), self._swarm.device)
         return main
@@ -119,11 +119,11 @@ class Relay:
     def _on_first(self, hook: str, *args: Any) -> Any:
         """Data comes from the first species."""
         with alone(self._swarm.trainer):
-            return getattr(self._results.modules[0], hook)(*args)
+            return getattr(self._state.modules[0], hook)(*args)
 
     def _log(self, entry: Entry) -> None:
         if entry.metric is None:
-            fit, main = self._results.fit, self.evaluated
+            fit, main = self._state.fit, self.evaluated
             group = fit.group(main.name) if fit and main else None
             rates = group and group.followed.logged_rates(group.shown.optimizers, entry.name, entry.value)
             self._swarm.log(entry.name, rates[0] if rates else entry.value, **entry.options)
@@ -132,7 +132,8 @@ class Relay:
         for part in entry.metric.modules():
             if hasattr(part, "distributed_available_fn"):
                 vars(part)["distributed_available_fn"] = never_distributed
-        self._metrics += [] if any(each is entry.metric for each in self._metrics) else [entry.metric]
+        if not any(each is entry.metric for each in self._metrics):
+            self._metrics.append(entry.metric)
         self._swarm.log(entry.name, entry.metric, metric_attribute=entry.metric_path, **entry.options)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from typing_extensions import override
 
 from lightning_particles.population.shard import ShardsParticles
-from lightning_particles.population.world import use_host_group
+from lightning_particles.population.world import join_job
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.lightning import LightningModule, SIGTERMException, Trainer, TrainerFn
 from lightning_particles.runtime.namespaces import REGISTRIES, EitherDDPStrategy, both
@@ -65,8 +65,7 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
     @override
     def setup_distributed(self) -> None:
         super().setup_distributed()
-        if self.root_device.type != "cpu" and dist.is_gloo_available():
-            use_host_group(dist.new_group(backend="gloo", timeout=self._timeout))
+        join_job(self.root_device, self._timeout)
 
     @override
     def process_dataloader(self, dataloader: object) -> object:

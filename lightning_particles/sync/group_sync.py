@@ -34,16 +34,11 @@ class GroupSync:
     """Every method is collective."""
 
     def __init__(self, group: Group) -> None:
-        self.group, self._main, self._world = group, group.particles.main, group.world
+        self.group, self._main, self._world = group, group.main, group.world
         self.frequency = SyncFrequency()
         self._said: set[str] = set()
-        self._main.mark(
-            {
-                name: each.detach().clone()
-                for name, each in named_tensors(self._main.module)
-                if name not in self._particles.frozen
-            }
-        )
+        named = named_tensors(self._main.module)
+        self._mark({name: each.detach().clone() for name, each in named if name not in self._particles.frozen})
 
     @property
     def _particles(self) -> Particles:
@@ -52,8 +47,7 @@ class GroupSync:
     def follow(self, weights: bool = True) -> None:
         """Show the followed particle as it is now or, if that is dead, the first that lives."""
         group, row = self.group, self.group.leader
-        if not group.together:
-            self._particles.storage.collect()
+        group.collect()
         alive = self._world.gather_rows(self._particles.healthy(), group.shard)
         row = row if alive[row] else int(alive.argmax())
         self._show(row, group.fetch(row) if weights else {}, {})
@@ -76,8 +70,8 @@ class GroupSync:
             self._pass_on(changes)
             return False
         # The leader's value would be wrong for the others.
-        self.group.keep_shown_settings()
-        self._main.mark(changes.tensors)
+        self.group.optimizer_sync.ignore_edits()
+        self._mark(changes.tensors)
         row = self.group.leader
         before = self.group.fetch(row) if self.frequency.in_validation and name in changes.tensors else None
         self._validate_each(batches)
@@ -90,11 +84,11 @@ class GroupSync:
         return True
 
     def validation_changes(self) -> State:
-        """What a validation did to the main model, for the other shapes of its species."""
+        """What a validation did to the main model, for the other groups of its species."""
         return replace(self._changes(with_schedule=True), metrics={})
 
     def take_from_sibling(self, changes: State, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
-        """Like `take_validation`, when another shape's main model was validated. Only attributes suit every shape."""
+        """Like `take_validation`, when another group was validated. Only attributes suit every architecture."""
         if replace(changes, attributes={}):
             self._validate_each(batches)
             return True
@@ -111,10 +105,8 @@ class GroupSync:
 
         main = self._main
         state = self.group.ask(row, read)
-        main.show(
-            replace(state, tensors=tensors, attributes=state.attributes | searched, schedule=_unnamed(state.schedule))
-        )
-        self.group.keep_shown_settings()
+        main.show(replace(state, tensors=tensors, attributes=state.attributes | searched, schedule=None))
+        self.group.optimizer_sync.show_schedule(state.schedule)
         for path, value in state.attributes.items():
             lost = isinstance(value, Packed) and value.data is None and isinstance(value.kind, tuple)
             if lost and not attributes.same(value, main.baseline.attributes.get(path)) and self._is_new(path):
@@ -123,9 +115,14 @@ class GroupSync:
                     "do not get it; set it in __init__, setup or on_fit_start, or use a method in its place."
                 )
 
+    def _mark(self, tensors: Mapping[str, Tensor]) -> None:
+        self._main.mark(tensors)
+        self.group.optimizer_sync.note_schedule()
+
     def _changes(self, with_schedule: bool) -> State:
         own = self._main.changes()
-        own = replace(own, schedule=_unnamed(own.schedule) if with_schedule else None)
+        if with_schedule:
+            own = replace(own, schedule=self.group.optimizer_sync.changed_schedule())
         changes = self._world.share_object(own, 0)
         if self._world.rank > 0:
             # What this rank's main model did by itself is undone when it is next shown a particle.
@@ -140,33 +137,32 @@ class GroupSync:
         start, earlier = main.start(), main.baseline
         moved = {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
         found = [name for name in changes.tensors if (stacked[name] != earlier.tensors[name].to(stacked[name])).any()]
-        together = self.group.together and not moved & self.group.space.holders
-        for module, optimization in list(zip(self._particles.modules, self._particles.optimizations, strict=True))[
-            : 1 if together else None
-        ]:
-            found += moved & attributes.changes(module, earlier.attributes).keys() if moved else ()
-            if changes.schedule and not same_deep(_unnamed(optimization.schedule_state()), _unnamed(earlier.schedule)):
+        particles = self._particles
+        for row in range(len(particles)) if moved & self.group.space.holders else self.group.distinct_rows():
+            if moved:
+                found += moved & attributes.changes(particles.modules[row], earlier.attributes).keys()
+            if changes.schedule and self.group.optimizer_sync.has_own_schedule(particles.optimizations[row]):
                 found.append("learning rate")
         return min((name for each in self._world.gather_objects(found) for name in each), default=None)
 
     def _pass_on(self, changes: State) -> bool:
-        main, group = self._main, self.group
+        group = self.group
         common = replace(changes, metrics=self._common_metrics(changes.metrics)) if changes.metrics else changes
         if common:
             with group.as_particles():
                 for module, optimization in zip(self._particles.modules, self._particles.optimizations, strict=True):
                     common.write(module, optimization)
         if changes or self._world.rank > 0:
-            main.mark(changes.tensors)
+            self._mark(changes.tensors)
         return bool(common)
 
     def _common_metrics(self, changed: MetricStates) -> MetricStates:
         """A metric that training feeds too keeps each particle's own counts, unless it was reset."""
         self.group.flush_metrics()
         earlier, fed = self._main.baseline.metrics, set()
-        for module in self._particles.modules if any(changed.values()) else ():
-            own = read_metrics(module)
-            fed |= {path for path, new in changed.items() if new and not same_deep(own[path], earlier[path])}
+        if any(changed.values()):
+            for own in map(read_metrics, self._particles.modules):
+                fed |= {path for path, new in changed.items() if new and not same_deep(own[path], earlier[path])}
         fed = fed.union(*self._world.gather_objects(fed))
         return {path: new for path, new in changed.items() if path not in fed}
 
@@ -199,13 +195,6 @@ class GroupSync:
         new = topic not in self._said
         self._said.add(topic)
         return new and self._world.rank == 0
-
-
-def _unnamed(schedule: Any) -> Any:
-    """The main model's parameter groups may carry the name of their species."""
-    if schedule is None:
-        return None
-    return schedule | {"settings": [{k: v for k, v in each.items() if k != "name"} for each in schedule["settings"]]}
 
 
 def _is_reset(value: Any, start: Any) -> bool:

@@ -1,6 +1,6 @@
 """The main models of a fit, kept in step with their particles as often as somebody can tell."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from lightning_particles.fitness.batches import FitnessBatch
@@ -24,10 +24,7 @@ class Sync(list[GroupSync]):
         self._undo: list[Callable[[], None]] = []
 
     def of(self, main: MainModel) -> GroupSync:
-        return next(each for each in self if each.group.particles.main is main)
-
-    def overridden(self, *hooks: str) -> bool:
-        return any(overrides(each.group.particles.main.module, hook) for each in self for hook in hooks)
+        return next(each for each in self if each.group.main is main)
 
     @property
     def first_is_needed(self) -> bool:
@@ -43,7 +40,8 @@ class Sync(list[GroupSync]):
             self._frequency_for, loader = key, getattr(keyed_loader, "loader", None)
             roots: list[Any] = [loader, trainer.datamodule, *trainer.callbacks]
             for group_sync in self:
-                self._undo += point_at_main(roots, main := group_sync.group.particles.main)
+                main = group_sync.group.main
+                self._undo += point_at_main(roots, main)
                 group_sync.frequency = find_frequency(trainer, main, loader, self._world)
 
     def follow(self, when: When) -> None:
@@ -51,23 +49,26 @@ class Sync(list[GroupSync]):
         for group_sync in self:
             if _is_seen(group_sync, when):
                 group_sync.follow()
-            elif group_sync.frequency.each_batch and (not group_sync.group.together or self.overridden(*_BATCH_HOOKS)):
+            elif group_sync.frequency.each_batch and self._attributes_may_change(group_sync.group):
                 group_sync.follow(weights=False)
 
     def take_changes(self, when: When) -> bool:
         """Pass on what anyone may have done to the main models by such a point. Return whether they did anything."""
-        return sum(group_sync.take_changes() for group_sync in self if _is_seen(group_sync, when)) > 0
+        changed = [group_sync.take_changes() for group_sync in self if _is_seen(group_sync, when)]
+        return any(changed)
 
     def take_validation(
-        self, main: MainModel, siblings: Sequence[str], batches: Callable[[], Iterable[FitnessBatch]]
+        self, main: MainModel, siblings: Collection[str], batches: Callable[[], Iterable[FitnessBatch]]
     ) -> Iterator[GroupSync]:
         """Pass on what a validation did, to the species' other groups too. Yield those that had to repeat it."""
         changes = self.of(main).validation_changes() if siblings else None
         for group_sync in self:
             if changes and group_sync.group.name in siblings:
-                yield from [group_sync] * group_sync.take_from_sibling(changes, batches)
+                if group_sync.take_from_sibling(changes, batches):
+                    yield group_sync
             elif group_sync.group.name == main.name:
-                yield from [group_sync] * group_sync.take_validation(batches)
+                if group_sync.take_validation(batches):
+                    yield group_sync
             else:
                 group_sync.take_changes()
 
@@ -75,6 +76,11 @@ class Sync(list[GroupSync]):
         self.clear()
         while self._undo:
             self._undo.pop()()
+
+    def _attributes_may_change(self, group: Group) -> bool:
+        """A vectorized step changes none, but a hook of every batch may."""
+        modules = [each.group.main.module for each in self]
+        return not group.together or any(overrides(module, hook) for module in modules for hook in _BATCH_HOOKS)
 
 
 def _is_seen(group_sync: GroupSync, when: When) -> bool:

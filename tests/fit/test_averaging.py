@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_particles import PSO, LogUniform, SwarmModule, Uniform
-from lightning_particles.fit.averaging import average
+from lightning_particles.rules.averaging import average
 from tests.support import ranks
 from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, trainer, val_loader, val_loss
 from tests.support.tunable import Usual, row_of
@@ -75,7 +75,7 @@ class Wide(Noisy):
 def test_each_island_gets_the_mean_of_its_operational_weights(execution, monkeypatch):
     options = {"count": 6, "islands": 2, "execution": execution, "param_config": {"head.bias": {"operational": False}}}
     averaged = fitted(built(Wide), trainer(max_steps=FIRST), **options)
-    monkeypatch.setattr("lightning_particles.fit.fit.average", lambda island: None)
+    monkeypatch.setattr("lightning_particles.rules.averaging.average", lambda island: None)
     apart = fitted(built(Wide), trainer(max_steps=FIRST), **options)
     for name in ("body.0.weight", "body.1.bias", "head.weight", "scale"):
         before = stacked(apart, name).unflatten(0, (2, 3))
@@ -125,9 +125,9 @@ def test_weights_that_are_all_dead_do_not_become_zeros(monkeypatch):
 
     def note(island):
         average(island)
-        seen.append(island.group.storage.stacked["head.weight"].clone())
+        seen.append(island.group.particles.storage.stacked["head.weight"].clone())
 
-    monkeypatch.setattr("lightning_particles.fit.fit.average", note)
+    monkeypatch.setattr("lightning_particles.rules.averaging.average", note)
     with pytest.raises(RuntimeError, match="not finite"):
         spoiled(FIRST - 2, torch.nan, 100, marked=range(4))
     assert seen and all(each.isnan().all() for each in seen)

@@ -22,7 +22,8 @@ from lightning_particles import (
 )
 from lightning_particles.fit.pruning import losers
 from lightning_particles.fit.report import SwarmObserver
-from lightning_particles.rules import SwarmView, targets
+from lightning_particles.fit.result import Bests, IslandResult
+from lightning_particles.rules import Candidate, SwarmView, targets
 from tests.support.basics import Bowl, Noisy, assert_same, built, distance, loader, particles, val_loader, val_loss
 from tests.support.ranks import succeeding, trainer
 
@@ -385,14 +386,9 @@ def test_a_rule_that_only_pulls_says_once_that_it_is_on_a_plateau(rule):
     ("mark", "cost", "leaving"), [(1.3, 1.2, ["late"]), (1.6, 1.2, []), (torch.inf, torch.inf, ["late"])]
 )
 def test_an_architecture_that_is_overtaking_a_stalled_leader_stays(mark, cost, leaving):
-    @dataclass(eq=False)
-    class Entry:
-        main: str
-        mark: float
-        judged: int = 2
-
-    def island(main, mark, cost):
-        champion = SimpleNamespace(best=SimpleNamespace(cost=cost))
-        return SimpleNamespace(record=Entry(main, mark), moves=4, champion=champion)
+    def island(name, earlier_cost, cost):
+        bests = Bests(Candidate({}, "particle", cost))
+        result = IslandResult(name, "model", 0, name, 1, bests, compared_cost=earlier_cost, compared_at=2)
+        return SimpleNamespace(result=result, moves=4, rule=PSO())
 
     assert losers([island("stalled", 1.0, 1.0), island("late", mark, cost)]) == leaving

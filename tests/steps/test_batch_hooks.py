@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from lightning_particles import SwarmModule
-from lightning_particles.sync.group_sync import Mirror
+from lightning_particles.sync.group_sync import GroupSync
 from tests.support.basics import Net, assert_same, built, loader, particles, trainer, val_loader
 
 CALLS = []
@@ -63,7 +63,7 @@ def test_only_a_callback_that_uses_the_model_costs_a_copy_in_each_batch(reads, m
         def on_train_batch_end(self, trainer, pl_module, *_):
             pl_module.log("bias", pl_module.model.head.bias.sum())
 
-    copies, follow = [], Mirror.follow
-    monkeypatch.setattr(Mirror, "follow", lambda *args, **kwargs: copies.append(follow(*args, **kwargs)))
+    copies, follow = [], GroupSync.follow
+    monkeypatch.setattr(GroupSync, "follow", lambda *args, **kwargs: copies.append(follow(*args, **kwargs)))
     trainer(max_epochs=4, callbacks=[Reads() if reads else Counts()]).fit(SwarmModule(built(Net), 2), loader())
     assert (len(copies) >= 4 * len(loader())) == reads

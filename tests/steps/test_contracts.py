@@ -8,7 +8,9 @@ from torch import nn
 
 from lightning_particles import LogUniform, SwarmModule
 from lightning_particles.runtime import pytorch
-from lightning_particles.steps import group, replayed
+from lightning_particles.steps import replayed
+from lightning_particles.steps.compiled import Compiled
+from lightning_particles.steps.execution import BACKENDS
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.stacked import STACKINGS
 from lightning_particles.vmap.call import BatchedModule
@@ -17,6 +19,7 @@ from lightning_particles.vmap.reasons import NotVectorizable
 from tests.support import zoo
 from tests.support.basics import Net, assert_same, built, loader, particles, trainer, val_loader
 
+ALL_BACKENDS = list(dict.fromkeys(each for kinds in BACKENDS.values() for each in kinds))
 ROWS = 3
 
 
@@ -92,17 +95,21 @@ def test_a_stacked_optimizer_gives_the_loops_weights(kind):
 
 
 @pytest.mark.parametrize("model", [zoo.MetricObjects, zoo.BatchNormConv, zoo.EditsFromHooks, zoo.LateItem], ids=name_of)
-@pytest.mark.parametrize("path", [each for each in group.BACKENDS if each is not Loop], ids=name_of)
-def test_a_path_gives_the_loops_result_or_hands_over_to_it(path, model, monkeypatch, without_inductor):
-    """Hooks release it in the middle of an accumulation, and moves retune it."""
-    options, steps, step = {"accumulate": 2, "search": {"lr": LogUniform(5e-3, 5e-2)}}, [], path.step
+@pytest.mark.parametrize("backend", [each for each in ALL_BACKENDS if each is not Loop], ids=name_of)
+def test_a_backend_gives_the_loops_result_or_hands_over_to_it(backend, model, monkeypatch, without_inductor):
+    """Hooks release it in the middle of an accumulation, and moves change its searched values."""
+    options, steps, step = {"accumulate": 2, "search": {"lr": LogUniform(5e-3, 5e-2)}}, [], backend.compute_gradients
     expected = fitted(built(model), "loop", **options)
-    monkeypatch.setattr(group, "BACKENDS", (path, Loop))
-    monkeypatch.setattr(group, "ON_REQUEST", {})
+
+    def counted(self, *args):
+        steps.append(len(self.particles))
+        return step(self, *args)
+
+    monkeypatch.setitem(BACKENDS, "auto", (backend, Loop))
     monkeypatch.setattr(replayed, "PAYBACK", 1)
-    monkeypatch.setattr(path, "step", lambda self, *args: steps.append(len(self.group)) or step(self, *args))
+    monkeypatch.setattr(backend, "compute_gradients", counted)
     assert_same(fitted(built(model), "auto", **options), expected, exact=False)
-    last = 1 if path is group.Compiled else 4  # LateItem also reads batch_idx, which a recording cannot follow
+    last = 1 if backend is Compiled else 4  # LateItem also reads batch_idx, which a trace cannot follow
     assert steps.count(ROWS) == (last if model is zoo.LateItem else 10)
 
 

@@ -118,6 +118,3 @@ class SourceModel:
                 if random and not edited & trainable:
                     return partial(draw, source, random)
         return None
-
-
-Origin = SourceModel  # the name that fit/ imports

@@ -1,0 +1,126 @@
+"""The three ways in which a fit begins: with new particles, with those of an earlier fit, or from a checkpoint.
+
+Lightning splits the beginning over two hooks. Each way places the particles in `on_fit_start`, and returns what
+`on_train_start` does once the islands exist.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from lightning_particles.fit import layout, saved
+from lightning_particles.fit.fit import Fit
+from lightning_particles.fit.saved import Saved
+from lightning_particles.fit.start import Draws, Scattering, prepare, set_apart
+from lightning_particles.runtime import lightning
+from lightning_particles.runtime.process import console
+from lightning_particles.runtime.trees import on_cpu
+
+AtTrainStart = Callable[[], None]
+
+
+def begin(fit: Fit, earlier: Saved | None, draws: Draws) -> AtTrainStart:
+    """`earlier` is the population of a checkpoint or of an earlier fit. This is collective."""
+    fit.sync.take_changes("always")  # what callbacks did in their `on_fit_start`
+    fit.hooks.call("on_fit_start")
+    for group in fit.groups:
+        prepare(group, fit.settings.gradient)
+    if earlier is not None and fit.feed.resumed:
+        restore_islands = _resume(fit, earlier)
+    elif earlier is not None and saved.can_continue(fit.groups, earlier):
+        restore_islands = _continue(fit, earlier)
+    else:
+        restore_islands = _start_anew(fit, draws)
+    for group in fit.groups:
+        group.apply_bounds_and_values()
+    fit.sync.follow("always")
+    fit.hooks.reseed("start")
+
+    def at_train_start() -> None:
+        fit.start_training()
+        restore_islands()
+        fit.islands.publish()
+        fit.started = True
+        fit.reporter.tell("on_swarm_start")
+
+    return at_train_start
+
+
+def _start_anew(fit: Fit, draws: Draws) -> AtTrainStart:
+    if any(each.winner for each in fit.results) and fit.world.rank == 0:
+        console.info("The particles of the earlier fit are not all here, so new ones start around its best.")
+    shards = layout.island_shards(fit.results, fit.feed.shards)
+    for group in fit.groups:
+        if group.name in draws:
+            set_apart(group, [shards[each.name] for each in fit.results_of(group)], draws[group.name])
+    fit.scattering = Scattering(fit.groups, fit.settings)
+    return lambda: _score_start(fit)
+
+
+def _continue(fit: Fit, earlier: Saved) -> AtTrainStart:
+    """As in plain Lightning, a second fit keeps the weights and has new optimizers."""
+    for group in fit.groups:
+        saved.restore_group(group, earlier, resumed=False)
+
+    def restore_islands() -> None:
+        for island in fit.islands:
+            island.load_counts(saved.of_island(island, earlier))
+        _score_start(fit)
+
+    return restore_islands
+
+
+def _resume(fit: Fit, checkpoint: Saved) -> AtTrainStart:
+    quietly = fit.world.rank > 0
+    for group in fit.groups:
+        saved.restore_group(group, checkpoint, resumed=True)
+        if group.main.vectorized is False and fit.settings.execution == "auto":
+            group.execution.loop("the checkpoint's run did", quietly)
+        if group.name in checkpoint.get("uncompiled", ()):
+            group.execution.stop_compiling("the checkpoint's run stopped compiling", quietly)
+    if checkpoint["fresh"]:
+        fit.islands.note_scored()
+
+    def restore_islands() -> None:
+        _resume_islands(fit, checkpoint)
+        _resume_trainer(fit, checkpoint)
+        position = fit.feed.position
+        if checkpoint["fitness_digest"] != fit.fitness_digest:
+            if not quietly:
+                console.info("The fitness or its batches differ from the checkpoint's, so its best is scored again.")
+            fit.islands.score_anew()
+            fit.reporter.log_scoring()
+        elif fit.islands.are_scored and position.last and position.validated:
+            fit.show_leader()
+
+    return restore_islands
+
+
+def _score_start(fit: Fit) -> None:
+    for group in fit.groups:
+        group.particles.record_values()
+    fit.islands.score_anew()
+    fit.reporter.log_scoring()
+
+
+def _resume_islands(fit: Fit, checkpoint: Saved) -> None:
+    for group in fit.groups:
+        if group.particles.history and not group.particles.history.steps:
+            group.particles.record_values()
+    for island in fit.islands:
+        island.load_state_dict(saved.of_island(island, checkpoint))
+        for row, index in enumerate(island.shard.indices):
+            island.write_rule_state(row, checkpoint["particles"][index]["rule"])
+        # A scoring off the schedule was for the checkpoint alone.
+        bests = island.result.bests
+        leader = bests.leader if checkpoint["fresh"] or not bests.best else None
+        island.result.bests = replace(bests, leader=leader, override=None)
+
+
+def _resume_trainer(fit: Fit, checkpoint: Saved) -> None:
+    trainer, feed, position = fit.trainer, fit.feed, checkpoint["position"]
+    stepped = trainer.global_step if trainer.lightning_module.automatic_optimization else position["total"]
+    lightning.settle_resumed_loops(trainer, position["batch"] > 0, stepped)
+    # A plateau scheduler or EarlyStopping may be about to read the validation that came just before the checkpoint.
+    trainer.callback_metrics.update(on_cpu(checkpoint["metrics"], copy=True))
+    if feed.loader is not None and feed.has_data and fit.settings.gradient:
+        feed.loader.note_resume()

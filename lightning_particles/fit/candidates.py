@@ -1,0 +1,167 @@
+"""Turns an island's particles into candidates, and scores candidates."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_particles.fit.scores import IslandScores
+from lightning_particles.fitness.scorer import Scorer
+from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.shard import Shard, spread
+from lightning_particles.population.storage import named_tensors
+from lightning_particles.population.world import World
+from lightning_particles.replica import attributes
+from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.packing import ABSENT
+from lightning_particles.rules.view import SEARCH
+from lightning_particles.runtime.graph import SCALARS
+from lightning_particles.steps.group import Group
+
+
+def score_particles(group: Group, scorer: Scorer, rows: slice = slice(None)) -> tuple[Tensor, dict[int, Exception]]:
+    """The fitness of particles of this rank, which is NaN for a dead one, and what they raised by global index."""
+    group.collect()
+    particles, storage = group.particles, group.particles.storage
+    modules, indices = particles.modules[rows], particles.indices[rows]
+    tensors = {name: stack[rows] for name, stack in storage.stacked.items()}
+    tensors |= {name: tensor.expand(len(modules), *tensor.shape) for name, tensor in storage.shared.items()}
+    searched = [particles.searched.attributes_of(row) for row in range(len(particles))[rows]]
+    fitness, errors = scorer.score(modules, tensors, searched, group.together)
+    fitness = fitness.where(particles.healthy()[rows] & fitness.isfinite(), torch.nan)
+    return fitness, {indices[row]: error for row, error in errors.items()}
+
+
+def cost_of(fitness: Tensor, sign: float) -> Tensor:
+    """Signed so that lower is better, with all that is not finite last."""
+    return (sign * fitness).nan_to_num(nan=torch.inf, posinf=torch.inf, neginf=torch.inf)
+
+
+class Candidates:
+    """Every method is collective over the island's `world`, and changes nothing."""
+
+    def __init__(self, group: Group, shard: Shard, world: World, scorer: Scorer, sign: float) -> None:
+        self._group, self._shard, self._world, self._scorer, self._sign = group, shard, world, scorer, sign
+        self._rows = shard.within(group.shard)
+
+    def of_particle(self, scores: IslandScores) -> tuple[Candidate, set[str]]:
+        """The best particle, and the parameters that it trains. Whatever it has frozen, the rule leaves alone too."""
+
+        def question(module: Any, optimization: Optimization) -> tuple[dict[str, Any], set[str]]:
+            changes = attributes.changes(module, group.main.start())
+            return attributes.without_modes(changes), optimization.trained_names(module)
+
+        group, index = self._group, self._shard.first_index + scores.leading
+        row = index - group.shard.first_index
+        changes, trained = group.ask(row, question, self._world)
+        candidate = Candidate(
+            tensors=group.fetch(row, self._world),
+            label=f"particle {index}",
+            cost=float(scores.cost.min()),
+            attributes=changes,
+            particle=index,
+            trail=self._history(scores, [scores.leading]),
+        )
+        return self._with_values(candidate), trained
+
+    def mean(self, scores: IslandScores, mask: Tensor) -> Candidate:
+        """The mean of the particles in the mask. All that has no mean is the best particle's."""
+        first, storage = scores.best_particle, self._group.particles.storage
+        assert first is not None
+        if not mask.any():
+            return first
+        names = [*storage.finite_names, *([SEARCH] if self._group.space.search else [])]
+        stacks = [storage.stacked[name][self._rows] for name in names]
+        means = self._world.mean(stacks, mask[self._shard.span], self._shard.total)
+        tensors = first.tensors | dict(zip(names, means, strict=True))
+        return Candidate(tensors, "mean", math.inf, first.attributes, {}, first.particle, self._history(scores, mask))
+
+    def scored(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Each within its bounds and with its cost. The ranks share out the work."""
+        if not candidates:
+            return []
+        main, ready = self._group.main, []
+        for candidate in candidates:
+            tensors = dict(candidate.tensors)
+            main.table.clamp(tensors, in_place=False)
+            ready.append(self._with_values(replace(candidate, tensors=tensors)))
+        share = spread(len(ready), self._world.position, self._world.size)
+        own = ready[share.span]
+        stacked = {name: torch.stack([each.tensors[name] for each in own]) for name in own[0].tensors} if own else {}
+        changes = [main.attributes_for(each.attributes) for each in own]
+        together = self._group.together and len(own) > 1
+        fitness, _ = self._scorer.score([main.module] * len(own), stacked, changes, together)
+        costs = cost_of(self._world.gather_rows(fitness, share), self._sign).tolist()
+        return [replace(candidate, cost=cost) for candidate, cost in zip(ready, costs, strict=True)]
+
+    def from_earlier_fit(self, earlier: Candidate) -> Candidate:
+        """Scored anew. The configs may have changed which tensors a candidate holds; the main model fills the gaps."""
+        group = self._group
+        named = named_tensors(group.main.module)
+        tensors = {name: each.detach().clone() for name, each in named if name not in group.particles.frozen}
+        if group.space.search:
+            tensors[SEARCH] = torch.full((len(group.space.search),), 0.5, device=self._world.device)
+        for name, own in tensors.items():
+            if name in earlier.tensors and earlier.tensors[name].shape == own.shape:
+                tensors[name] = earlier.tensors[name].to(own)
+        return self.scored([replace(earlier, tensors=tensors)])[0]
+
+    def scored_as_now(self, best: Candidate, leader: Candidate) -> tuple[Candidate, list[str]]:
+        """An older best, scored with the single numbers that all particles have changed alike since, and their paths.
+
+        Such a number, in an attribute or a buffer, may be the weight of an annealed loss.
+        """
+        group, start = self._group, self._group.main.start()
+        old, new = {**start, **best.attributes}, {**start, **leader.attributes}
+        numbers = {
+            path: value
+            for path, value in new.items()
+            if _is_single(value) and not attributes.same(value, old.get(path, ABSENT))
+        }
+        single = [name for name, each in group.main.module.named_buffers() if each.numel() == 1]
+        buffers = {name: leader.tensors[name].to(self._world.device) for name in single}
+        buffers = {name: each for name, each in buffers.items() if not attributes.same(each, best.tensors[name])}
+        differing = self._differing(numbers, buffers)
+        numbers = {path: value for path, value in numbers.items() if path not in differing}
+        buffers = {name: each for name, each in buffers.items() if name not in differing}
+        changed = replace(best, tensors=best.tensors | buffers, attributes=best.attributes | numbers)
+        return self.scored([changed])[0], [*numbers, *buffers]
+
+    def on_device(self, candidate: Candidate | None) -> Candidate | None:
+        device = self._world.device
+        if candidate is None or all(each.device == device for each in candidate.tensors.values()):
+            return candidate
+        return replace(candidate, tensors={name: each.to(device) for name, each in candidate.tensors.items()})
+
+    def _differing(self, numbers: dict[str, Any], buffers: dict[str, Tensor]) -> set[str]:
+        """The searched attributes, and those of these that some particle has otherwise."""
+        group, particles = self._group, self._group.particles
+        found = {name for name, each in buffers.items() if (particles.storage.stacked[name][self._rows] != each).any()}
+        if numbers:
+            for row in group.distinct_rows(self._rows):
+                own = attributes.values(particles.modules[row])
+                found |= {path for path, value in numbers.items() if not attributes.same(own.get(path, ABSENT), value)}
+        return found.union(group.space.holders, *self._world.gather_objects(found))
+
+    def _history(self, scores: IslandScores, rows: Any) -> dict[str, Any]:
+        history, space = self._group.particles.history, self._group.space
+        if history is None:
+            return {}
+        about = {"steps": list(history.steps), "names": list(space.search), "ranges": space.signature}
+        return about | {"positions": scores.histories[rows].mean(0)}
+
+    def _with_values(self, candidate: Candidate) -> Candidate:
+        space, position = self._group.space, candidate.tensors.get(SEARCH)
+        if candidate.trail and candidate.trail["ranges"] != space.signature:
+            return candidate  # an earlier fit's best keeps the values with which it trained
+        if not space.names or (position is None and space.search):
+            return candidate
+        changes = candidate.attributes | space.attributes(position)
+        return replace(candidate, attributes=changes, hyperparameters=space.values(position))
+
+
+def _is_single(value: Any) -> bool:
+    return type(value) in SCALARS or (torch.is_tensor(value) and value.numel() == 1)

@@ -1,0 +1,53 @@
+"""What a scoring found. It is a value: nothing changes until the islands accept it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from lightning_particles.population.candidate import Candidate
+
+
+@dataclass(frozen=True)
+class IslandScores:
+    """One island's part. Tensors are over all its particles, and on the CPU.
+
+    Attributes:
+        fitness: NaN for a dead particle.
+        cost: The fitness, signed so that lower is better, and infinite in place of NaN.
+        values: Every particle's value of each searched name.
+        positions: Those of the names that evolve, on the range from 0 to 1.
+        histories: `[particles, steps, names]`, the positions with which their ancestries trained.
+        trained: The parameters that the best particle trains.
+        best_particle: None if all are dead.
+        proposals: The points that the rule wanted scored beside the particles.
+        leader: The best of `best_particle` and the proposals.
+        best: The best of the leader and the scheduled scorings before.
+        peers: The `cost` and `positions` of each island of the species.
+    """
+
+    fitness: Tensor
+    cost: Tensor
+    values: dict[str, list[Any]]
+    positions: dict[str, Tensor]
+    histories: Tensor
+    trained: set[str]
+    best_particle: Candidate | None = None
+    proposals: tuple[Candidate, ...] = ()
+    leader: Candidate | None = None
+    best: Candidate | None = None
+    peers: tuple[tuple[Tensor, dict[str, Tensor]], ...] = ()
+
+    @property
+    def leading(self) -> int:
+        """The row of the best particle."""
+        return int(self.cost.argmin())
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The scores of all islands, by name. `version` is that of the particles that were scored."""
+
+    version: int
+    islands: Mapping[str, IslandScores]

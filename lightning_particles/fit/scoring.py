@@ -1,0 +1,84 @@
+"""Scores the particles of all islands, and then their rules' proposals. The order is that of the collectives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from lightning_particles.fit import exchange
+from lightning_particles.fit.candidates import score_particles
+from lightning_particles.fit.island import Island
+from lightning_particles.fit.result import fittest
+from lightning_particles.fit.scores import IslandScores
+from lightning_particles.population.candidate import Candidate
+from lightning_particles.rules.view import SEARCH
+
+Scores = dict[Island, IslandScores]
+
+
+@torch.no_grad()
+def score(islands: Sequence[Island]) -> Scores:
+    """No particle, rule or result changes. This is collective."""
+    scorers = {island.group: island.scorer for island in islands}
+    local = {group: score_particles(group, scorer) for group, scorer in scorers.items()}
+    for group in scorers:
+        group.particles.check_storage()
+        group.execution.agree()
+    scores = {island: _gathered(island, *local[island.group]) for island in islands}
+    proposals = {}
+    for _, members in groupby(islands, lambda island: island.result.species):
+        species = list(members)
+        peers = tuple((scores[each].cost, scores[each].positions) for each in species)
+        for island in species:
+            scores[island] = _with_best_particle(island, replace(scores[island], peers=peers))
+            proposals[island] = _proposals(island, scores[island])
+    # The proposals of islands that share a group and a world are scored as one stack.
+    for _, members in groupby(islands, lambda island: (island.group, island.owner_rank)):
+        alike = list(members)
+        scored = iter(alike[0].candidates.scored([each for island in alike for each in proposals[island]]))
+        for island in alike:
+            scores[island] = _with_proposals(island, scores[island], [next(scored) for _ in proposals[island]])
+    return exchange.shared_scores(scores)
+
+
+def _gathered(island: Island, fitness_of_group: Tensor, errors: Mapping[int, Exception]) -> IslandScores:
+    """All ranks learn the fitness and values of every particle."""
+    group, shard, space = island.group, island.shard, island.space
+    own = fitness_of_group[island.rows]
+    fitness = group.world.gather_rows(own, shard)
+    if fitness.isnan().any():
+        errors = {index: error for index, error in errors.items() if index in shard.indices}
+        group.faults.agree(errors, bool(own.isfinite().any()), group.particles.trainer.current_epoch)
+    values = {name: [value] * shard.total for name, value in space.fixed.items()}
+    positions, histories = {}, torch.zeros(0)
+    if history := group.particles.history:
+        table = group.world.gather_rows(island.stacks()[SEARCH], shard)
+        positions = dict(zip(space.search, table.unbind(1), strict=True))
+        values |= space.columns(table)
+        if island.is_here:
+            histories = island.world.gather_rows(history.positions[island.rows], shard).float()
+    values = {name: values[name] for name in space.names}
+    cost = island.cost(fitness)
+    return IslandScores(fitness, cost, values, positions, histories, island.trained, best=island.result.bests.best)
+
+
+def _with_best_particle(island: Island, scores: IslandScores) -> IslandScores:
+    if not island.is_here or not scores.cost.isfinite().any():
+        return scores
+    first, trained = island.candidates.of_particle(scores)
+    best = fittest(island.candidates.on_device(scores.best), first)
+    return replace(scores, trained=trained, best_particle=first, leader=first, best=best)
+
+
+def _proposals(island: Island, scores: IslandScores) -> list[Candidate]:
+    rule, view = island.acting_rule(scores.trained), island.view_of(scores)
+    return rule.propose(view) if rule and view else []
+
+
+def _with_proposals(island: Island, scores: IslandScores, proposals: list[Candidate]) -> IslandScores:
+    if not proposals:
+        return scores
+    leader = fittest(scores.leader, *proposals) if island.admits_proposals else scores.leader
+    return replace(scores, proposals=tuple(proposals), leader=leader, best=fittest(scores.best, leader))

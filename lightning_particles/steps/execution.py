@@ -1,0 +1,148 @@
+"""Chooses a group's backend, and falls back to a slower one when it has to."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from lightning_particles.data.batches import Batches
+from lightning_particles.population.memory import rows_that_fit
+from lightning_particles.population.world import World
+from lightning_particles.runtime.collector import paused_collector
+from lightning_particles.runtime.patches import alone
+from lightning_particles.runtime.process import console, ranks_on_device
+from lightning_particles.runtime.tracing import missing_compiler
+from lightning_particles.steps.backend import Backend
+from lightning_particles.steps.chunks import Chunked
+from lightning_particles.steps.compiled import Compiled
+from lightning_particles.steps.loop import Loop
+from lightning_particles.steps.particles import Particles
+from lightning_particles.steps.replayed import Replayed
+from lightning_particles.steps.trial import try_backend
+from lightning_particles.steps.vectorized import Vectorized
+from lightning_particles.vmap.reasons import NotVectorizable
+
+# For each value of `execution`, the fastest first. The loop can run any model.
+BACKENDS: dict[str, tuple[type[Backend], ...]] = {
+    "auto": (Replayed, Loop),
+    "compiled": (Compiled, Vectorized, Loop),
+    "vectorized": (Vectorized, Loop),
+    "loop": (Loop,),
+}
+ResultT = TypeVar("ResultT")
+
+
+class Execution:
+    """Only this knows which backend a group uses.
+
+    Attributes:
+        backend: The one that holds the particles' gradients and optimizer state, if any does.
+        tried: Whether the backend has been compared with the loop.
+    """
+
+    def __init__(self, particles: Particles, world: World, requested: str, chunk_size: int | None) -> None:
+        self._particles, self._world = particles, world
+        self._name, self._requested, self._chunk_size = particles.main.name, requested, chunk_size
+        self._kinds = list(BACKENDS[requested])
+        self.backend: Backend | None = None
+        self.tried = False
+        if requested == "compiled" and (missing := missing_compiler(particles.device)):
+            raise RuntimeError(f"execution='compiled' needs {missing}; or use execution='auto'.")
+        self.adopt(particles)
+        if particles.main.optimization.optimizers:
+            self.run(lambda: self._kinds[0].check(particles.main.module), quietly=world.rank > 0)
+
+    @property
+    def together(self) -> bool:
+        """Whether the particles run as one call."""
+        return self._kinds[0].together
+
+    @property
+    def stopped_compiling(self) -> bool:
+        return self._requested == "compiled" and Compiled not in self._kinds
+
+    def adopt(self, particles: Particles) -> None:
+        """Go on with these particles."""
+        self.release()
+        self._particles = particles
+        if not self.together:
+            particles.storage.align_rows()
+
+    def open(self) -> Backend:
+        if self.backend is None:
+            particles, kind = self._particles, self._kinds[0]
+            with paused_collector():
+                if kind.together and self._chunk_size and self._chunk_size < len(particles):
+                    self.backend = Chunked(particles, kind, self._chunk_size)
+                else:
+                    self.backend = kind(particles)
+        return self.backend
+
+    @paused_collector()
+    def release(self) -> None:
+        """Give the particles their own gradients, optimizer state and metrics back."""
+        if self.backend:
+            self.backend.release()
+            self.backend = None
+
+    def run(self, attempt: Callable[[], ResultT], quietly: bool = False) -> ResultT:
+        """Repeat the attempt on slower backends until one accepts it."""
+        while True:
+            try:
+                return attempt()
+            except NotVectorizable as error:
+                reason = str(error)
+            self._fall_back(reason, quietly)
+
+    def choose(self, batches: Batches, batch_idx: int) -> None:
+        """Find the first backend that gives the loop's result on every rank. This is collective."""
+        self.tried = True
+        while True:
+            self.agree()
+            failures = self._world.gather_objects(self._trial_failure(batches, batch_idx))
+            reason = next(filter(None, failures), None)
+            if reason is None:
+                return
+            self._fall_back(reason, quietly=self._world.rank > 0)
+
+    def agree(self) -> None:
+        """All ranks take the slowest backend that any of them needs. This is collective."""
+        fewest = -self._world.maximum(-len(self._kinds))
+        while len(self._kinds) > fewest:
+            self._fall_back("another rank has to", quietly=True)
+
+    def loop(self, reason: str, quietly: bool = False) -> None:
+        """Loop from here on."""
+        while self.together:
+            self._fall_back(reason, quietly)
+
+    def stop_compiling(self, reason: str, quietly: bool) -> None:
+        if self._kinds[0] is Compiled:
+            self._fall_back(reason, quietly)
+
+    def _trial_failure(self, batches: Batches, batch_idx: int) -> str | None:
+        particles = self._particles
+        if not self.together or not len(particles):
+            return None
+        try:
+            with alone(particles.trainer):
+                row_bytes = try_backend(self._kinds[0], particles, batches, batch_idx)
+        except NotVectorizable as error:
+            return str(error)
+        except Exception as error:  # if that is the model's own bug, the loop will meet it again
+            return f"a trial step raised {type(error).__name__}: {error}"
+        if self._chunk_size is None:
+            self._chunk_size = rows_that_fit(row_bytes, particles.device, ranks_on_device(particles.trainer))
+        self.release()
+        return None
+
+    def _fall_back(self, reason: str, quietly: bool) -> None:
+        if self._requested in ("compiled", "vectorized") and not self._kinds[1].together:
+            raise RuntimeError(
+                f"execution={self._requested!r} cannot run {self._name!r}, because {reason}; use execution='auto'."
+            )
+        self.release()
+        if self._kinds.pop(0) is Compiled and not quietly:
+            console.info(f"The step of {self._name!r} runs vectorized but not compiled, because {reason}.")
+        if not self.together:
+            self._particles.storage.align_rows()
+            if not quietly:
+                console.info(f"Looping over the particles of {self._name!r}, because {reason}.")

@@ -1,0 +1,23 @@
+"""A world of some of the ranks reduces among those alone."""
+
+import os
+
+import torch
+
+from lightning_particles.population.world import World
+from tests.support import ranks
+
+
+def among_the_last_two():
+    rank = int(os.environ["LOCAL_RANK"])
+    torch.distributed.init_process_group("gloo", rank=rank, world_size=3)
+    world = World(rank, 3, torch.device("cpu")).among([2, 1])
+    if not world.is_member:
+        return None
+    mean = world.mean([torch.full((1, 2), float(rank))], torch.tensor([True]), 2)[0]
+    return world.position, mean.tolist(), world.gather_objects(rank), world.share_object(f"from {rank}", 2)
+
+
+def test_the_other_ranks_take_no_part():
+    expected = [1.5, 1.5], [1, 2], "from 2"
+    assert ranks.succeeding(3, among_the_last_two) == [None, (0, *expected), (1, *expected)]
