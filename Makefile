@@ -2,16 +2,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-libraries bench bench-gpu bench-quality
+# Some of every folder of the core. The long matrices of models, launchers and sweeps are left to `make test`.
+QUICK := test_layout.py data fitness particles population rules runtime vmap \
+	checkpoint/test_best.py checkpoint/test_checkpoints.py fit/test_faults.py fit/test_islands.py fit/test_restarts.py \
+	search/test_search.py steps/test_chunks.py steps/test_contracts.py sync/test_coming_back.py
+
+.PHONY: demo lint test test-quick test-libraries bench bench-gpu bench-quality
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-particles demo --config configs/digits.yaml
 
-test: $(VENV)/.installed
+lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --doctest-modules lightning_particles tests
+
+test-quick: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(addprefix tests/,$(QUICK))
 
 test-libraries: $(VENV)-libraries/.installed
 	OMP_NUM_THREADS=1 $(VENV)-libraries/bin/pytest tests/libraries

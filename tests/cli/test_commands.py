@@ -46,6 +46,7 @@ def test_a_config_gives_the_fit_that_python_gives():
 
 def test_species_take_their_own_sizes_and_rules():
     args = ["--model.model={a: my_model.Line, b: Rastrigin}", "--model.particles={a: 2, b: 5}"]
+    sys.path.insert(0, "")  # as the command does
     settings = SwarmCLI("fit", [*args, "--model.rule={a: PBT, b: null}"]).model._settings
     assert (settings.particles, settings.rule) == ({"a": 2, "b": 5}, {"a": PBT(), "b": None})
 

@@ -75,7 +75,8 @@ def test_particles_and_devices_have_limits(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("text", ["1e-3", "08", "1", "null", "true", "[1]", "a: b", "a:", "", "2024-01-01"])
-def test_a_quoted_string_stays_one_and_is_saved_as_one(text):
+def test_a_quoted_string_stays_one_and_is_saved_as_one(text, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())  # as the command does
     given = dict.fromkeys(["text", "optional", "either", "anything", "untyped"], text)
     given |= {"choice": "1", "items": [text, 1], "bag": {text: [text]}}
     model = {"class_path": "my_model.Labelled", "init_args": given, "dict_kwargs": {"extra": text}}
@@ -86,7 +87,8 @@ def test_a_quoted_string_stays_one_and_is_saved_as_one(text):
     assert repr(arguments()) == repr([given | {"extra": text}] * 2)
 
 
-def test_a_number_without_quotes_is_a_number_and_a_float_takes_either():
+def test_a_number_without_quotes_is_a_number_and_a_float_takes_either(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
     Path("numbers.yaml").write_text(
         "model: {model: {class_path: my_model.Labelled, init_args: {either: 1e-3, anything: 1e-3, bag: {a: [1E3]}}}}"
     )

@@ -188,6 +188,7 @@ class Weighted(Net):
 
 def changing(name):
     CONFIG.scale, os.environ["SCALE"] = 1.0, "1"
+    TENSOR.fill_(1.0)  # or a cached result would depend on the tests that came before
     return built(scaled(*RARE_CHANGES[name]) if name in RARE_CHANGES else scaled(FREQUENT_CHANGES[name]))
 
 
