@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gzip
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import distribution
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
+from benchmarks.quality.store import kept_tensors
 from benchmarks.quality.task import Options
 
 FASHION_FILES = tuple(
@@ -24,33 +25,46 @@ Pair = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class Data:
-    """Every method selects on `fitness`. `held_out` is the validation or the test split, and is only reported."""
+    """Every method selects on `fitness`. The validation and the test split are only reported; `split` names one."""
 
     train: Pair
     fitness: Pair
-    held_out: Pair
+    splits: Mapping[str, Pair]
+    split: str
+
+    @property
+    def held_out(self) -> Pair:
+        return self.splits[self.split]
 
 
 @cache
 def mnist1d(options: Options) -> Data:
-    from mnist1d.data import get_dataset_args, make_dataset
-
     sizes = (900, 100, 250, 250) if options.quick else (9000, 1000, 2500, 2500)
-    args = get_dataset_args()
-    args.num_samples = sum(sizes)
-    made = make_dataset(args)
-    x, y = (torch.from_numpy(np.concatenate([made[key], made[f"{key}_test"]])) for key in "xy")
-    return _cut(x.float(), y.long(), sizes, options)
+
+    def make() -> Pair:
+        from mnist1d.data import get_dataset_args, make_dataset
+
+        args = get_dataset_args()
+        args.num_samples = sum(sizes)
+        made = make_dataset(args)
+        x, y = (torch.from_numpy(np.concatenate([made[key], made[f"{key}_test"]])) for key in "xy")
+        return x.float(), y.long()
+
+    return cut(*kept_tensors(options, f"mnist1d-{sum(sizes)}", make), sizes, options)
 
 
 @cache
 def fashion(options: Options) -> Data:
     """Pooled to 14 by 14. The test split is the official one."""
-    train_x, train_y, test_x, test_y = (_read_idx(options.fashion / name) for name in FASHION_FILES)
-    images = torch.cat([train_x, test_x])[:, None]
-    x = torch.cat([avg_pool2d(chunk.float(), 2).flatten(1) for chunk in images.split(5000)])
     sizes = (55000, 2000, 3000, 10000)
-    return _cut(_standardised(x, sizes[0]), torch.cat([train_y, test_y]).long(), sizes, options)
+
+    def make() -> Pair:
+        train_x, train_y, test_x, test_y = (_read_idx(options.fashion / name) for name in FASHION_FILES)
+        images = torch.cat([train_x, test_x])[:, None]
+        x = torch.cat([avg_pool2d(chunk.float(), 2).flatten(1) for chunk in images.split(5000)])
+        return _standardised(x, sizes[0]), torch.cat([train_y, test_y]).long()
+
+    return cut(*kept_tensors(options, "fashion", make), sizes, options)
 
 
 @cache
@@ -81,6 +95,15 @@ def letter(options: Options) -> Data:
 
 
 @cache
+def noisy_letter(options: Options) -> Data:
+    """A fifth of the training labels are drawn anew."""
+    data, generator = letter(options), torch.Generator().manual_seed(0)
+    x, y = data.train
+    redrawn = torch.rand(len(y), generator=generator) < 0.2
+    return replace(data, train=(x, torch.where(redrawn, torch.randint(26, y.shape, generator=generator), y)))
+
+
+@cache
 def phoneme(options: Options) -> Data:
     return _table(*_read_keel("phoneme"), (3000, 600, 600, 1204), options)
 
@@ -90,17 +113,17 @@ def satimage(options: Options) -> Data:
     return _table(*_read_keel("satimage"), (3600, 700, 700, 1435), options)
 
 
+def cut(x: Tensor, y: Tensor, sizes: Sequence[int], options: Options) -> Data:
+    train, fitness, validation, test = zip(x.split(sizes), y.split(sizes), strict=True)
+    return Data(train, fitness, {"validation": validation, "test": test}, options.split)
+
+
 def _table(inputs: np.ndarray, targets: np.ndarray, sizes: Sequence[int], options: Options) -> Data:
     """Shuffles the rows, and standardises each column of numbers by its training part."""
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
     x, y = torch.tensor(inputs)[order], torch.tensor(targets)[order]
     x = (x - x[: sizes[0]].mean(0)) / x[: sizes[0]].std(0)
-    return _cut(x, _standardised(y, sizes[0]) if y.is_floating_point() else y, sizes, options)
-
-
-def _cut(x: Tensor, y: Tensor, sizes: Sequence[int], options: Options) -> Data:
-    train, fitness, validation, test = zip(x.split(sizes), y.split(sizes), strict=True)
-    return Data(train, fitness, test if options.split == "test" else validation)
+    return cut(x, _standardised(y, sizes[0]) if y.is_floating_point() else y, sizes, options)
 
 
 def _standardised(values: Tensor, training_rows: int) -> Tensor:

@@ -1,67 +1,91 @@
-"""The strongest control: one model that gets all the population's samples in one batch, tuned by Optuna."""
+"""One model that gets all the particles' samples in one batch, in a bare loop, which is quicker than a Trainer."""
 
 from __future__ import annotations
 
-import optuna
+import math
+from collections.abc import Iterable, Mapping
+from itertools import chain, repeat
+
 import torch
-from torch import nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch import Tensor, nn
 
 from benchmarks.quality.data import Data
+from benchmarks.quality.ghost_norm import normalise_in_groups
 from benchmarks.quality.models import Learner, loss_of
-from benchmarks.quality.setups import PARTICLES, Setup
-from benchmarks.quality.task import Clock, Options, Rows
-from benchmarks.quality.training import Best, ShuffledBatches, fit_plain, held_out_error
-from benchmarks.quality.trials import OTHER_START, RATE_AND_DECAY, suggest
-from lightning_particles.fit.settings import DEFAULT_INTERVAL
+from benchmarks.quality.setups import Setup
+from benchmarks.quality.task import Options
+from benchmarks.quality.training import MOST_EPOCHS, Best, ShuffledBatches, changing_state
 
-TUNED = "one model, large batch, tuned"
-TRIALS = 16
-# Optuna's default of 10 would leave TPE few trials.
-RANDOM_TRIALS = 6
-AVERAGE_EVERY, AVERAGE_DECAY = 10, 0.8
+WARM_UP_SHARE = 1 / 12
+# In steps. A short fit has a shorter one: the steps between two scorings.
+AVERAGE_HORIZON = 20
 
 
-def tuned(setup: Setup, options: Options, seed: int) -> Rows:
-    data, size, clock, averaging, again = setup.load(options), PARTICLES * setup.batch_size, Clock(), Clock(), Clock()
-    best, best_average = Best(), Best()
-    with clock.running():
-        study = optuna.create_study(sampler=optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed))
-        for _ in range(options.trials(TRIALS)):
-            trial = study.ask()
-            model = setup.model(options, seed, **suggest(trial, RATE_AND_DECAY))
-            study.tell(trial, _train(model, data, size, best, best_average, averaging))
-    with again.running():
-        model = setup.model(options, seed + OTHER_START, **study.best_params)
-        fit_plain(model, data, size)
-    return {
-        TUNED: (clock - averaging).outcome(held_out_error(best.restore(setup.net()), data)),
-        "the same with a moving average": clock.outcome(held_out_error(best_average.restore(setup.net()), data)),
-        "its best setting in one Lightning fit": again.outcome(held_out_error(model, data)),
-    }
+class MovingAverage:
+    """Of a network's trained weights and its statistics."""
+
+    def __init__(self, net: nn.Module, horizon: int) -> None:
+        self.live = [each for each in changing_state(net).values() if each.is_floating_point()]
+        self.kept, self.horizon = [each.clone() for each in self.live], horizon
+
+    def update(self) -> None:
+        torch._foreach_lerp_(self.kept, self.live, 1 / self.horizon)
+
+    def swap(self) -> None:
+        """Exchanges the network's weights for their average, or back."""
+        before = [each.clone() for each in self.live]
+        torch._foreach_copy_(self.live, self.kept)
+        self.kept = before
 
 
-def _train(model: Learner, data: Data, size: int, best: Best, best_average: Best, averaging: Clock) -> float:
-    """A bare loop, which is quicker than a Trainer. Returns the lowest cost of the weights that it trained.
+def train(model: Learner, setup: Setup, options: Options, strong: bool) -> float:
+    """Leaves the model with the best weights that were scored, and returns their loss on the fitness data.
 
-    Training does not depend on the moving average, so one pass serves both rows, and `averaging` times the difference.
+    `strong` adds a warm-up, a moving average that is scored too, and BatchNorm over one particle's batch.
     """
-    configured, lowest = model.configure_optimizers(), torch.inf
-    optimizer, scheduler = configured["optimizer"], configured["lr_scheduler"]["scheduler"]
-    average = AveragedModel(model.net, multi_avg_fn=get_ema_multi_avg_fn(AVERAGE_DECAY), use_buffers=True)
-    for step, batch in enumerate(ShuffledBatches(data.train, size, model.steps), 1):
-        optimizer.zero_grad()
+    data, interval, stopping = setup.load(options), setup.interval(options), setup.stopping(options)
+    if strong:
+        normalise_in_groups(model.net, setup.particles)
+    configured, best, waited = model.configure_optimizers(), Best(), 0
+    average = MovingAverage(model.net, min(AVERAGE_HORIZON, interval)) if strong else None
+    for step, batch in enumerate(_batches(data, setup.pooled_batch_size, None if stopping else model.steps), 1):
         model.training_step(batch, step).backward()
-        optimizer.step()
-        scheduler.step()
-        if step % AVERAGE_EVERY == 0:
-            with averaging.running():
-                average.update_parameters(model.net)
-        if step % DEFAULT_INTERVAL == 0 or step == model.steps:
-            lowest = min(lowest, _offer(model.net, data, best))
-            with averaging.running():
-                _offer(average.module, data, best_average)
-    return lowest
+        _update(configured, min(1.0, step / (WARM_UP_SHARE * model.steps)) if strong else 1.0)
+        if average:
+            average.update()
+        if step % interval and (stopping or step < model.steps):
+            continue
+        before = best.cost
+        if not math.isfinite(_offer(model.net, data, best)):
+            break
+        if average:
+            average.swap()
+            _offer(model.net, data, best)
+            average.swap()
+        if stopping:
+            waited = 0 if best.cost < before - stopping.min_delta else waited + 1
+            if waited >= stopping.patience:
+                break
+    best.restore(model.net)
+    return best.cost
+
+
+def _batches(data: Data, size: int, steps: int | None) -> Iterable[list[Tensor]]:
+    if steps is not None:
+        return ShuffledBatches(data.train, size, steps)
+    return chain.from_iterable(repeat(ShuffledBatches(data.train, size, len(data.train[0]) // size), MOST_EPOCHS))
+
+
+def _update(configured: Mapping, factor: float) -> None:
+    """One step at `factor` times the rate. The scheduler never sees the factor."""
+    optimizer = configured["optimizer"]
+    (group,) = optimizer.param_groups
+    rate, group["lr"] = group["lr"], group["lr"] * factor
+    optimizer.step()
+    optimizer.zero_grad()
+    group["lr"] = rate
+    if "lr_scheduler" in configured:
+        configured["lr_scheduler"]["scheduler"].step()
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from lightning.pytorch import seed_everything
@@ -11,6 +12,7 @@ from benchmarks.quality.data import long_tailed_fashion
 from benchmarks.quality.models import OffsetClassifier, mlp
 from benchmarks.quality.task import Clock, Options, Outcome, Task
 from benchmarks.quality.training import fit_plain, fit_swarm
+from lightning_particles import PSO
 
 PARTICLES, STEPS = 8, 1500
 SELECTION = {"fitness": "val_f1", "mode": "max"}
@@ -31,11 +33,11 @@ def plain(options: Options, seed: int, log_prior: bool) -> Outcome:
     return clock.outcome(float(model.f1(*data.held_out)))
 
 
-def swarm(options: Options, seed: int) -> Outcome:
+def swarm(options: Options, seed: int, **arguments: Any) -> Outcome:
     data, model, clock = long_tailed_fashion(options), _model(options, seed), Clock()
     configs = {"offset": {"operational": True, "bounds": OFFSET_BOUNDS}}
     with clock.running():
-        fitted = fit_swarm(model, data, PARTICLES, param_config=configs, **SELECTION)
+        fitted = fit_swarm(model, data, PARTICLES, param_config=configs, **SELECTION, **arguments)
     return clock.outcome(float(fitted.best_module().f1(*data.held_out)))
 
 
@@ -48,6 +50,7 @@ TASKS = [
         {
             "gradient alone": partial(plain, log_prior=False),
             "the log-prior correction": partial(plain, log_prior=True),
+            "PSO": partial(swarm, rule=PSO()),
             "swarm": swarm,
         },
         needs_fashion=True,

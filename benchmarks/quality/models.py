@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LRScheduler
 
 from benchmarks.quality.data import Pair
 
@@ -17,11 +19,15 @@ ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "tanh": nn.Tanh}
 
 
 def loss_of(outputs: Tensor, targets: Tensor) -> Tensor:
-    return mse_loss(outputs, targets) if targets.is_floating_point() else cross_entropy(outputs, targets)
+    if targets.is_floating_point():
+        return mse_loss(outputs, targets)
+    return cross_entropy(outputs.flatten(0, -2), targets.flatten())
 
 
 def error_of(outputs: Tensor, targets: Tensor) -> float:
-    """A hundred times the RMSE, or the share of wrong classes."""
+    """A hundred times the RMSE or the share of wrong classes; for a sequence of tokens, the perplexity."""
+    if outputs.dim() == 3:
+        return float(loss_of(outputs, targets).exp())
     wrong = mse_loss(outputs, targets).sqrt() if targets.is_floating_point() else outputs.argmax(1) != targets
     return 100 * float(wrong.float().mean())
 
@@ -44,9 +50,46 @@ class Learner(LightningModule):
         self.log("val_loss", loss_of(self.net(batch[0]), batch[1]))
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.net.parameters(), **self._optimizer_arguments, fused=True)
-        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        optimizer = self.new_optimizer([each for each in self.net.parameters() if each.requires_grad])
+        if (scheduler := self.new_scheduler(optimizer)) is None:
+            return {"optimizer": optimizer}
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def new_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(parameters, **self._optimizer_arguments, fused=True)
+
+    def new_scheduler(self, optimizer: torch.optim.Optimizer) -> LRScheduler | None:
+        return CosineAnnealingLR(optimizer, self.steps)
+
+
+class MomentumLearner(Learner):
+    """SGD with a momentum of 0.9, under a cosine schedule."""
+
+    def __init__(self, net: nn.Module, steps: int, lr: float = 0.1, weight_decay: float = 5e-4) -> None:
+        super().__init__(net, steps, lr, weight_decay)
+
+    def new_optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(parameters, **self._optimizer_arguments, momentum=0.9, fused=True)
+
+
+class WarmUpLearner(Learner):
+    """AdamW, warmed up over a tenth of the fit, and then under a cosine schedule."""
+
+    def new_scheduler(self, optimizer: torch.optim.Optimizer) -> LRScheduler | None:
+        warm = self.steps // 10
+        rest = self.steps - warm
+
+        def factor(step: int) -> float:
+            return (step + 1) / warm if step < warm else (1 + math.cos(math.pi * (step - warm) / rest)) / 2
+
+        return LambdaLR(optimizer, factor)
+
+
+class ConstantLearner(Learner):
+    """AdamW at a constant rate."""
+
+    def new_scheduler(self, optimizer: torch.optim.Optimizer) -> LRScheduler | None:
+        return None
 
 
 class Tunable(Learner):
@@ -105,12 +148,23 @@ def conv_net() -> nn.Module:
     )
 
 
-class Recurrent(nn.Module):
-    """A GRU that reads MNIST-1D's 40 samples eight at a time."""
+def image_net() -> nn.Module:
+    """For images of 14 by 14."""
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 14, 14)),
+        *(nn.Conv2d(1, 16, 3, stride=2, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 3, stride=2, bias=False), nn.BatchNorm2d(32), nn.ReLU()),
+        nn.Flatten(),
+        nn.Linear(32 * 3 * 3, 10),
+    )
 
-    def __init__(self) -> None:
+
+class Recurrent(nn.Module):
+    """A GRU or an LSTM that reads a row of samples `width` at a time."""
+
+    def __init__(self, kind: type[nn.GRU | nn.LSTM], width: int) -> None:
         super().__init__()
-        self.gru, self.head = nn.GRU(8, 32, batch_first=True), nn.Linear(32, 10)
+        self.rnn, self.head = kind(width, 32, batch_first=True), nn.Linear(32, 10)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.gru(x.unflatten(1, (5, 8)))[0][:, -1])
+        return self.head(self.rnn(x.unflatten(1, (-1, self.rnn.input_size)))[0][:, -1])

@@ -2,79 +2,91 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from benchmarks.quality import large_batch
+from benchmarks.quality import controls, store
 from benchmarks.quality.boosting import boosted
-from benchmarks.quality.data import Data
-from benchmarks.quality.models import error_of, loss_of
-from benchmarks.quality.report import table
-from benchmarks.quality.setups import FLAT, PARTICLES, SETUPS, Setup
-from benchmarks.quality.task import Clock, Options, Outcome, Results, Rows, Task
-from benchmarks.quality.training import fit_swarm, held_out_error
-from benchmarks.quality.trials import RATE_AND_DECAY
-from lightning_particles import PullToMean, SwarmModule
+from benchmarks.quality.data import Data, fashion
+from benchmarks.quality.models import loss_of
+from benchmarks.quality.setups import BASIC, FLAT, PARTICLES, SETUPS, Setup
+from benchmarks.quality.task import Clock, Options, Outcome, Rows, Task
+from benchmarks.quality.training import fit_plain, fit_swarm, on_both_splits
+from benchmarks.quality.trials import OTHER_START
+from lightning_particles import PSO, PullToMean, ScheduleReplay, SwarmModule
 
+SEARCH, NO_SEARCH, REPLAY = "search", "no search", "replay"
 ISLANDS = 4
 # Each particle has a start of its own, and keeps its own best weights.
 APART = {"rule": None, "islands": PARTICLES}
 
 
-def swarm(setup: Setup, options: Options, seed: int, **arguments: Any) -> Outcome:
+def search(setup: Setup, options: Options, seed: int, **arguments: Any) -> Outcome:
     clock = Clock()
-    fitted = _fit(setup, options, seed, clock, {}, search=RATE_AND_DECAY, **arguments)
-    model = fitted.ensemble() if "islands" in arguments else fitted.best_module()
-    return clock.outcome(held_out_error(model, setup.load(options)))
+    fitted = _fit(setup, options, seed, clock, {}, search=setup.space, **arguments)
+    return replace(on_both_splits(fitted.best_module(), setup.load(options), clock), schedule=fitted.best_schedule)
+
+
+def no_search(setup: Setup, options: Options, seed: int) -> Outcome:
+    clock = Clock()
+    fitted = _fit(setup, options, seed, clock, controls.tuning(setup, options, strong=False).setting)
+    return on_both_splits(fitted.best_module(), setup.load(options), clock)
+
+
+def islands(setup: Setup, options: Options, seed: int) -> Outcome:
+    """An island has at least two particles."""
+    clock = Clock()
+    fitted = _fit(setup, options, seed, clock, {}, search=setup.space, islands=min(ISLANDS, setup.particles // 2))
+    return on_both_splits(fitted.ensemble(), setup.load(options), clock)
+
+
+def replay(setup: Setup, options: Options, seed: int) -> Outcome:
+    """The search's schedule, in a plain fit from a new start with all the particles' samples."""
+    data, clock = setup.load(options), Clock()
+    schedule = store.rows_of(_task(setup), SEARCH, options, seed)[SEARCH].schedule
+    model = setup.model(options, seed + OTHER_START, **schedule[-1][1])
+    arguments = {"interval": setup.interval(options), "stopping": setup.stopping(options)}
+    with clock.running():
+        fit_plain(model, data, setup.pooled_batch_size, [ScheduleReplay(schedule)], **arguments)
+    return on_both_splits(model.eval(), data, clock)
 
 
 def pull_to_mean(setup: Setup, options: Options, seed: int) -> Rows:
     """It cannot search, since it only draws the values to the middle of their ranges. So it is given good ones."""
     clock = Clock()
     fitted = _fit(setup, options, seed, clock, {"lr": 0.01, "weight_decay": 0.01}, rule=PullToMean())
-    return {"PullToMean, rate 0.01": clock.outcome(held_out_error(fitted.best_module(), setup.load(options)))}
+    return {"PullToMean, rate 0.01": on_both_splits(fitted.best_module(), setup.load(options), clock)}
 
 
 def independent(setup: Setup, options: Options, seed: int) -> Rows:
     """Models that never mix, stacked as the swarm's are. The last row trains anew with the search's best setting."""
     data, clock = setup.load(options), Clock()
-    search = _fit(setup, options, seed, clock, {}, search=RATE_AND_DECAY, **APART)
-    rows = {"random search": clock.outcome(held_out_error(search.best_module(), data))}
+    fitted = _fit(setup, options, seed, clock, {}, search=setup.space, **APART)
+    rows = {"random search": on_both_splits(fitted.best_module(), data, clock)}
     picking = Clock(**vars(clock))
     with picking.running():
-        members = _picked(search.ensemble().members, data)
-    with torch.no_grad():
-        outputs = torch.stack([member(data.held_out[0]) for member in members]).mean(0)
-    rows["random search, greedy ensemble"] = picking.outcome(error_of(outputs, data.held_out[1]))
-    again = _fit(setup, options, seed, clock, search.best_hyperparameters, **APART)
-    return rows | {f"ensemble of {PARTICLES} starts, tuned": clock.outcome(held_out_error(again.ensemble(), data))}
+        members = _picked(fitted.ensemble().members, data)
 
+    def mean_output(x: Tensor) -> Tensor:
+        return torch.stack([member(x) for member in members]).mean(0)
 
-def overview(results: Mapping[str, Results]) -> str:
-    """Each row's error and time over the tuned model's, as geometric means over the tasks that have the row."""
-    results = {name: each for name, each in results.items() if name in SETUPS and large_batch.TUNED in each}
-    lines = []
-    for row in dict.fromkeys(row for each in results.values() for row in each):
-        pairs = {name: (each[row], each[large_batch.TUNED]) for name, each in results.items() if row in each}
-        flat = [pair for name, pair in pairs.items() if name in FLAT]
-        columns = [(flat, "mean"), *((pairs.values(), figure) for figure in ("mean", "seconds", "cpu_seconds"))]
-        ratios = [[getattr(own, key) / getattr(control, key) for own, control in each] for each, key in columns]
-        lines.append([row, *(f"{statistics.geometric_mean(each):.3f}" if each else "" for each in ratios)])
-    header = ["method", "error, MLPs", "error, all", "wall time", "CPU time"]
-    return f"### Over the tuned model, as geometric means\n\n{table(header, lines)}\n" if lines else ""
+    rows["random search, greedy ensemble"] = on_both_splits(mean_output, data, picking)
+    again = _fit(setup, options, seed, clock, fitted.best_hyperparameters, **APART)
+    return rows | {f"ensemble of {PARTICLES} starts, tuned": on_both_splits(again.ensemble(), data, clock)}
 
 
 def _fit(
     setup: Setup, options: Options, seed: int, clock: Clock, settings: Mapping[str, float], **arguments: Any
 ) -> SwarmModule:
     data = setup.load(options)
+    model = setup.model(options, seed, **settings)
     with clock.running():
-        return fit_swarm(setup.model(options, seed, **settings), data, PARTICLES, setup.batch_size, **arguments)
+        return fit_swarm(model, data, setup.particles, setup.batch_size, setup.stopping(options), **arguments)
 
 
 @torch.no_grad()
@@ -90,18 +102,38 @@ def _picked(models: Sequence[nn.Module], data: Data) -> list[nn.Module]:
     return [models[pick] for pick in picks[: costs.index(min(costs)) + 1]]
 
 
-def _task(name: str, setup: Setup) -> Task:
+def _task(setup: Setup) -> Task:
     methods = {
-        "large batch": partial(large_batch.tuned, setup),
-        "independent": partial(independent, setup),
-        "PullToMean": partial(pull_to_mean, setup),
-        "swarm": partial(swarm, setup),
-        "islands": partial(swarm, setup, islands=ISLANDS),
+        controls.TUNED: partial(controls.tuned, setup, strong=False),
+        controls.STRONG: partial(controls.tuned, setup, strong=True),
+        controls.UNTUNED: partial(controls.untuned, setup),
+        SEARCH: partial(search, setup),
+        NO_SEARCH: partial(no_search, setup),
+        "islands": partial(islands, setup),
+        "PSO": partial(search, setup, rule=PSO()),
+        REPLAY: partial(replay, setup),
     }
-    if name in FLAT:
+    if setup.name in BASIC:
+        methods |= {"independent": partial(independent, setup), "PullToMean": partial(pull_to_mean, setup)}
+    if setup.name in FLAT:
         methods["gradient boosting"] = partial(boosted, setup)
-    setting = f"{setup.description}, {setup.steps} steps, {PARTICLES} particles with batches of {setup.batch_size}."
-    return Task(name, setting, setup.measure, methods, needs_fashion=name == "fashion")
+    length = f"stopped early with a patience of {setup.patience}" if setup.patience else f"{setup.steps} steps"
+    tunings = controls.TUNINGS
+    return Task(
+        setup.name,
+        f"{setup.description}, {length}, {setup.particles} particles with batches of {setup.batch_size}.",
+        setup.measure,
+        methods,
+        needs_fashion=setup.load is fashion,
+        both_splits=True,
+        tunings={name: partial(controls.tuning, setup, strong=strong) for strong, name in tunings.items()},
+        needs={
+            controls.TUNED: tunings[False],
+            controls.STRONG: tunings[True],
+            NO_SEARCH: tunings[False],
+            REPLAY: SEARCH,
+        },
+    )
 
 
-TASKS = [_task(name, setup) for name, setup in SETUPS.items()]
+TASKS = [_task(setup) for setup in SETUPS.values()]

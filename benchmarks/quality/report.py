@@ -14,7 +14,8 @@ def markdown(task: Task, results: Results) -> str:
         [name, *_figures(each, task.by_median), f"{each.seconds:.2f}", f"{each.cpu_seconds:.2f}"]
         for name, each in results.items()
     ]
-    return f"### {task.name}\n\n{task.setting} Seeds: {seeds}.\n\n{table(header, rows)}\n"
+    notes = "".join(f"\n- {name}: {note}" for name, each in results.items() if (note := each.outcomes[0].note))
+    return f"### {task.name}\n\n{task.setting} Seeds: {seeds}.\n\n{table(header, rows)}\n" + (notes and f"{notes}\n")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

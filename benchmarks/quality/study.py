@@ -23,7 +23,7 @@ from benchmarks.quality.trials import OTHER_START, RATE_AND_DECAY, Prune, sugges
 
 SPACE = RATE_AND_DECAY | {"dropout": lp.Uniform(0.0, 0.5), "width": [32, 64, 128], "activation": list(ACTIVATIONS)}
 TRIALS, STEPS = 160, 750
-OPTUNA, SWARM, NO_RULE = "Optuna", "swarm", "rule=None"
+OPTUNA, SWARM, NO_RULE, PSO = "Optuna", "swarm", "rule=None", "PSO"
 
 
 def optuna_study(setup: Setup, options: Options, seed: int) -> Rows:
@@ -53,8 +53,8 @@ def swarm(setup: Setup, options: Options, seed: int) -> Rows:
     return rows
 
 
-def no_rule(setup: Setup, options: Options, seed: int) -> Outcome:
-    return _search(setup, options, seed, rule=None)[1]
+def with_rule(setup: Setup, options: Options, seed: int, rule: lp.SwarmRule | None) -> Outcome:
+    return _search(setup, options, seed, rule=rule)[1]
 
 
 def curve(summary: Summary) -> list[tuple[float, float]]:
@@ -126,7 +126,12 @@ def _refit(
 
 
 def _task(name: str, setup: Setup) -> Task:
-    methods = {OPTUNA: partial(optuna_study, setup), NO_RULE: partial(no_rule, setup), SWARM: partial(swarm, setup)}
+    methods = {
+        OPTUNA: partial(optuna_study, setup),
+        NO_RULE: partial(with_rule, setup, rule=None),
+        PSO: partial(with_rule, setup, rule=lp.PSO()),
+        SWARM: partial(swarm, setup),
+    }
     setting = f"{name}, searching {', '.join(SPACE)}; {setup.steps} steps; {PARTICLES} particles or {TRIALS} trials."
     return Task(f"study-{name}", setting, setup.measure, methods, needs_fashion=name == "fashion")
 

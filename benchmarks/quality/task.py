@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Options:
     """`split` names the data that is reported on. Neither choice is trained on, or used as fitness."""
 
     fashion: Path
+    cache: Path
     split: str = "test"
     quick: bool = False
     seeds: int | None = None
@@ -25,9 +27,9 @@ class Options:
     def trials(self, full: int) -> int:
         return min(full, 2) if self.quick else full
 
-    def seed_range(self, default: int) -> range:
-        """The splits share no seed, since a test function has no other data to hold out."""
-        first = 0 if self.split == "test" else 1000
+    def seed_range(self, default: int, both_splits: bool = False) -> range:
+        """Unless one fit serves both, the splits share no seed, since a test function has no other data to hold out."""
+        first = 0 if both_splits or self.split == "test" else 1000
         return range(first, first + (self.seeds or (1 if self.quick else default)))
 
 
@@ -38,12 +40,18 @@ class Outcome:
     Attributes:
         cpu_seconds: On one thread, this is what the wall time would be on an idle machine.
         progress: For a method that can stop early, the CPU seconds and the score at each point where it could.
+        splits: The score on each split, where one fit serves both.
+        schedule: For a search, its `best_schedule`.
+        note: What to print under the table. It is the same for every seed.
     """
 
     score: float
     seconds: float
     cpu_seconds: float
     progress: Sequence[Sequence[float]] = ()
+    splits: Mapping[str, float] = field(default_factory=dict)
+    schedule: Sequence[Sequence[Any]] = ()
+    note: str = ""
 
 
 @dataclass
@@ -61,9 +69,6 @@ class Clock:
         finally:
             self.seconds += time.perf_counter() - wall
             self.cpu_seconds += time.process_time() - cpu
-
-    def __sub__(self, part: Clock) -> Clock:
-        return Clock(self.seconds - part.seconds, self.cpu_seconds - part.cpu_seconds)
 
     def outcome(self, score: float, progress: Sequence[Sequence[float]] = ()) -> Outcome:
         return Outcome(score, self.seconds, self.cpu_seconds, progress)
@@ -113,6 +118,9 @@ class Task:
     Attributes:
         by_median: Whether the scores span orders of magnitude, so that the median says more than the mean.
         alone: Whether it starts processes of its own, and so must not run beside other tasks.
+        both_splits: Whether its outcomes have `splits`.
+        tunings: Steps that all seeds and splits share. Each keeps its own result in the cache.
+        needs: For a method that builds on a tuning or on another method, the name of that.
     """
 
     name: str
@@ -123,3 +131,6 @@ class Task:
     by_median: bool = False
     needs_fashion: bool = False
     alone: bool = False
+    both_splits: bool = False
+    tunings: Mapping[str, Callable[[Options], object]] = field(default_factory=dict)
+    needs: Mapping[str, str] = field(default_factory=dict)

@@ -5,20 +5,31 @@ from __future__ import annotations
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.quality.data import Data, Pair
 from benchmarks.quality.models import Learner, error_of, mlp
+from benchmarks.quality.task import Clock, Outcome
 from lightning_particles import SwarmModule
-from lightning_particles.fit.settings import DEFAULT_INTERVAL
 
-BATCH_SIZE = 64
+BATCH_SIZE, INTERVAL, MOST_EPOCHS = 64, 50, 1000
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """The arguments of `EarlyStopping`, for a fit with no set length."""
+
+    patience: int
+    min_delta: float = 0.0
 
 
 class ShuffledBatches:
@@ -45,10 +56,10 @@ class Best:
 
     def offer(self, cost: float, module: nn.Module) -> None:
         if cost < self.cost:
-            self.cost, self.weights = cost, {name: each.clone() for name, each in module.state_dict().items()}
+            self.cost, self.weights = cost, {name: each.clone() for name, each in changing_state(module).items()}
 
     def restore(self, module: nn.Module) -> nn.Module:
-        module.load_state_dict(self.weights or module.state_dict())
+        module.load_state_dict(self.weights, strict=False)
         return module
 
 
@@ -63,6 +74,12 @@ class KeepBest(Best, Callback):
         self.offer(self.sign * float(trainer.callback_metrics[self.monitor]), pl_module)
 
 
+def changing_state(module: nn.Module) -> dict[str, Tensor]:
+    """The `state_dict` without frozen parameters."""
+    frozen = {name for name, each in module.named_parameters() if not each.requires_grad}
+    return {name: each for name, each in module.state_dict().items() if name not in frozen}
+
+
 def quiet_trainer(steps: int, **options: Any) -> Trainer:
     silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return Trainer(accelerator="cpu", max_steps=steps, num_sanity_val_steps=0, **{"devices": 1, **silent, **options})
@@ -75,18 +92,28 @@ def fit_plain(
     callbacks: Sequence[Callback] = (),
     fitness: str = "val_loss",
     mode: str = "min",
+    interval: int = INTERVAL,
+    stopping: Stopping | None = None,
 ) -> float:
     """Train the model, leave it with its best weights, and return their cost on the fitness data."""
-    best, batches = KeepBest(fitness, mode), ShuffledBatches(data.train, batch_size, model.steps)
-    _validating_trainer(model.steps, callbacks=[best, *callbacks]).fit(model, batches, _one_batch(data.fitness))
+    best, epoch = KeepBest(fitness, mode), len(data.train[0]) // batch_size if stopping else model.steps
+    trainer = _validating_trainer(model.steps, stopping, interval, [best, *callbacks])
+    trainer.fit(model, ShuffledBatches(data.train, batch_size, epoch), _one_batch(data.fitness))
     best.restore(model)
     return best.cost
 
 
-def fit_swarm(model: Learner, data: Data, particles: int, batch_size: int = BATCH_SIZE, **options: Any) -> SwarmModule:
+def fit_swarm(
+    model: Learner,
+    data: Data,
+    particles: int,
+    batch_size: int = BATCH_SIZE,
+    stopping: Stopping | None = None,
+    **options: Any,
+) -> SwarmModule:
     swarm = SwarmModule(model, particles, **options)
     loader = DataLoader(TensorDataset(*data.train), batch_size, shuffle=True, drop_last=True)
-    _validating_trainer(model.steps).fit(swarm, loader, _one_batch(data.fitness))
+    _validating_trainer(model.steps, stopping).fit(swarm, loader, _one_batch(data.fitness))
     return swarm
 
 
@@ -95,6 +122,13 @@ def held_out_error(model: nn.Module, data: Data) -> float:
     return error_of(model.eval()(data.held_out[0]), data.held_out[1])
 
 
+@torch.no_grad()
+def on_both_splits(predict: Callable[[Tensor], Tensor], data: Data, clock: Clock) -> Outcome:
+    splits = {name: error_of(predict(x), y) for name, (x, y) in data.splits.items()}
+    return replace(clock.outcome(splits[data.split]), splits=splits)
+
+
+@cache
 def prepare_process() -> None:
     """One thread, no chatter, and the lazy imports paid for before any method is timed."""
     import optuna
@@ -107,14 +141,19 @@ def prepare_process() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     pair = torch.randn(BATCH_SIZE, 2), torch.zeros(BATCH_SIZE, dtype=torch.int64)
-    fit_plain(Learner(mlp(2, 2), steps=2), Data(pair, pair, pair))
-    fit_swarm(Learner(mlp(2, 2), steps=2), Data(pair, pair, pair), 2)
+    data = Data(pair, pair, {"test": pair}, "test")
+    fit_plain(Learner(mlp(2, 2), steps=2), data)
+    fit_swarm(Learner(mlp(2, 2), steps=2), data, 2)
 
 
-def _validating_trainer(steps: int, **options: Any) -> Trainer:
-    """A plain model is scored as often as a particle is."""
-    interval = min(steps, DEFAULT_INTERVAL)
-    return quiet_trainer(steps, val_check_interval=interval, check_val_every_n_epoch=None, **options)
+def _validating_trainer(
+    steps: int, stopping: Stopping | None, interval: int = INTERVAL, callbacks: Sequence[Callback] = ()
+) -> Trainer:
+    options = {"val_check_interval": min(steps, interval), "check_val_every_n_epoch": None, "callbacks": [*callbacks]}
+    if stopping is None:
+        return quiet_trainer(steps, **options)
+    options["callbacks"].append(EarlyStopping("val_loss", stopping.min_delta, stopping.patience))
+    return quiet_trainer(-1, max_epochs=MOST_EPOCHS, **options)
 
 
 def _one_batch(pair: Pair) -> DataLoader:

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 import lightning_particles as lp
 
 RATE_AND_DECAY = {"lr": lp.LogUniform(1e-4, 1e-1), "weight_decay": lp.LogUniform(1e-4, 1.0)}
+SGD_RATE_AND_DECAY = {"lr": lp.LogUniform(1e-3, 1.0), "weight_decay": lp.LogUniform(1e-6, 1e-2)}
 # What a study found is tried again from another start, which its choice cannot have favoured.
 OTHER_START = 500
 
