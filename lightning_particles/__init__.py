@@ -3,7 +3,7 @@
 from lightning_particles.callbacks import ScheduleReplay, SpeciesConfigLogger, SwarmMonitor
 from lightning_particles.checkpoint.best import load_best
 from lightning_particles.particles import ParamConfig, Particle
-from lightning_particles.rules import PBT, PSO, PullToBest, PullToMean, Schedule, SwarmRule
+from lightning_particles.rules import PBT, PSO, Halving, PullToBest, PullToMean, Schedule, SwarmRule
 from lightning_particles.search.distributions import Choice, IntUniform, LogUniform, Uniform
 from lightning_particles.swarm.module import SwarmModule
 from lightning_particles.swarm.strategy import ParticleDDPStrategy
@@ -12,6 +12,7 @@ __all__ = [
     "PBT",
     "PSO",
     "Choice",
+    "Halving",
     "IntUniform",
     "LogUniform",
     "ParamConfig",

@@ -65,7 +65,7 @@ class SwarmMonitor(SwarmCallback):
             self._observe(trainer)
 
     @override
-    def on_pruned(self, trainer: Trainer, species: Sequence[Report]) -> None:
+    def on_regrouped(self, trainer: Trainer, species: Sequence[Report]) -> None:
         self._watches = [_Watch(each) for each in species]
 
     @override

@@ -80,7 +80,7 @@ def _describe(islands: Sequence[Report]) -> Description:
         "model": type(species.main.module).__name__,
         "rule": None if rule is None else {"name": type(rule).__name__, "settings": _as_json(_fields(rule))},
         "counts": {
-            "particles": sum(each.shard.total for each in islands),
+            "particles": sum(each.result.count for each in islands),
             "weights": sum(size for size, _ in sizes),
             "operational": sum(size for size, row in sizes if row["operational"]),
             "requires_grad": sum(size for size, row in sizes if row["requires_grad"]),

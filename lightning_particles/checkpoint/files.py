@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO, load_file
 
-FORMAT = 2
+FORMAT = 3
 KEY = "swarm"
 SUMMARY = "_extra_state"
 # A key of the state dict. `MyModel.load_from_checkpoint` prints it among the keys that it did not expect.

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lightning_particles.checkpoint.columns import join, split
-from lightning_particles.fit.saved import Saved
-from lightning_particles.fit.settings import Settings
+from lightning_particles.data.ranks import digest_of
+from lightning_particles.fit.saved import OF_A_TEAM, Saved
+from lightning_particles.fit.settings import AUTO, Settings, Unsaved, decode
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.runtime.trees import on_cpu
@@ -23,7 +24,7 @@ def stored(population: Saved, world: World) -> Saved:
     }
     groups, columns = population["species"], {}
     if world.size > 1:
-        particles = _gathered(particles, world)
+        particles = _gathered(_without_replicas(particles, world), world)
         groups = {name: _with_memories(each, world) for name, each in groups.items()}
     for name, indices in _indices(groups):
         if len(indices) > _MOST_ROWS and all(index in particles for index in indices):
@@ -44,6 +45,9 @@ def read(saved: Mapping[str, Any]) -> Saved | None:
         particles = {index: each | {"metrics": {}} for index, each in particles.items()}
         added = {"leading": 0, "followed": 0, "maintained": [], "hooks_apart": [], "unbegun": False}
         groups = {name: each | added for name, each in groups.items()}
+    if saved["format"] < 3:
+        settings = saved["settings"]
+        population = population | {"rules": settings["rule"], "pace": {"interval": settings["every_n_steps"]}}
     return population | {"particles": dict(sorted(particles.items())), "species": groups}
 
 
@@ -62,6 +66,9 @@ def resumable(population: Saved | None, settings: Settings) -> Saved:
             f"The checkpoint has particles={counts}, but this swarm has {settings.particles}; use the same counts, or "
             "start a new fit from load_best(path, model)."
         )
+    for species, rule in decode(population["rules"]).items():
+        if settings.rule[species] == AUTO and isinstance(rule, Unsaved):
+            raise ValueError(f"The checkpoint could not hold the rule of its run ({rule.name}); pass that as rule=.")
     for each in population["species"].values():
         if each["searched"] != list(settings.search):
             raise ValueError(
@@ -75,6 +82,20 @@ def _indices(groups: Mapping[str, Saved]) -> Iterator[tuple[str, range]]:
     for name, group in groups.items():
         yield name, range(first, first + group["count"])
         first += group["count"]
+
+
+def _without_replicas(own: dict[int, Saved], world: World) -> dict[int, Saved]:
+    """A team that spans ranks is stored once, unless its ranks have rounded differently."""
+    leads = {index: each["replica_of"] for index, each in own.items() if "replica_of" in each}
+    digests = {index: digest_of([own[index].get(key) for key in OF_A_TEAM]) for index in leads}
+    told = {index: digest for each in world.gather_objects(digests) for index, digest in each.items()}
+    particles = dict(own)
+    for index, first in leads.items():
+        particles[index] = {key: value for key, value in own[index].items() if key != "replica_of"}
+        if index != first and told[index] == told[first]:
+            light = {key: value for key, value in particles[index].items() if key not in OF_A_TEAM}
+            particles[index] = light | {"team": first}
+    return particles
 
 
 def _gathered(own: dict[int, Saved], world: World) -> dict[int, Saved]:

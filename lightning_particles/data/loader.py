@@ -121,6 +121,10 @@ class KeyedLoader:
             else:
                 yield batches.of(0)
 
+    def has_own_batches(self) -> bool:
+        """Whether the particles get different batches."""
+        return self._own_streams is not None and shuffles(self.loader, self._trainer.current_epoch)
+
     def take(self, batch: Any, batch_idx: int) -> Batches:
         """The batches of this step, on the device. `batch` is the one that Lightning transferred."""
         if not self._streams:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.fit.islands import Islands
+from lightning_particles.fit.joining import join
 from lightning_particles.fit.report import Reporter
 from lightning_particles.fit.settings import Settings
 from lightning_particles.rules.view import Clock
@@ -20,17 +21,18 @@ class Algorithm:
         for group, own in zip(self._groups, batches, strict=True):
             group.compute_gradients(own, batch_idx, will_update)
             if will_update:
-                group.reduce_gradients()
+                group.reduce_gradients(batch_idx)
                 group.update()
             group.particles.keep_in_bounds()
 
     def after_batch(self, clock: Clock) -> bool:
         """Return whether the particles may have moved."""
-        if clock.passed(clock.interval):
+        averaged = [island.between_steps(clock) for island in self._islands]
+        is_due = clock.passed(clock.pace.interval)
+        if is_due:
             self.swarm_step()
-            return True
-        acted = [island.between_steps(clock) for island in self._islands]
-        return any(acted)
+        self.schedule_values(clock)
+        return is_due or any(averaged)
 
     def swarm_step(self) -> None:
         self._islands.accept(self._islands.score(), scheduled=True)
@@ -39,10 +41,23 @@ class Algorithm:
         for island in self._islands:
             island.restart_dead()
             island.move()
-        for group in self._groups:
-            group.apply_bounds_and_values()
-            group.particles.record_values()
+        self._apply_values()
         # A gradient fit validates the leader that it just found. Without gradients, the move itself is the progress.
         if not self._settings.gradient:
             self._islands.note_change()
         self._reporter.tell("on_after_move")
+        survivors = {island: rows for island in self._islands if (rows := island.survivors())}
+        if survivors:
+            join(self._islands, survivors)
+            self._apply_values()
+            self._reporter.tell("on_regrouped")
+
+    def schedule_values(self, clock: Clock) -> None:
+        changed = [island.schedule(clock) for island in self._islands]
+        if any(changed):
+            self._apply_values()
+
+    def _apply_values(self) -> None:
+        for group in self._groups:
+            group.apply_bounds_and_values()
+            group.particles.record_values()

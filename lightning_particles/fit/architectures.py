@@ -59,6 +59,10 @@ def plan(state: SwarmState, feed: Feed) -> dict[str, SearchSpace]:
                 result.compared_cost = None
         if not layout.is_arranged(own, *wanted):
             own = layout.arrange(species, state.groups_of(species), *wanted, own)
+        if not feed.resumed:
+            settings.check_team_size(species, [each.count for each in own])
+            for result in own:
+                result.teams = result.count // settings.team_size if settings.team_size else None
         state.set_results(species, own)
     return spaces
 

@@ -4,13 +4,17 @@ Lightning splits the beginning over two hooks. Each way places the particles in 
 `on_train_start` does once the islands exist.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from lightning_particles.fit import layout, saved
+from lightning_particles.fit import auto, layout, saved
 from lightning_particles.fit.fit import Fit
+from lightning_particles.fit.island import Island
+from lightning_particles.fit.joining import join
 from lightning_particles.fit.saved import Saved
 from lightning_particles.fit.start import Draws, Scattering, prepare, set_apart
+from lightning_particles.population.teams import Teams, even_sizes
+from lightning_particles.rules import Halving
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
@@ -36,8 +40,9 @@ def begin(fit: Fit, earlier: Saved | None, draws: Draws) -> AtTrainStart:
     fit.hooks.reseed("start")
 
     def at_train_start() -> None:
-        fit.start_training()
+        fit.start_training(earlier if fit.feed.resumed else None)
         restore_islands()
+        fit.schedule_values()
         fit.islands.publish()
         fit.started = True
         fit.reporter.tell("on_swarm_start")
@@ -53,7 +58,19 @@ def _start_anew(fit: Fit, draws: Draws) -> AtTrainStart:
         if group.name in draws:
             set_apart(group, [shards[each.name] for each in fit.results_of(group)], draws[group.name])
     fit.scattering = Scattering(fit.groups, fit.settings)
-    return lambda: _score_start(fit)
+
+    def form_teams() -> None:
+        counts = {
+            each: auto.first_teams(each.rule, each.group, fit.settings, each.result.species) for each in fit.islands
+        }
+        _merge_teams(fit, counts)
+        if fit.settings.init == "perturb":
+            for island in fit.islands:
+                if isinstance(island.rule, Halving):
+                    _start_alike(island)
+        _score_start(fit)
+
+    return form_teams
 
 
 def _continue(fit: Fit, earlier: Saved) -> AtTrainStart:
@@ -62,8 +79,11 @@ def _continue(fit: Fit, earlier: Saved) -> AtTrainStart:
         saved.restore_group(group, earlier, resumed=False)
 
     def restore_islands() -> None:
-        for island in fit.islands:
-            island.load_counts(saved.of_island(island, earlier))
+        entries = {island: saved.of_island(island, earlier) for island in fit.islands}
+        for island, entry in entries.items():
+            island.load_counts(entry)
+        halving = [island for island in fit.islands if isinstance(island.rule, Halving)]
+        _merge_teams(fit, {island: entries[island].get("teams") for island in halving})
         _score_start(fit)
 
     return restore_islands
@@ -95,6 +115,28 @@ def _resume(fit: Fit, checkpoint: Saved) -> AtTrainStart:
     return restore_islands
 
 
+def _merge_teams(fit: Fit, counts: Mapping[Island, int | None]) -> None:
+    """Leave these islands at most that many teams. Each takes over from the one that had its first member."""
+    sources = {}
+    for island, count in counts.items():
+        if count is not None and count < island.shard.total:
+            new = Teams.of(island.shard.members, even_sizes(island.result.count, count))
+            sources[island] = [island.shard.row_of(new.index(row)) for row in range(count)]
+    if sources:
+        join(fit.islands, sources)
+        for group in fit.groups:
+            group.apply_bounds_and_values()
+
+
+def _start_alike(island: Island) -> None:
+    """Take the start's noise out of the trained weights. It would blur the comparison of the teams' values."""
+    if island.is_here:
+        first = island.group.fetch(island.first_row, island.world)
+        for name, stack in island.current_stacks().items():
+            if name in island.trained:
+                stack.copy_(first[name])
+
+
 def _score_start(fit: Fit) -> None:
     for group in fit.groups:
         group.particles.record_values()
@@ -108,8 +150,7 @@ def _resume_islands(fit: Fit, checkpoint: Saved) -> None:
             group.particles.record_values()
     for island in fit.islands:
         island.load_state_dict(saved.of_island(island, checkpoint))
-        for row, index in enumerate(island.shard.indices):
-            island.write_rule_state(row, checkpoint["particles"][index]["rule"])
+        saved.restore_rule_state(island, checkpoint)
         # A scoring off the schedule was for the checkpoint alone.
         bests = island.result.bests
         leader = bests.leader if checkpoint["fresh"] or not bests.best else None

@@ -1,7 +1,7 @@
 """Turns an island's particles into candidates, and scores candidates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor
 from lightning_particles.fit.scores import IslandScores
 from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.population.shard import Shard, spread
+from lightning_particles.population.shard import spread
 from lightning_particles.population.storage import named_tensors
+from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
@@ -22,17 +23,24 @@ from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.steps.group import Group
 
 
-def score_particles(group: Group, scorer: Scorer, rows: slice = slice(None)) -> tuple[Tensor, dict[int, Exception]]:
-    """The fitness of particles of this rank, which is NaN for a dead one, and what they raised by global index."""
+def score_particles(
+    group: Group, scorer: Scorer, rows: slice = slice(None), weights: Mapping[str, Tensor] | None = None
+) -> tuple[Tensor, dict[int, Exception]]:
+    """The fitness of teams of this rank, which is NaN for a dead one, and what they raised by global index.
+
+    `weights` take the place of some of their own.
+    """
     group.collect()
     particles, storage = group.particles, group.particles.storage
-    modules, indices = particles.modules[rows], particles.indices[rows]
-    tensors = {name: stack[rows] for name, stack in storage.stacked.items()}
+    modules, teams = storage.leads[rows], particles.teams[rows]
+    tensors = {name: stack[rows] for name, stack in storage.stacked.items()} | dict(weights or {})
     tensors |= {name: tensor.expand(len(modules), *tensor.shape) for name, tensor in storage.shared.items()}
-    searched = [particles.searched.attributes_of(row) for row in range(len(particles))[rows]]
-    fitness, errors = scorer.score(modules, tensors, searched, group.together)
+    searched = [particles.searched.attributes_of(row) for row in range(storage.count)[rows]]
+    # One model runs faster by itself than under vmap. Lone particles keep the rounding that they have in a stack.
+    together = group.together and not (particles.is_pooled and len(modules) == 1)
+    fitness, errors = scorer.score(modules, tensors, searched, together)
     fitness = fitness.where(particles.healthy()[rows] & fitness.isfinite(), torch.nan)
-    return fitness, {indices[row]: error for row, error in errors.items()}
+    return fitness, {teams[row].index: error for row, error in errors.items()}
 
 
 def cost_of(fitness: Tensor, sign: float) -> Tensor:
@@ -43,29 +51,38 @@ def cost_of(fitness: Tensor, sign: float) -> Tensor:
 class Candidates:
     """Every method is collective over the island's `world`, and changes nothing."""
 
-    def __init__(self, group: Group, shard: Shard, world: World, scorer: Scorer, sign: float) -> None:
+    def __init__(self, group: Group, shard: Teams, world: World, scorer: Scorer, sign: float) -> None:
         self._group, self._shard, self._world, self._scorer, self._sign = group, shard, world, scorer, sign
         self._rows = shard.within(group.shard)
 
-    def of_particle(self, scores: IslandScores) -> tuple[Candidate, set[str]]:
-        """The best particle, and the parameters that it trains. Whatever it has frozen, the rule leaves alone too."""
+    def of_particle(self, scores: IslandScores, row: int, cost: float) -> tuple[Candidate, set[str]]:
+        """One team, and the parameters that it trains. Whatever it has frozen, the rule leaves alone too."""
 
         def question(module: Any, optimization: Optimization) -> tuple[dict[str, Any], set[str]]:
             changes = attributes.changes(module, group.main.start())
             return attributes.without_modes(changes), optimization.trained_names(module)
 
-        group, index = self._group, self._shard.first_index + scores.leading
-        row = index - group.shard.first_index
-        changes, trained = group.ask(row, question, self._world)
+        group, index = self._group, self._shard.index(row)
+        changes, trained = group.ask(group.shard.row_of(index), question, self._world)
         candidate = Candidate(
-            tensors=group.fetch(row, self._world),
+            tensors=group.fetch(group.shard.row_of(index), self._world),
             label=f"particle {index}",
-            cost=float(scores.cost.min()),
+            cost=cost,
             attributes=changes,
             particle=index,
-            trail=self._history(scores, [scores.leading]),
+            trail=self._history(scores, [row]),
         )
         return self._with_values(candidate), trained
+
+    def of_average(self, scores: IslandScores, averages: Mapping[str, Tensor]) -> Candidate:
+        """The best moving average. `averages` has this rank's rows."""
+        row, shard = int(scores.ranking_cost.argmin()), self._shard
+        candidate, _ = self.of_particle(scores, row, float(scores.ranking_cost[row]))
+        if shard.owner(row) == self._world.rank:
+            for name, stack in averages.items():
+                candidate.tensors[name].copy_(stack[row - shard.rows.start])
+        self._world.share([candidate.tensors[name] for name in averages], shard.owner(row))
+        return replace(candidate, label="moving average")
 
     def mean(self, scores: IslandScores, mask: Tensor) -> Candidate:
         """The mean of the particles in the mask. All that has no mean is the best particle's."""
@@ -75,7 +92,7 @@ class Candidates:
             return first
         names = [*storage.finite_names, *([SEARCH] if self._group.space.search else [])]
         stacks = [storage.stacked[name][self._rows] for name in names]
-        means = self._world.mean(stacks, mask[self._shard.span], self._shard.total)
+        means = self._world.mean(stacks, self._shard.owned(mask[self._shard.span]), self._shard.total)
         tensors = first.tensors | dict(zip(names, means, strict=True))
         return Candidate(tensors, "mean", math.inf, first.attributes, {}, first.particle, self._history(scores, mask))
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.fit import layout, plan, pruning, saved, unused
+from lightning_particles.fit import auto, layout, plan, pruning, saved, unused
 from lightning_particles.fit.algorithm import Algorithm
 from lightning_particles.fit.feed import Feed, Position
 from lightning_particles.fit.island import Island
@@ -18,13 +18,14 @@ from lightning_particles.fit.regroup import prune
 from lightning_particles.fit.report import Reporter
 from lightning_particles.fit.result import IslandResult, fittest
 from lightning_particles.fit.saved import Saved
-from lightning_particles.fit.settings import Settings
+from lightning_particles.fit.settings import AUTO, Settings, decode, encode
 from lightning_particles.fit.signals import Signals
 from lightning_particles.fit.start import Scattering
 from lightning_particles.fit.user_hooks import UserHooks
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.replica.main_model import MainModel
-from lightning_particles.rules.view import Clock
+from lightning_particles.rules import Halving, SwarmRule
+from lightning_particles.rules.view import Clock, Pace
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.space import SearchSpace
@@ -74,6 +75,8 @@ class Fit:
         self._on_close = ExitStack()
         self._batches: list[Batches] = []
         self._last_step = 0
+        self._rules: dict[str, SwarmRule | None] = {}
+        self._pace = Pace(1)
         self._names_checked = False
         self._closing_epoch = False
         self._kept_files: set[tuple[str, str, str]] = set()
@@ -85,14 +88,16 @@ class Fit:
     def results_of(self, group: Group) -> list[IslandResult]:
         return [each for each in self.results if each.group == group.name and each.count]
 
-    def start_training(self) -> None:
-        """Run `on_train_start`, settle what the fitness is, and form the islands."""
+    def start_training(self, checkpoint: Saved | None) -> None:
+        """Run `on_train_start`, settle the rules and the fitness, and form the islands."""
         self._on_close.callback(self._signals.defer())
         self._find_frequency()
         self._take_changes("always")
         self.hooks.call("on_train_start")
         self.sync.follow("always")
         batches, origin, self.fitness_digest = self.feed.fitness_batches()
+        self._settle_rules(checkpoint)
+        settled = replace(self.settings, rule=self._rules, every_n_steps=self._pace.interval)
         shards = layout.island_shards(self.results, self.feed.shards)
         for group in self.groups:
             results = self.results_of(group)
@@ -101,9 +106,14 @@ class Fit:
             scorer = plan.scorer(group, self.settings, batches, origin, species if is_first else None)
             if is_first:
                 self.fitness_digest += f" {scorer.fitness.describe()}"
-            self.islands.extend(Island(group, shards[each.name], scorer, each, self.settings) for each in results)
+            group.particles.may_pool |= isinstance(self._rules[species], Halving)
+            self.islands.extend(Island(group, shards[each.name], scorer, each, settled) for each in results)
         self._last_step = self.trainer.global_step
         self._kept_files = lightning.monitored_files(self.trainer)
+
+    def schedule_values(self) -> None:
+        """Before the first batch."""
+        self._algorithm.schedule_values(Clock(self._last_step, self._last_step, self._pace))
 
     # A batch
 
@@ -146,7 +156,7 @@ class Fit:
         last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         total = trainer.fit_loop.total_batch_idx + 1
         self.feed.position = Position(trainer.current_epoch, batch_idx + 1, total, last, validated=False)
-        moved = self._algorithm.after_batch(Clock(self._last_step, trainer.global_step, self.settings.every_n_steps))
+        moved = self._algorithm.after_batch(Clock(self._last_step, trainer.global_step, self._pace))
         self._last_step = trainer.global_step
         if last or trainer.should_stop or trainer.global_step == trainer.max_steps:
             self.sync.follow("epoch")
@@ -222,7 +232,7 @@ class Fit:
         self._signals.deliver(ask=True)
         self._call_between_batches("on_train_end")
         self.islands.refresh(scheduled=False)
-        if self.trainer.global_step % self.settings.every_n_steps or not self.settings.gradient:
+        if self.trainer.global_step % self._pace.interval or not self.settings.gradient:
             self.reporter.log_scoring()
         if self.settings.gradient:
             self.islands.warn_if_worse()
@@ -255,12 +265,28 @@ class Fit:
         metrics = {name: each for name, each in lightning.latest_metrics(self.trainer).items() if torch.is_tensor(each)}
         return saved.export(self.islands, accumulating) | {
             "seed": self.feed.seed,
+            "rules": encode(self._rules),
+            "pace": asdict(self._pace),
             "uncompiled": [each.name for each in self.groups if each.execution.stopped_compiling],
             "position": asdict(position),
             "fresh": self.islands.are_scored_on_schedule,
             "fitness_digest": self.fitness_digest,
             "metrics": on_cpu(metrics),
         }
+
+    def _settle_rules(self, checkpoint: Saved | None) -> None:
+        """What was left to the package stays as the checkpoint's run had it."""
+        settings = self.settings
+        if checkpoint is None:
+            groups: dict[str, list[Group]] = {}
+            for group in self.groups:
+                groups.setdefault(self.results_of(group)[0].species, []).append(group)
+            self._rules = auto.choose_rules(groups, settings, self.feed)
+            self._pace = auto.choose_pace(self._rules, settings, self.feed)
+        else:
+            earlier, pace = decode(checkpoint["rules"]), Pace(**checkpoint["pace"])
+            self._rules = {name: earlier[name] if rule == AUTO else rule for name, rule in settings.rule.items()}
+            self._pace = replace(pace, interval=settings.every_n_steps or pace.interval)
 
     def _call_between_batches(self, hook: str) -> None:
         """Callbacks may have come before, and may come after."""
@@ -293,7 +319,7 @@ class Fit:
                 continue
             self._take_changes("always")
             self.islands.publish()
-            successors = prune(islands, leaving, self.results, self.settings, self.feed)
+            successors = prune(islands, leaving, self.results, self.feed)
             if successors is None:
                 continue
             self.islands[self.islands.index(islands[0]) : self.islands.index(islands[-1]) + 1] = successors
@@ -303,7 +329,7 @@ class Fit:
             for name in leaving:
                 self._retire(name)
             self.sync.follow("always")
-            self.reporter.tell("on_pruned")
+            self.reporter.tell("on_regrouped")
 
     def _count_manual_steps(self) -> None:
         """One model took as many optimizer steps as the busiest particle."""

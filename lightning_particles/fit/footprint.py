@@ -1,12 +1,15 @@
 """How much memory a fit will need on this rank."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import optim
 
+from lightning_particles.fit.settings import AUTO
 from lightning_particles.population.roles import Role
+from lightning_particles.population.teams import Teams
 from lightning_particles.replica.main_model import MainModel
-from lightning_particles.rules import PSO, SwarmRule
+from lightning_particles.rules import PSO, Halving
 
 # The Python objects of one layer of one particle, measured roughly.
 _LAYER_BYTES = 3000
@@ -15,9 +18,12 @@ _LAYER_BYTES = 3000
 _COMMON_COPIES, _TRAINING_COPIES = 8, 18
 
 
-def needed_bytes(main: MainModel, roles: Mapping[str, Role], rule: SwarmRule | None, gradient: bool, rows: int) -> int:
-    """The peak for ``rows`` particles of one group, without activations."""
-    return _common_bytes(main, roles, gradient) + rows * _particle_bytes(main, roles, rule)
+def needed_bytes(main: MainModel, roles: Mapping[str, Role], rule: Any, gradient: bool, shard: Teams) -> int:
+    """The peak for one rank's particles of a group, without activations."""
+    followers = len(shard.indices) - len(shard.rows)
+    gradients = sum(each.nbytes for each in main.module.parameters() if each.requires_grad)
+    teams = len(shard.rows) * _particle_bytes(main, roles, rule)
+    return _common_bytes(main, roles, gradient) + teams + followers * gradients
 
 
 def _common_bytes(main: MainModel, roles: Mapping[str, Role], gradient: bool) -> int:
@@ -25,7 +31,7 @@ def _common_bytes(main: MainModel, roles: Mapping[str, Role], gradient: bool) ->
     return own * (_COMMON_COPIES + (_TRAINING_COPIES if gradient else 0))
 
 
-def _particle_bytes(main: MainModel, roles: Mapping[str, Role], rule: SwarmRule | None) -> int:
+def _particle_bytes(main: MainModel, roles: Mapping[str, Role], rule: Any) -> int:
     moments = {
         id(parameter): 2
         if isinstance(optimizer, optim.Adam | optim.NAdam | optim.RAdam)
@@ -34,7 +40,7 @@ def _particle_bytes(main: MainModel, roles: Mapping[str, Role], rule: SwarmRule 
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
-    keeps_state = isinstance(rule, PSO)
+    keeps_state = rule == AUTO or isinstance(rule, PSO | Halving)
     size = _LAYER_BYTES * len(list(main.module.modules())) + sum(each.nbytes for each in main.module.buffers())
     for (name, parameter), config in zip(main.module.named_parameters(), main.table.configs, strict=True):
         trained = parameter.requires_grad and id(parameter) in moments

@@ -1,6 +1,6 @@
 """The particles that one rule moves toward one best."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,12 +16,12 @@ from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import unconfigured
-from lightning_particles.population.shard import Shard
+from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import as_real
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.default_search import for_search
 from lightning_particles.rules.plateau import warn_if_stuck
-from lightning_particles.rules.view import SEARCH, Block, Clock, SwarmView
+from lightning_particles.rules.view import AVERAGE, SEARCH, Block, Clock, SwarmView
 from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.trees import on_cpu
@@ -31,7 +31,7 @@ _UNIT_BOX = ParamConfig(bounds=(0.0, 1.0))
 
 
 class Island:
-    """A range of a group's particles. Every rank calls every method that changes it.
+    """A range of a group's particles, in which a row is a team. Every rank calls every method that changes it.
 
     Attributes:
         rows: Where this rank's part of it is in the group.
@@ -45,16 +45,17 @@ class Island:
         trained: The parameters that its best particle trains.
         moves: The swarm steps so far.
         restarts: The dead particles restarted so far.
-        rule_state: What the rule keeps for each local particle.
+        rate_factor: What the rule has multiplied the searched rates by, if anything.
+        rule_state: What the rule keeps for each local team.
         memory: What the rule keeps for the island.
     """
 
-    def __init__(self, group: Group, shard: Shard, scorer: Scorer, result: IslandResult, settings: Settings) -> None:
+    def __init__(self, group: Group, shard: Teams, scorer: Scorer, result: IslandResult, settings: Settings) -> None:
         self.group, self.shard, self.scorer, self.result = group, shard, scorer, result
         self.name, self.main, self.space = result.name, group.main, group.space
         self.rule, self.sign = settings.rule[result.species], settings.sign
         self.rows = shard.within(group.shard)
-        is_within_one_rank = shard.owner(0) == shard.owner(shard.total - 1)
+        is_within_one_rank = shard.owner(0) == shard.members.owner(shard.members.total - 1)
         works_alone = group.world.size > 1 and result.name != result.species and is_within_one_rank
         self.owner_rank = shard.owner(0) if works_alone else None
         self.world = group.world.among([shard.owner(0)]) if works_alone else group.world
@@ -63,9 +64,10 @@ class Island:
         self.view: SwarmView | None = None
         self.leading = self.dead = self.moves = self.restarts = 0
         self.trained = self.main.optimization.trained_names(self.main.module)
+        self.rate_factor: float | None = None
         self.rule_state: dict[str, Tensor] = {}
         self.memory: dict[str, Tensor] = {}
-        self._settings = settings
+        self.settings = settings
         self._key = derive(group.particles.seed, "rule", shard.first_index)
         self._rule_has_begun = True
 
@@ -82,7 +84,11 @@ class Island:
     @property
     def leading_row(self) -> int:
         """That of the best particle, in the group."""
-        return self.shard.first_index + self.leading - self.group.shard.first_index
+        return self.first_row + self.leading
+
+    @property
+    def first_row(self) -> int:
+        return self.group.shard.row_of(self.shard.first_index)
 
     @property
     def admits_proposals(self) -> bool:
@@ -96,9 +102,9 @@ class Island:
         """The user's rule or, in a search, what that stands for."""
         if not self.space.search:
             return self.rule
-        trains_several = self._settings.gradient and self.shard.total > 1
+        trains_several = self.settings.gradient and self.shard.total > 1
         can_average = trains_several and self.admits_proposals and not trained.isdisjoint(self._operational())
-        return for_search(self.rule, self._settings.every_n_steps, can_average)
+        return for_search(self.rule, self.settings.every_n_steps or 0, can_average)
 
     def view_of(self, scores: IslandScores) -> SwarmView | None:
         if scores.best_particle is None or scores.leader is None or scores.best is None:
@@ -127,7 +133,7 @@ class Island:
         """What a rule may move."""
         table, stacks, blocks = self.main.table, self.stacks(), []
         for name, config in zip(table.names, table.configs, strict=True):
-            is_frozen = self._settings.gradient and name not in trained and unconfigured(config)
+            is_frozen = self.settings.gradient and name not in trained and unconfigured(config)
             if config.operational and not is_frozen:
                 blocks.append(Block(name, config, as_real(stacks[name]), name in trained))
         if SEARCH in stacks:
@@ -140,6 +146,8 @@ class Island:
         """Write a scoring into a result. Only a scheduled one may steer the fit."""
         best = scores.best if scheduled else result.bests.best
         result.bests = replace(result.bests, best=best, leader=scores.leader, override=None)
+        if self.shard.is_pooled:
+            scores = scores.of([row for row, size in enumerate(self.shard.sizes) for _ in range(size)])
         result.scores = {"first": self.shard.first_index, "fitness": scores.fitness, "values": scores.values}
         if scheduled:
             result.ranking = scores.fitness
@@ -176,14 +184,36 @@ class Island:
         self.moves += 1
 
     def between_steps(self, clock: Clock) -> bool:
-        """Let the rule act after a batch that ends in no swarm step. Return whether it changed the particles."""
+        """Let the rule act after a batch. Return whether it changed the particles."""
         rule = self.acting_rule(self.trained)
         return rule is not None and rule.between_steps(self, clock)
+
+    def schedule(self, clock: Clock) -> bool:
+        """Let the rule set the searched values for the next batch. Return whether it changed them."""
+        return self.rule is not None and self.rule.schedule(self, clock)
+
+    def survivors(self) -> list[int] | None:
+        """The teams that the others are to join, if any. The dead have been restarted as copies of the best."""
+        if self.rule is None or self.scores is None:
+            return None
+        return self.rule.survivors(self.scores.ranking_cost)
+
+    def set_teams(self, shard: Teams, sources: Sequence[int]) -> None:
+        """Each new team takes over from the one in that row. Every one must be written afterwards."""
+        self.shard, self.rows = shard, shard.within(self.group.shard)
+        self.result.teams = shard.total
+        self.candidates = Candidates(self.group, shard, self.world, self.scorer, self.sign)
+        self.rule_state.clear()
+        self.leading = 0
+        if self.scores is not None:
+            self.scores = self.scores.of(sources)
+            self.view, self.leading = self.view_of(self.scores), self.scores.leading
 
     def restart_rule(self) -> None:
         """Drop what the rule keeps. It begins again at the next scheduled scoring."""
         self.rule_state.clear()
         self.memory.clear()
+        self.rate_factor = None
         self._rule_has_begun = False
 
     # What a rule may use between swarm steps
@@ -195,6 +225,15 @@ class Island:
     def current_stacks(self) -> dict[str, Tensor]:
         self.group.collect()
         return self.stacks()
+
+    def moving_averages(self, trained: set[str]) -> dict[str, Tensor]:
+        """Those of the trained weights that the rule may move. Before the first step they are the weights."""
+        stacks = self.stacks()
+        names = [name for name in self._operational() if name in trained]
+        return {name: self.rule_state.get(AVERAGE + name, stacks[name]).to(self.world.device) for name in names}
+
+    def optimizer_settings(self) -> dict[str, Any]:
+        return self.group.shown.settings()[0]
 
     def nan_if_dead(self) -> Tensor:
         return self.group.particles.nan_if_dead[self.rows]
@@ -212,9 +251,17 @@ class Island:
     # Saving and loading
 
     def read(self, row: int, accumulating: bool = False) -> dict[str, Any]:
-        """One local particle, with its rule state. Call this inside `Group.as_particles`."""
+        """The lead of one local team, with the team's rule state. Call this inside `Group.as_particles`."""
+        particles = self.group.particles
         rule = on_cpu({name: values[row] for name, values in self.rule_state.items()})
-        return self.group.particles.read(self.rows.start + row, accumulating) | {"rule": rule}
+        return particles.read(particles.teams[self.rows.start + row].rows.start, accumulating) | {"rule": rule}
+
+    def write(self, row: int, saved: Mapping[str, Any]) -> None:
+        """Make every member of one local team a copy of what `read` gave."""
+        particles = self.group.particles
+        for member in particles.teams[self.rows.start + row].rows:
+            particles.write(member, saved, restart=True)
+        self.write_rule_state(row, saved["rule"])
 
     def write_rule_state(self, row: int, saved: Mapping[str, Tensor]) -> None:
         for name, value in saved.items():
@@ -229,6 +276,8 @@ class Island:
             "leading": self.leading,
             "unbegun": not self._rule_has_begun,
             "memory": dict(self.memory),
+            "teams": self.shard.total,
+            "rate_factor": self.rate_factor,
         }
 
     def load_counts(self, saved: Mapping[str, Any]) -> None:
@@ -237,6 +286,7 @@ class Island:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.load_counts(saved)
         self.leading, self._rule_has_begun = saved["leading"], not saved["unbegun"]
+        self.rate_factor = saved.get("rate_factor")
         if self.is_here:
             self.memory.update({name: each.to(self.world.device, copy=True) for name, each in saved["memory"].items()})
 
@@ -255,8 +305,7 @@ class Island:
                 state = on_cpu(self.read(self.leading - self.shard.rows.start) | {"tensors": {}}, copy=True)
             saved = self.world.share_object(state, owner) | {"tensors": self.view.leader.tensors}
             for row in mask[self.shard.span].nonzero().flatten().tolist():
-                self.group.particles.write(self.rows.start + row, saved, restart=True)
-                self.write_rule_state(row, saved["rule"])
+                self.write(row, saved)
 
     def _revive_all(self) -> None:
         """All died while another island lives, so they start again from their best, with no optimizer state."""
@@ -269,7 +318,7 @@ class Island:
         with self.group.as_particles():
             for name, tensor in (self.stacks() | particles.storage.shared).items():
                 tensor.copy_(best.tensors[name])
-            for optimization in particles.optimizations[self.rows]:
-                for optimizer in optimization.optimizers:
+            for lead in particles.leads[self.rows]:
+                for optimizer in particles.optimizations[lead].optimizers:
                     optimizer.state.clear()
         particles.nan_if_dead[self.rows] = 0

@@ -31,6 +31,7 @@ class Islands(list[Island]):
         self._on_schedule = False
         self._starts: dict[str, tuple[str, float]] = {}  # the label and cost of each island's first best
         self._drifting: set[str] = set()
+        self._has_revived = False
 
     def by_species(self) -> list[list[Island]]:
         return [list(islands) for _, islands in groupby(self, lambda island: island.result.species)]
@@ -69,6 +70,15 @@ class Islands(list[Island]):
         if scheduled:
             for group, islands in groupby(self, lambda island: island.group):
                 group.follow(min(islands, key=lambda each: float(each.cost(each.fitness).min())).leading_row)
+        if self._can_revive(scored):
+            self._has_revived = True
+            for island in self:
+                island.restart_dead()
+                island.group.apply_bounds_and_values()
+            self.accept(self.score(), scheduled)
+            self._has_revived = True
+            return
+        self._has_revived = False
         self._check_survivors(scored)
 
     def score_anew(self) -> None:
@@ -95,7 +105,8 @@ class Islands(list[Island]):
         results = {island.name: copy.copy(island.result) for island in self}
         if not self.are_scored:
             scored = self.score()
-            self._check_survivors(scored)
+            if not self._can_revive(scored):
+                self._check_survivors(scored)
             for island in self:
                 island.write_result(scored.islands[island.name], False, results[island.name])
         for island in self:
@@ -162,6 +173,12 @@ class Islands(list[Island]):
 
     def _is_start(self, island: Island, candidate: Candidate) -> bool:
         return self._starts.get(island.name) == (candidate.label, candidate.cost)
+
+    def _can_revive(self, scored: Scoring) -> bool:
+        """One bad batch kills a whole team, and there may be no other. Twice in a row, it is no accident."""
+        if self._has_revived or any(scores.leader for scores in scored.islands.values()):
+            return False
+        return all(island.shard.is_pooled and island.result.bests.best for island in self)
 
     def _check_survivors(self, scored: Scoring) -> None:
         if any(scores.leader for scores in scored.islands.values()):

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from lightning_particles.fit.result import Bests, IslandResult, fittest
 from lightning_particles.population.shard import Shard, spread
+from lightning_particles.population.teams import Teams
 
 
 def island_name(species: str, number: int) -> str:
@@ -40,25 +41,25 @@ def is_arranged(results: Sequence[IslandResult], particles: int, islands: int) -
     return sum(each.count for each in live) == particles and len(live) == max(islands, len(groups))
 
 
-def island_shards(results: Sequence[IslandResult], by_species: Mapping[str, Shard]) -> dict[str, Shard]:
+def island_shards(results: Sequence[IslandResult], by_species: Mapping[str, Shard]) -> dict[str, Teams]:
     """By name. A rank keeps its indices however they are grouped."""
-    return _parts([(each.species, each.name, each.count) for each in results], by_species)
+    return _parts([(each.species, each.name, each.team_sizes) for each in results], by_species)
 
 
-def group_shards(results: Sequence[IslandResult], by_species: Mapping[str, Shard]) -> dict[str, Shard]:
-    return _parts([(each.species, each.group, each.count) for each in results], by_species)
+def group_shards(results: Sequence[IslandResult], by_species: Mapping[str, Shard]) -> dict[str, Teams]:
+    return _parts([(each.species, each.group, each.team_sizes) for each in results], by_species)
 
 
-def _parts(sizes: Sequence[tuple[str, str, int]], by_species: Mapping[str, Shard]) -> dict[str, Shard]:
-    """Cut each species' shard into named parts. Sizes under one name add up."""
+def _parts(teams: Sequence[tuple[str, str, list[int]]], by_species: Mapping[str, Shard]) -> dict[str, Teams]:
+    """Cut each species' shard into named parts, given the sizes of their teams. A name may come several times."""
     parts = {}
     for species, whole in by_species.items():
-        counts: dict[str, int] = {}
-        for owner, name, count in sizes:
-            if owner == species and count:
-                counts[name] = counts.get(name, 0) + count
+        by_name: dict[str, list[int]] = {}
+        for owner, name, sizes in teams:
+            if owner == species and sizes:
+                by_name.setdefault(name, []).extend(sizes)
         start = 0
-        for name, count in counts.items():
-            parts[name] = whole.part(start, count)
-            start += count
+        for name, sizes in by_name.items():
+            parts[name] = Teams.of(whole.part(start, sum(sizes)), sizes)
+            start += sum(sizes)
     return parts

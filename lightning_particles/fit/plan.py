@@ -16,9 +16,9 @@ from lightning_particles.fitness.sources import resolve
 from lightning_particles.population import memory
 from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import Role, assign_roles
-from lightning_particles.population.shard import Shard
 from lightning_particles.population.start import check_init
 from lightning_particles.population.storage import checksums, named_tensors
+from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.optimizers import Optimization
@@ -33,6 +33,7 @@ from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.logs import TrainingLog
 from lightning_particles.steps.particles import Particles
+from lightning_particles.steps.trial import updates_once
 
 
 @paused_collector()
@@ -66,25 +67,32 @@ def groups(
     for name, main in mains.items():
         main.enter_fit()
         space, shard = spaces[name], shards[name]
-        particles = new_particles(main, roles[name], shard, space, feed.seed)
+        particles = new_particles(main, roles[name], shard, space, feed)
         if space.search:
             species = next(each.species for each in results if each.group == name)
-            whole = feed.shards[species]
-            sizes = [each.count for each in results if each.species == species and each.count]
-            starts = space.starts(sizes, derive(feed.seed, "rule", whole.first_index))
-            particles.storage.stacked[SEARCH].copy_(starts[[index - whole.first_index for index in shard.indices]])
+            own = [each for each in results if each.species == species and each.count]
+            teams = [len(each.team_sizes) for each in own]
+            starts = space.starts(teams, derive(feed.seed, "rule", feed.shards[species].first_index))
+            before = sum(teams[: [each.group for each in own].index(name)])
+            particles.storage.stacked[SEARCH].copy_(starts[before:][shard.span])
         result.append(Group(particles, shard, space, world, log, settings.execution, settings.chunk_size))
         main.table.roles = roles[name]
     return result
 
 
-def new_particles(main: MainModel, roles: Mapping[str, Role], shard: Shard, space: SearchSpace, seed: int) -> Particles:
-    particles = Particles(main, roles, shard.indices, seed, shard.first_index)
-    if size := len(space.search):
-        particles.storage.stacked[SEARCH] = torch.zeros(
-            len(particles), size, dtype=torch.float32, device=particles.device
+def new_particles(
+    main: MainModel, roles: Mapping[str, Role], shard: Teams, space: SearchSpace, feed: Feed
+) -> Particles:
+    teams = shard.local(feed.world)
+    particles = Particles(main, roles, shard.indices, teams, shard.is_pooled, feed.seed, shard.first_index)
+    if shard.is_pooled and main.optimization.optimizers and feed.world.maximum(not updates_once(particles)):
+        raise ValueError(
+            f"The optimizer of {main.name!r} needs more than one gradient for a step, which a team cannot pool; leave "
+            "out team_size."
         )
-        particles.history = History(len(particles), size)
+    if size := len(space.search):
+        particles.storage.stacked[SEARCH] = torch.zeros(len(teams), size, dtype=torch.float32, device=particles.device)
+        particles.history = History(len(teams), size)
     return particles
 
 
@@ -98,7 +106,7 @@ def memory_for(
     """The bytes that this rank needs for these islands, and why some rank cannot have its own. This is collective."""
     world, species = feed.world, {each.group: each.species for each in results}
     needed = sum(
-        needed_bytes(mains[name], roles[name], settings.rule[species[name]], settings.gradient, len(shard.rows))
+        needed_bytes(mains[name], roles[name], settings.rule[species[name]], settings.gradient, shard)
         for name, shard in layout.group_shards(results, feed.shards).items()
     )
     shortage = memory.shortage(needed, sum(settings.particles.values()), world.device, ranks_on_device(feed.trainer))

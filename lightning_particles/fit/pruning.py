@@ -10,6 +10,7 @@ from lightning_particles.fit.island import Island
 from lightning_particles.fit.layout import island_name
 from lightning_particles.fit.result import Bests, IslandResult
 from lightning_particles.population.shard import spread
+from lightning_particles.rules import Halving
 
 # The swarm steps before the first comparison. There is another each time that their number has doubled.
 _FIRST_ROUND = 2
@@ -51,14 +52,19 @@ def successors(
     ranked = sorted(staying, key=lambda each: float(_costs(each).min()))
     split = [ranked[place % len(ranked)] for place in range(wanted - len(ranked))]
     parents = [island for island in staying for _ in range(1 + split.count(island))]
-    sizes = spread(sum(each.shard.total for each in islands), 0, len(parents)).rows_by_rank
+    sizes = spread(sum(each.result.count for each in islands), 0, len(parents)).rows_by_rank
     found = []
     for place, (parent, rows) in enumerate(zip(parents, sizes, strict=True)):
         result = replace(parent.result, count=len(rows))
         if parent in parents[:place]:
             result = replace(result, name=island_name(result.species, number), number=number, bests=Bests(), scores={})
             number += 1
-        found.append((result, [parent.shard.first_index + row for row in _copied_rows(parent, len(rows))]))
+        if parent.shard.is_pooled or isinstance(parent.rule, Halving):  # its teams grow, and no new ones form
+            result.teams = min(parent.shard.total, result.count)
+            copied = [row for row, size in enumerate(result.team_sizes) for _ in range(size)]
+        else:
+            result.teams, copied = None, _copied_rows(parent, len(rows))
+        found.append((result, [parent.shard.index(row) for row in copied]))
     return found
 
 

@@ -9,8 +9,10 @@ from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.saved import Saved
 from lightning_particles.fit.settings import Settings
 from lightning_particles.population.shard import Shard
+from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.rules import Halving
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import overrides
 from lightning_particles.runtime.process import console
@@ -20,13 +22,14 @@ from lightning_particles.steps.group import Group
 
 @paused_collector()
 def prune(
-    islands: Sequence[Island], leaving: Sequence[str], results: list[IslandResult], settings: Settings, feed: Feed
+    islands: Sequence[Island], leaving: Sequence[str], results: list[IslandResult], feed: Feed
 ) -> list[Island] | None:
     """For the islands of one species: those that follow them, or None if they cannot be made. This is collective.
 
     It edits `results`. The rule begins anew, since what it keeps may depend on the size of an island.
     """
     species, groups = islands[0].result.species, {each.group.name: each.group for each in islands}
+    settings = islands[0].settings
     own = [each for each in results if each.species == species]
     successors = pruning.successors(islands, leaving, settings.islands, 1 + max(each.number for each in own))
     new_results = [result for result, _ in successors]
@@ -39,15 +42,18 @@ def prune(
     group_shards = layout.group_shards(new_results, feed.shards)
     for name, group in groups.items():
         if name in leaving:
-            group.adopt(None, group.shard.part(0, 0))
+            group.adopt(None, Teams.of(group.shard.members.part(0, 0), []))
         else:
-            _rebuild(group, group_shards[name], state, sources)
+            _rebuild(group, group_shards[name], state, sources, feed)
     shards, new_islands = layout.island_shards(new_results, feed.shards), []
     for result in new_results:
         earlier = next(each for each in islands if each.group.name == result.group)
         island = Island(earlier.group, shards[result.name], earlier.scorer, result, settings)
         island.moves = earlier.moves
         island.restart_rule()
+        if isinstance(island.rule, Halving):  # what it keeps for a team holds in an island of any size
+            saved.restore_rule_state(island, state)
+            island.rate_factor = earlier.rate_factor
         new_islands.append(island)
     new_islands[0].restarts = sum(each.restarts for each in islands)
     gone = [each.pruned() for each in own if not each.count or each.group in leaving]
@@ -69,12 +75,12 @@ def _can_rebuild(groups: dict[str, Group], results: Sequence[IslandResult], sett
     return shortage is None
 
 
-def _rebuild(group: Group, shard: Shard, state: Saved, sources: dict[int, int]) -> None:
-    followed, earlier = group.shard.first_index + group.leader, group.particles
-    rows = [row for row in range(shard.total) if sources[shard.first_index + row] == followed]
+def _rebuild(group: Group, shard: Teams, state: Saved, sources: dict[int, int], feed: Feed) -> None:
+    followed, earlier = group.shard.index(group.leader), group.particles
+    rows = [row for row in range(shard.total) if sources[shard.index(row)] == followed]
     state["species"][group.name]["followed"] = rows[0] if rows else 0
     group.main.thaw()
-    group.adopt(plan.new_particles(group.main, earlier.storage.roles, shard, group.space, earlier.seed), shard)
+    group.adopt(plan.new_particles(group.main, earlier.storage.roles, shard, group.space, feed), shard)
     if overrides(group.main.module, "on_train_start"):
         with group.as_particles():
             group.particles.repeat("on_train_start")

@@ -50,8 +50,8 @@ class SwarmObserver(EitherCallback):
     def on_swarm_start(self, trainer: Trainer, islands: Sequence[Report]) -> None:
         """The particles are in place, new or resumed. Resumed ones have not been scored."""
 
-    def on_pruned(self, trainer: Trainer, islands: Sequence[Report]) -> None:
-        """Architectures have given up their particles, so these islands replace the earlier ones. None is scored."""
+    def on_regrouped(self, trainer: Trainer, islands: Sequence[Report]) -> None:
+        """Teams have joined, or architectures were pruned, so these islands replace the earlier ones."""
 
     def on_before_move(self, trainer: Trainer, islands: Sequence[Report]) -> None:
         """A swarm step has scored the particles."""

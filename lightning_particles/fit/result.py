@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.teams import even_sizes
 from lightning_particles.replica import attributes
 from lightning_particles.runtime.trees import on_cpu
 
@@ -55,6 +56,7 @@ class IslandResult:
         number: Counts the islands of the species.
         group: The name of its group, and of that one's main model.
         count: Its particles. An island whose architecture was pruned has none.
+        teams: How many teams they form, of sizes as even as can be. None is one for each particle.
         bests: For an island that lies within another rank, these come without weights.
         published: The latest `bests` whose weights every rank has. Users get their models from these.
         scores: The latest scoring: the `first` index, and each particle's `fitness` and searched `values`.
@@ -72,6 +74,7 @@ class IslandResult:
     ranking: Tensor | None = None
     compared_cost: float | None = None
     compared_at: int = 0
+    teams: int | None = None
     published: Bests = field(init=False)
 
     def __post_init__(self) -> None:
@@ -80,6 +83,10 @@ class IslandResult:
     @property
     def winner(self) -> Candidate | None:
         return self.published.winner
+
+    @property
+    def team_sizes(self) -> list[int]:
+        return even_sizes(self.count, self.teams or self.count) if self.count else []
 
     def pruned(self) -> "IslandResult":
         """What the table of results needs of it."""
@@ -98,6 +105,7 @@ class IslandResult:
             "ranking": self.ranking,
             "mark": self.compared_cost,
             "judged": self.compared_at,
+            "teams": self.teams,
         }
 
     @classmethod
@@ -113,6 +121,7 @@ class IslandResult:
             ranking=saved.get("ranking"),
             compared_cost=saved.get("mark"),
             compared_at=saved.get("judged", 0),
+            teams=saved.get("teams"),
         )
 
 

@@ -13,6 +13,8 @@ from lightning_particles.search.history import History
 from lightning_particles.steps.group import Group
 
 Saved = dict[str, Any]
+# The entries of a particle that only the lead of its team holds.
+OF_A_TEAM = ("tensors", "optimizers", "rule", "trail", "reported", "sick")
 
 
 @paused_collector()
@@ -24,11 +26,16 @@ def export(islands: Sequence[Island], accumulating: bool) -> Saved:
         own = list(members)
         with group.as_particles():
             for island in own:
-                particles |= {index: island.read(row, accumulating) for row, index in enumerate(island.shard.indices)}
+                for row, team in enumerate(group.particles.teams[island.rows]):
+                    lead, *followers = team.rows
+                    spans = {"replica_of": team.index} if team.world.size > 1 else {}
+                    particles[group.particles.indices[lead]] = island.read(row, accumulating) | spans
+                    for member in followers:
+                        particles[group.particles.indices[member]] = group.particles.read(member, accumulating)
         species, history = own[0].result.species, group.particles.history
         entry = group.state_dict() | {
             "of": species,
-            "count": group.shard.total,
+            "count": group.shard.members.total,
             "searched": group.space.names,
             "ranges": group.space.signature,
             "trail": (list(history.steps), history.offset, group.particles.trainer.global_step) if history else None,
@@ -39,6 +46,21 @@ def export(islands: Sequence[Island], accumulating: bool) -> Saved:
     return {"particles": particles, "species": on_cpu(groups)}
 
 
+def whole(state: Saved, index: int) -> Saved:
+    """One particle, with what it shares with its team."""
+    saved = state["particles"][index]
+    if "team" not in saved:
+        return saved
+    lead = whole(state, saved["team"])
+    return saved | {key: lead[key] for key in OF_A_TEAM if key in lead}
+
+
+def restore_rule_state(island: Island, state: Saved) -> None:
+    particles = island.group.particles
+    for row, lead in enumerate(particles.leads[island.rows]):
+        island.write_rule_state(row, whole(state, particles.indices[lead])["rule"])
+
+
 def can_continue(groups: Sequence[Group], state: Saved) -> bool:
     """Whether a new fit finds the particles of an earlier one here, on every rank. This is collective."""
 
@@ -46,7 +68,7 @@ def can_continue(groups: Sequence[Group], state: Saved) -> bool:
         entry = state["species"].get(group.name)
         return (
             entry is not None
-            and (entry["count"], entry["searched"]) == (group.shard.total, group.space.names)
+            and (entry["count"], entry["searched"]) == (group.shard.members.total, group.space.names)
             and entry["shared"].keys() == group.particles.storage.shared.keys()
             and all(index in state["particles"] for index in group.shard.indices)
         )
@@ -65,10 +87,10 @@ def restore_group(group: Group, state: Saved, resumed: bool, restart: bool = Fal
         steps, offset, last_step = entry["trail"]
         if not resumed:
             offset += last_step - particles.trainer.global_step
-        particles.history = History(len(particles), len(group.space.search), tuple(steps), offset)
+        particles.history = History(len(particles.teams), len(group.space.search), tuple(steps), offset)
     with group.as_particles():
         for row, index in enumerate(particles.indices):
-            particles.write(row, state["particles"][index], with_optimizers=resumed, restart=restart)
+            particles.write(row, whole(state, index), with_optimizers=resumed, restart=restart)
         group.load_state_dict(entry, with_optimizers=resumed)
 
 
@@ -83,7 +105,7 @@ def of_island(island: Island, state: Saved) -> Saved:
 def _check_storage(group: Group, state: Saved) -> None:
     storage, indices = group.particles.storage, group.particles.indices
     changed = state["species"][group.name]["shared"].keys() ^ storage.shared.keys()
-    if indices and (stored := state["particles"][indices[0]]["tensors"]):
+    if indices and (stored := whole(state, indices[0])["tensors"]):
         changed |= stored.keys() ^ storage.stacked.keys()
     if changed:
         raise ValueError(

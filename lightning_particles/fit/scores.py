@@ -1,7 +1,7 @@
 """What a scoring found. It is a value: nothing changes until the islands accept it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from lightning_particles.population.candidate import Candidate
 
 @dataclass(frozen=True)
 class IslandScores:
-    """One island's part. Tensors are over all its particles, and on the CPU.
+    """One island's part. Tensors are over all its teams, each of which counts as a particle, and on the CPU.
 
     Attributes:
         fitness: NaN for a dead particle.
@@ -22,7 +22,8 @@ class IslandScores:
         trained: The parameters that the best particle trains.
         best_particle: None if all are dead.
         proposals: The points that the rule wanted scored beside the particles.
-        leader: The best of `best_particle` and the proposals.
+        average_cost: That of each moving average of the weights, if the rule keeps those.
+        leader: The best of `best_particle`, the proposals and those averages.
         best: The best of the leader and the scheduled scorings before.
         peers: The `cost` and `positions` of each island of the species.
     """
@@ -35,6 +36,7 @@ class IslandScores:
     trained: set[str]
     best_particle: Candidate | None = None
     proposals: tuple[Candidate, ...] = ()
+    average_cost: Tensor | None = None
     leader: Candidate | None = None
     best: Candidate | None = None
     peers: tuple[tuple[Tensor, dict[str, Tensor]], ...] = ()
@@ -43,6 +45,24 @@ class IslandScores:
     def leading(self) -> int:
         """The row of the best particle."""
         return int(self.cost.argmin())
+
+    @property
+    def ranking_cost(self) -> Tensor:
+        """A moving average hides the noise of the latest steps, which would count against a high rate."""
+        return self.cost if self.average_cost is None else self.average_cost
+
+    def of(self, rows: Sequence[int]) -> "IslandScores":
+        """The scores of teams that have taken over from these."""
+        taken = list(rows)
+        return replace(
+            self,
+            fitness=self.fitness[taken],
+            cost=self.cost[taken],
+            values={name: [column[row] for row in rows] for name, column in self.values.items()},
+            positions={name: column[taken] for name, column in self.positions.items()},
+            histories=self.histories[taken] if len(self.histories) else self.histories,
+            average_cost=None,
+        )
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ Scores = dict[Island, IslandScores]
 def score(islands: Sequence[Island]) -> Scores:
     """No particle, rule or result changes. This is collective."""
     scorers = {island.group: island.scorer for island in islands}
+    for group in scorers:
+        group.agree_on_deaths()
     local = {group: score_particles(group, scorer) for group, scorer in scorers.items()}
     for group in scorers:
         group.particles.check_storage()
@@ -40,6 +42,8 @@ def score(islands: Sequence[Island]) -> Scores:
         scored = iter(alike[0].candidates.scored([each for island in alike for each in proposals[island]]))
         for island in alike:
             scores[island] = _with_proposals(island, scores[island], [next(scored) for _ in proposals[island]])
+    for island in islands:
+        scores[island] = _with_averages(island, scores[island])
     return exchange.shared_scores(scores)
 
 
@@ -67,7 +71,7 @@ def _gathered(island: Island, fitness_of_group: Tensor, errors: Mapping[int, Exc
 def _with_best_particle(island: Island, scores: IslandScores) -> IslandScores:
     if not island.is_here or not scores.cost.isfinite().any():
         return scores
-    first, trained = island.candidates.of_particle(scores)
+    first, trained = island.candidates.of_particle(scores, scores.leading, float(scores.cost.min()))
     best = fittest(island.candidates.on_device(scores.best), first)
     return replace(scores, trained=trained, best_particle=first, leader=first, best=best)
 
@@ -75,6 +79,18 @@ def _with_best_particle(island: Island, scores: IslandScores) -> IslandScores:
 def _proposals(island: Island, scores: IslandScores) -> list[Candidate]:
     rule, view = island.acting_rule(scores.trained), island.view_of(scores)
     return rule.propose(view) if rule and view else []
+
+
+def _with_averages(island: Island, scores: IslandScores) -> IslandScores:
+    if island.rule is None or not island.rule.scores_averages() or not island.admits_proposals:
+        return scores
+    averages = island.moving_averages(scores.trained)
+    own, _ = score_particles(island.group, island.scorer, island.rows, averages)
+    scores = replace(scores, average_cost=island.cost(island.group.world.gather_rows(own, island.shard)))
+    if scores.leader is None or scores.ranking_cost.min() >= scores.leader.cost:
+        return scores
+    leader = island.candidates.of_average(scores, averages)
+    return replace(scores, leader=leader, best=fittest(scores.best, leader))
 
 
 def _with_proposals(island: Island, scores: IslandScores, proposals: list[Candidate]) -> IslandScores:

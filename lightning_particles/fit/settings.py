@@ -11,12 +11,14 @@ from torch import nn
 from lightning_particles import rules
 from lightning_particles.fitness.sources import FitnessFunction
 from lightning_particles.population.start import INITS, Init
-from lightning_particles.rules import SwarmRule
+from lightning_particles.population.teams import even_sizes
+from lightning_particles.rules import Halving, SwarmRule
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search.distributions import Choice, Distribution, IntUniform, LogUniform, Uniform
 
 DEFAULT_SPECIES = "model"
 DEFAULT_INTERVAL = 50
+AUTO = "auto"
 # The classes that a checkpoint may name. Loading one never imports anything.
 _KNOWN = {
     kind.__name__: kind
@@ -34,8 +36,8 @@ class Unsaved:
 @dataclass(frozen=True)
 class Settings:
     particles: dict[str, int]
-    rule: dict[str, SwarmRule | None]
-    every_n_steps: int
+    rule: dict[str, Any]  # a SwarmRule, None or "auto"
+    every_n_steps: int | None  # None leaves it to the rule
     fitness: str | FitnessFunction | None
     mode: str
     fitness_batches: int | None
@@ -47,6 +49,7 @@ class Settings:
     seed: int | None
     chunk_size: int | None = None
     islands: int = 1
+    team_size: int | None = None
 
     def __post_init__(self) -> None:
         for count in self.particles.values():
@@ -55,10 +58,12 @@ class Settings:
         if self.islands > (fewest := min(self.particles.values())):
             raise ValueError(f"islands={self.islands} is more than particles={fewest}; an island needs one at least.")
         for rule in self.rule.values():
-            if not isinstance(rule, SwarmRule | Unsaved | None) or type(rule) is SwarmRule:
-                raise TypeError(f"rule must be an instance of a SwarmRule, such as PSO(), or None; got {rule!r}.")
-        check_count("every_n_steps", self.every_n_steps)
-        for name in ("fitness_batches", "chunk_size"):
+            is_auto = isinstance(rule, str) and rule == AUTO
+            if not (is_auto or isinstance(rule, SwarmRule | Unsaved | None)) or type(rule) is SwarmRule:
+                raise TypeError(
+                    f"rule must be an instance of a SwarmRule, such as PSO(), or 'auto' or None; got {rule!r}."
+                )
+        for name in ("every_n_steps", "fitness_batches", "chunk_size", "team_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         if not (isinstance(self.fitness, str | Unsaved | None) or callable(self.fitness)) or self.fitness == "":
@@ -85,6 +90,27 @@ class Settings:
             raise TypeError(f"seed must be a whole number or None, got {self.seed!r}.")
         if not self.gradient and not any(self.rule.values()):
             raise ValueError("With gradient=False and rule=None nothing would move; pass a rule, such as PSO().")
+        if not self.gradient and self.asks_for_teams:
+            raise ValueError(
+                "Teams pool gradients, and gradient=False has none; leave out team_size, and use a rule such as PSO()."
+            )
+        for species, count in self.particles.items():
+            self.check_team_size(species, even_sizes(count, self.islands))
+
+    @property
+    def asks_for_teams(self) -> bool:
+        return (self.team_size or 1) > 1 or any(isinstance(rule, Halving) for rule in self.rule.values())
+
+    def check_team_size(self, species: str, island_sizes: Sequence[int]) -> None:
+        if self.team_size and any(size % self.team_size for size in island_sizes):
+            sizes = " or ".join(map(str, sorted(set(island_sizes))))
+            where = (
+                f"each of the {len(island_sizes)} islands of {species!r}" if len(island_sizes) > 1 else repr(species)
+            )
+            raise ValueError(
+                f"team_size={self.team_size} does not divide the {sizes} particles of {where}, and a team cannot "
+                "span species, islands or architectures; change team_size or particles."
+            )
 
     @property
     def sign(self) -> float:
@@ -109,12 +135,21 @@ class Settings:
         flat: dict[str, Any] = {}
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            if field.name == "every_n_steps" and value is None:
+                value = AUTO
             if field.name in ("particles", "rule") and len(value) == 1:
                 (value,) = value.values()
             for key, each in value.items() if isinstance(value, dict) else [(None, value)]:
                 shown = each if isinstance(each, int | float | str) else getattr(each, "__name__", None) or repr(each)
                 flat[field.name if key is None else f"{field.name}/{key}"] = shown
         return flat
+
+
+def default_interval(rules: Mapping[str, Any], gradient: bool) -> int | None:
+    """None where it may depend on the length of the fit."""
+    if not gradient:
+        return 1
+    return None if any(rule == AUTO or isinstance(rule, Halving) for rule in rules.values()) else DEFAULT_INTERVAL
 
 
 def search_of(search: Any) -> Any:

@@ -10,8 +10,8 @@ from lightning_particles.fit.islands import Islands
 from lightning_particles.fit.settings import Settings
 from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import rest_untrained, unconfigured
-from lightning_particles.population.shard import Shard
 from lightning_particles.population.start import scatter
+from lightning_particles.population.teams import Teams
 from lightning_particles.replica.attributes import same
 from lightning_particles.runtime.patches import alone
 from lightning_particles.steps.group import Group
@@ -33,7 +33,7 @@ def prepare(group: Group, gradient: bool) -> None:
 
 
 @torch.no_grad()
-def set_apart(group: Group, islands: Sequence[Shard], draw: Callable[[int], dict[str, Tensor]]) -> None:
+def set_apart(group: Group, islands: Sequence[Teams], draw: Callable[[int], dict[str, Tensor]]) -> None:
     """Give each island but the first new weights, unless a hook has set some by now."""
     particles, before = group.particles, group.main.baseline.tensors
     with group.as_particles():
@@ -60,7 +60,8 @@ class Scattering:
             particles, main = group.particles, group.main
             trained, first = main.optimization.trained_names(main.module), group.shard.first_index
             with group.as_particles():
-                scatter(particles.storage, main.table, settings.init, particles.indices, first, trained, particles.seed)
+                indices = [team.index for team in particles.teams]
+                scatter(particles.storage, main.table, settings.init, indices, first, trained, particles.seed)
 
     def take_back_noise(self, islands: Islands) -> None:
         """After the first step, for weights that were frozen by then or got no gradient."""

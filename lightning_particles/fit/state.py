@@ -7,7 +7,7 @@ from typing import Any
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.layout import arrange
 from lightning_particles.fit.result import IslandResult
-from lightning_particles.fit.saved import Saved
+from lightning_particles.fit.saved import Saved, whole
 from lightning_particles.fit.settings import Settings
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.particles.species import undone_on_error
@@ -165,12 +165,13 @@ class SwarmState:
         if self.fit:
             group = next(each for each in self.fit.groups if index in each.particles.indices)
             name, particles = group.name, group.particles
+            lead = particles.leads[particles.team_of[index - particles.indices.start]]
             with group.as_particles():
-                saved, shared = particles.read(index - particles.indices.start), particles.storage.shared
+                saved, shared = particles.read(lead), particles.storage.shared
         else:
             assert self.saved is not None
             name = [name for name, each in self.saved["species"].items() for _ in range(each["count"])][index]
-            saved, shared = self.saved["particles"][index], self.saved["species"][name]["shared"]
+            saved, shared = whole(self.saved, index), self.saved["species"][name]["shared"]
         changes = saved["attributes"] | saved.get("reported", {})
         return self.mains[name].copy(saved["tensors"] | shared, changes, saved["module"])
 

@@ -50,6 +50,9 @@ class UserHooks:
         if any_rank_has_events:
             self._signals.agree()
             self._islands.take_events(self._groups, self._feed.resumed)
+        for group in self._groups:
+            # Sending all weights in every batch would double the traffic, and those batches are watched for edits.
+            group.sync_replicas(all_weights=purpose != "step" and "batch" not in purpose)
         self.reseed(purpose)
         return loss
 

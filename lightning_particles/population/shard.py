@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
+import torch
+from torch import Tensor
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -33,10 +36,16 @@ class Shard:
     def owner(self, row: int) -> int:
         return next(rank for rank, rows in enumerate(self.rows_by_rank) if row in rows)
 
-    def within(self, whole: "Shard") -> slice:
-        """Where this rank's rows of a part are among its rows of the whole."""
-        start = self.indices.start - whole.indices.start if self.rows else 0
-        return slice(start, start + len(self.rows))
+    @property
+    def replicas(self) -> int:
+        """How many of this rank's first rows another rank owns. Only `Teams` has any."""
+        return 0
+
+    def owned(self, mask: Tensor) -> Tensor:
+        """A mask over this rank's rows without those, so that a reduction counts each row once."""
+        if not self.replicas:
+            return mask
+        return mask & (torch.arange(len(mask), device=mask.device) >= self.replicas)
 
     def part(self, start: int, count: int) -> "Shard":
         """That many rows from `start` on, as a shard of their own."""
@@ -57,7 +66,8 @@ def split(counts: Mapping[str, int], rank: int, world_size: int) -> dict[str, Sh
     total = sum(counts.values())
     if total < world_size:
         raise ValueError(
-            f"particles={total} cannot be split over {world_size} ranks; use particles>={world_size} or fewer devices."
+            f"particles={total} cannot be split over {world_size} ranks; use particles>={world_size} or fewer devices. "
+            f"For one model over all ranks, use particles={world_size} with team_size={world_size}."
         )
     shards, first_index = {}, 0
     for name, count in counts.items():

@@ -1,7 +1,7 @@
 """Where the particles start."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,7 +39,13 @@ def check_init(init: Init, table: Species, module: nn.Module) -> None:
 
 @torch.no_grad()
 def scatter(
-    storage: Storage, table: Species, init: Init, indices: range, first_index: int, trained: Collection[str], seed: int
+    storage: Storage,
+    table: Species,
+    init: Init,
+    indices: Sequence[int],
+    first_index: int,
+    trained: Collection[str],
+    seed: int,
 ) -> None:
     """Move this shard's particles from the user's weights to their starts. The species' first index stays put."""
     configs = dict(zip(table.names, table.configs, strict=True))
@@ -56,7 +62,7 @@ def scatter(
     # The model's own code may also draw from Python and NumPy.
     seed_generators = seed_all if runs_model else seed_torch
     with kept_random_state(device):
-        for index, module in zip(indices, storage.modules, strict=True):
+        for index, module in zip(indices, storage.leads, strict=True):
             seed_generators(derive(seed, "init", index), device)
             if callable(init):
                 init(module, index)

@@ -1,9 +1,9 @@
 """A shard's weights, stacked along a leading particle axis, and modules that are views of the rows."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -69,13 +69,15 @@ class Storage:
     """The tensors of one species on one rank.
 
     Attributes:
-        stacked: `[particles, ...]` for each buffer and each parameter that particles own.
+        stacked: `[teams, ...]` for each buffer and each parameter that particles own.
         shared: The single value of each parameter that the species trains together.
-        modules: One module for each particle. Their tensors are views of the above; frozen ones are the prototype's.
+        modules: One module for each particle. Its tensors are views of its team's row, or the prototype's frozen ones.
+        sizes: How many of those each row has.
     """
 
-    def __init__(self, prototype: nn.Module, roles: Mapping[str, Role], count: int) -> None:
-        self.count = count
+    def __init__(self, prototype: nn.Module, roles: Mapping[str, Role], sizes: Sequence[int]) -> None:
+        self.sizes = list(sizes)
+        self.count = count = len(sizes)
         self.roles = dict(roles)
         self.stacked: dict[str, Tensor] = {}
         self.shared: dict[str, Tensor] = {}
@@ -94,40 +96,56 @@ class Storage:
                 ):
                     self.finite_names.append(name)
         originals = dict(named_tensors(prototype))
-        self.modules = list(copies(prototype, (_stand_ins(originals, views) for views in self._rows())))
+        self.modules = list(copies(prototype, (_stand_ins(originals, views) for views in self._views())))
         self._shapes = {name: tensor.shape for name, tensor in originals.items()}
 
-    def part(self, rows: slice) -> "Storage":
-        """Views of some of the rows."""
+    @property
+    def leads(self) -> list[Any]:
+        """The first module of each row."""
+        return [self.modules[stop - size] for size, stop in zip(self.sizes, accumulate(self.sizes), strict=True)]
+
+    def part(self, rows: slice, modules: slice, sizes: Sequence[int]) -> "Storage":
+        """Views of some of the rows, with some of their modules."""
         part = copy.copy(self)
         part.stacked = {name: stack[rows] for name, stack in self.stacked.items()}
-        part.modules = self.modules[rows]
-        part.count = len(part.modules)
+        part.modules, part.sizes, part.count = self.modules[modules], list(sizes), len(sizes)
         return part
 
+    def set_sizes(self, sizes: Sequence[int]) -> None:
+        """Give the modules new rows of zeros. The old ones stay valid for whoever holds them."""
+        self.sizes, self.count = list(sizes), len(sizes)
+        self.stacked = {name: stack.new_zeros(self.count, *stack.shape[1:]) for name, stack in self.stacked.items()}
+        self.point_at_rows()
+
     def row(self, row: int) -> dict[str, Tensor]:
-        """Views of one particle's tensors."""
+        """Views of one team's tensors."""
         return {name: stack[row] for name, stack in self.stacked.items()} | self.shared
 
-    def _rows(self) -> Iterator[dict[str, Tensor]]:
-        """Each `row` in turn. Unbinding is faster than indexing."""
+    def _views(self) -> Iterator[dict[str, Tensor]]:
+        """The `row` of each module in turn. Unbinding is faster than indexing."""
         columns = {name: stack.unbind() for name, stack in self.stacked.items()}
-        return ({name: views[row] for name, views in columns.items()} | self.shared for row in range(self.count))
+        for row, size in enumerate(self.sizes):
+            views = {name: column[row] for name, column in columns.items()} | self.shared
+            for _ in range(size):
+                yield views
 
     def healthy(self) -> Tensor:
-        """Which particles hold finite numbers only."""
+        """Which rows hold finite numbers only."""
         verdict = torch.ones(self.count, dtype=torch.bool)
         sums = [_wide_sum(as_rows(self.stacked[name])) for name in self.finite_names]
         return torch.stack(sums).isfinite().all(0).cpu() if sums else verdict
 
     def collect(self) -> None:
         """Take in the values of tensors that the model rebound, and make them views again."""
-        for module, views in zip(self.modules, self._rows(), strict=True):
-            moved = [pair for pair in self._pairs(module, views) if pair[1].data_ptr() != pair[2].data_ptr()]
-            # One tensor may have been rebound to another's row, so all are read before any is written.
-            values = [tensor.detach().clone() for _, tensor, _ in moved]
-            for (name, tensor, view), value in zip(moved, values, strict=True):
-                _point_at(module, name, tensor, view.copy_(value))
+        for module, views in zip(self.modules, self._views(), strict=True):
+            self.take_rebound(module, views)
+
+    def take_rebound(self, module: nn.Module, views: Mapping[str, Tensor]) -> None:
+        moved = [pair for pair in self._pairs(module, views) if pair[1].data_ptr() != pair[2].data_ptr()]
+        # One tensor may have been rebound to another's row, so all are read before any is written.
+        values = [tensor.detach().clone() for _, tensor, _ in moved]
+        for (name, tensor, view), value in zip(moved, values, strict=True):
+            _point_at(module, name, tensor, view.copy_(value))
 
     def align_rows(self) -> None:
         """Start every row on a cache line, since BLAS results depend on alignment, and so would on the shard."""
@@ -137,8 +155,11 @@ class Storage:
             if size % line and name in self._shapes:
                 padded = stack.new_zeros(self.count, size + -size % line)
                 self.stacked[name] = padded[:, :size].view(stack.shape).copy_(stack)
-        for row, module in enumerate(self.modules):
-            for name, tensor, view in self._pairs(module, self.row(row)):
+        self.point_at_rows()
+
+    def point_at_rows(self) -> None:
+        for module, views in zip(self.modules, self._views(), strict=True):
+            for name, tensor, view in self._pairs(module, views):
                 _point_at(module, name, tensor, view)
 
     def _pairs(self, module: nn.Module, views: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -105,7 +105,7 @@ class World:
     def gather_rows(self, local: Tensor, shard: Shard) -> Tensor:
         """Join each rank's rows into a float64 table of the whole species, on the CPU."""
         table = torch.zeros(shard.total, *local.shape[1:], dtype=torch.float64)
-        table[shard.span] = local.cpu()
+        table[shard.span][shard.replicas :] = local.cpu()[shard.replicas :]
         # Summing the bits with zeros keeps NaN and signed zeros as they are.
         return self.all_reduce(table.view(torch.int64)).view(torch.float64)
 

@@ -233,6 +233,7 @@ class SoloStrategy:
         self.proxy = proxy
         self.model = self.lightning_module = proxy.model
         self._steps = 0
+        self.steps_optimizer = True  # in a team, only one member does
         # Wraps each update. It yields a function to call once the gradients are final.
         self.around_update: Callable[[Optimizer], AbstractContextManager[Callable[[], None]]] | None = None
         self._wrapped: list[LightningOptimizer] = []
@@ -276,7 +277,7 @@ class SoloStrategy:
                 gradients_final()
                 return loss
 
-            result = pytorch.step(optimizer, full_closure, **kwargs)
+            result = pytorch.step(optimizer, full_closure, **kwargs) if self.steps_optimizer else full_closure()
         self._steps += 1
         return result
 

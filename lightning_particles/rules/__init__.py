@@ -2,6 +2,7 @@
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.rules.base import SwarmRule
+from lightning_particles.rules.halving import Halving
 from lightning_particles.rules.pbt import PBT
 from lightning_particles.rules.pso import PSO
 from lightning_particles.rules.pull_to_best import PullToBest
@@ -9,4 +10,15 @@ from lightning_particles.rules.pull_to_mean import PullToMean
 from lightning_particles.rules.schedule import Schedule
 from lightning_particles.rules.view import Block, SwarmView
 
-__all__ = ["PBT", "PSO", "Block", "Candidate", "PullToBest", "PullToMean", "Schedule", "SwarmRule", "SwarmView"]
+__all__ = [
+    "PBT",
+    "PSO",
+    "Block",
+    "Candidate",
+    "Halving",
+    "PullToBest",
+    "PullToMean",
+    "Schedule",
+    "SwarmRule",
+    "SwarmView",
+]

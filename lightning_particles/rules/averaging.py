@@ -26,10 +26,11 @@ def average(island: IslandBetweenSteps) -> None:
     tables = [_joined([as_rows(stacks[name]) for name in pack]) for pack in packs]
     origins = [_joined([starts[name].reshape(-1) for name in pack]) for pack in packs]
     distances = torch.zeros(shard.total, dtype=torch.float32, device=world.device)
-    distances[shard.span] = distances_from(origins, tables) + island.nan_if_dead()
+    own = distances_from(origins, tables) + island.nan_if_dead()
+    distances[shard.span][shard.replicas :] = own[shard.replicas :]
     sound = within_reach(world.all_reduce(distances))
     means: dict[str, Tensor] = {}
-    for pack, mean in zip(packs, world.mean(tables, sound[shard.span], shard.total), strict=True):
+    for pack, mean in zip(packs, world.mean(tables, shard.owned(sound[shard.span]), shard.total), strict=True):
         means.update(zip(pack, mean.split([starts[name].numel() for name in pack]), strict=True))
     any_sound = sound.any()
     for rows, trained in island.trained_by_rows():

@@ -1,5 +1,7 @@
 """The base of all rules."""
 
+from torch import Tensor
+
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.rules.view import Clock, IslandBetweenSteps, SwarmView
 
@@ -23,6 +25,20 @@ class SwarmRule:
         """Edit `block.position` in place for the blocks of `swarm.blocks`. Bounds are enforced afterwards."""
         raise NotImplementedError(f"{type(self).__name__} must define move(self, swarm).")
 
+    # The rest is internal, and serves the package's own rules. Every rank must give the same answers.
+
     def between_steps(self, island: IslandBetweenSteps, clock: Clock) -> bool:
-        """Internal: act after a batch that ends in no swarm step, and return whether the particles changed."""
+        """Act after any batch, and return whether the weights changed."""
         return False
+
+    def schedule(self, island: IslandBetweenSteps, clock: Clock) -> bool:
+        """Set the searched values for the next batch, and return whether they changed."""
+        return False
+
+    def scores_averages(self) -> bool:
+        """Whether the moving averages in the rule's state are scored too."""
+        return False
+
+    def survivors(self, cost: Tensor) -> list[int] | None:
+        """The teams that the others join after a swarm step, or None if all stay as they are."""
+        return None

@@ -51,8 +51,10 @@ class AveragingPSO(SearchPSO):
         super().move(swarm)
 
     def between_steps(self, island: IslandBetweenSteps, clock: Clock) -> bool:
-        since, before = clock.step % clock.interval, clock.earlier_step % clock.interval
-        is_due = island.moves >= _OPENING and since // _EVERY > before // _EVERY and since <= clock.interval - _APART
+        interval = clock.pace.interval
+        since, before = clock.step % interval, clock.earlier_step % interval
+        is_due = island.moves >= _OPENING and since // _EVERY > before // _EVERY and since <= interval - _APART
+        is_due = is_due and not clock.passed(interval)
         if is_due and island.world.is_member:
             averaging.average(island)
         return is_due
@@ -63,12 +65,17 @@ class AveragingPSO(SearchPSO):
     def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
         """Values outside the optimizer are drawn anew. Flying, they would close in while the rate hides them."""
         fly(swarm, block, improved, _COEFFICIENTS, self._search_target(swarm).to(block.position))
-        width = _WIDTH / (1 + swarm.step / _NARROWING)
-        for column, name in enumerate(swarm.searched):
-            if name not in swarm.settings.values():
-                offsets = (2 * swarm.uniform(f"around/{name}") - 1).to(block.position) * width
-                block.position[:, column] = offsets + float(targets.beyond_the_mean(swarm, name, _REACH))
-                swarm.state(f"velocity/{block.name}", block.position, 0)[:, column] = 0
+        redraw(swarm, block)
+
+
+def redraw(swarm: SwarmView, block: Block) -> None:
+    """Draw the searched values that are no settings of the optimizer anew, toward those of the fitter half."""
+    width = _WIDTH / (1 + swarm.step / _NARROWING)
+    for column, name in enumerate(swarm.searched):
+        if name not in swarm.settings.values():
+            offsets = (2 * swarm.uniform(f"around/{name}") - 1).to(block.position) * width
+            block.position[:, column] = offsets + float(targets.beyond_the_mean(swarm, name, _REACH))
+            swarm.state(f"velocity/{block.name}", block.position, 0)[:, column] = 0
 
 
 def for_search(rule: SwarmRule | None, interval: int, can_average: bool) -> SwarmRule | None:

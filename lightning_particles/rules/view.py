@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,11 +11,14 @@ from lightning_particles.particles import ParamConfig
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive, uniform_rows
 from lightning_particles.population.shard import Shard
+from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World, as_real
 from lightning_particles.rules.schedule import Schedule
 
 # The name of the block, and of the stacked tensor, that holds the searched values.
 SEARCH = "(search)"
+# Begins the names, in a rule's state, of the moving averages of weights.
+AVERAGE = "moving average/"
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,29 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """The times of a fit, in optimizer steps. A checkpoint holds them, so that a longer resumed fit keeps them.
+
+    Attributes:
+        interval: Between swarm steps.
+        warm_up: Of a searched rate under `Halving`.
+        horizon: Of that rule's moving average.
+        epoch: Until one particle has seen the data, if that is known.
+    """
+
+    interval: int
+    warm_up: int = 1
+    horizon: float = 1.0
+    epoch: float | None = None
+
+
+@dataclass(frozen=True)
 class Clock:
-    """A batch has taken the optimizer from `earlier_step` to `step`. Swarm steps come every `interval` steps."""
+    """A batch has taken the optimizer from `earlier_step` to `step`."""
 
     earlier_step: int
     step: int
-    interval: int
+    pace: Pace
 
     def passed(self, period: int) -> bool:
         """Whether it reached or crossed a multiple of the period."""
@@ -58,11 +78,18 @@ class Clock:
 class IslandBetweenSteps(Protocol):
     """What the package's own rules get between swarm steps, when nothing is scored. `fit/island.py` describes it."""
 
-    shard: Shard
+    shard: Teams
     world: World
+    space: Any
     moves: int
+    trained: set[str]
+    rate_factor: float | None
     memory: dict[str, Tensor]
+    rule_state: dict[str, Tensor]
 
+    @property
+    def admits_proposals(self) -> bool: ...
+    def optimizer_settings(self) -> dict[str, Any]: ...
     def current_stacks(self) -> dict[str, Tensor]: ...
     def nan_if_dead(self) -> Tensor: ...
     def trained_by_rows(self) -> Iterator[tuple[slice, set[str]]]: ...
@@ -72,6 +99,8 @@ class IslandBetweenSteps(Protocol):
 @dataclass
 class SwarmView:
     """One island at one swarm step. Tensors over all particles are on the CPU, and equal on every rank.
+
+    A team counts as one particle here.
 
     Attributes:
         step: How many moves came before this one.

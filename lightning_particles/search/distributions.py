@@ -24,6 +24,10 @@ class Distribution(ABC):
         """How many values it has."""
         return math.inf
 
+    def position_of(self, value: float) -> float | None:
+        """The inverse of `at`, for a continuous range. A value outside it gets the nearer end."""
+        return None
+
     def holds(self, value: Any) -> bool:
         return is_number(value) and self.at(0) <= value <= self.at(1)
 
@@ -54,6 +58,9 @@ class Uniform(_Range):
     def at(self, position: float) -> float:
         return min(float(self.high), self.low + (self.high - self.low) * position)
 
+    def position_of(self, value: float) -> float:
+        return min(1.0, max(0.0, (value - self.low) / (self.high - self.low)))
+
 
 @dataclass(frozen=True)
 class LogUniform(_Range):
@@ -69,6 +76,9 @@ class LogUniform(_Range):
 
     def at(self, position: float) -> float:
         return min(float(self.high), self.low * (self.high / self.low) ** position)
+
+    def position_of(self, value: float) -> float:
+        return min(1.0, math.log(max(value, self.low) / self.low) / math.log(self.high / self.low))
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,12 @@ class SearchSpace:
             positions.clamp_(min=positions.new_tensor(floors))
         return positions
 
+    def write(self, positions: Tensor, name: str, values: Sequence[float]) -> None:
+        """Give each row the position of its value. A name with a few fixed choices keeps what it has."""
+        found = [self.search[name].position_of(value) for value in values]
+        if None not in found:
+            positions[:, list(self.search).index(name)] = positions.new_tensor(found)
+
     def values_at(self, positions: Tensor) -> SearchedValues:
         return self.values_for(self.columns(positions))
 

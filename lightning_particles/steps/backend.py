@@ -1,7 +1,7 @@
 """A backend is one way to take a step: looped, vectorized, replayed or compiled."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,6 +13,7 @@ from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.steps.particles import Particles
+from lightning_particles.steps.pooling import team_mean
 from lightning_particles.vmap.reasons import NotVectorizable
 
 
@@ -61,7 +62,31 @@ class Backend:
 
     @abstractmethod
     def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
-        """Run the user's step. With `will_update` the gradients are also clipped; without, they only accumulate."""
+        """Run the user's step. With `will_update`, lone particles finish their gradients too.
+
+        A team's members leave theirs to `pool_gradients` and `finish_gradients`.
+        """
+
+    def pool_gradients(self) -> None:
+        """Give every member its team's mean gradient. This is collective over each team's ranks."""
+        particles = self.particles
+        for place, team in enumerate(particles.teams):
+            if team.size == 1:
+                continue
+            like, gradients = particles.storage.row(place), self.gradients_of(place)
+            like = {name: like[name] for name in particles.main.table.names if name in like}
+            self.set_gradients(place, team_mean(gradients, like, team, particles.reduction == "exact"))
+
+    @abstractmethod
+    def gradients_of(self, team: int) -> dict[str, list[Tensor]]:
+        """By parameter name, tensors that add up to the sum over the team's members here."""
+
+    @abstractmethod
+    def set_gradients(self, team: int, gradients: Mapping[str, Tensor]) -> None: ...
+
+    @abstractmethod
+    def finish_gradients(self, batch_idx: int) -> Outcome:
+        """Run the user's gradient hooks on the pooled gradients, and clip them. It may raise NotVectorizable."""
 
     @abstractmethod
     def update(self) -> None:

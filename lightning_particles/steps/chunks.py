@@ -1,7 +1,7 @@
 """Runs a few particles at a time, where the activations of all would not fit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,8 +27,7 @@ class Chunked(Backend):
     def __init__(self, particles: Particles, kind: type[Backend], size: int) -> None:
         super().__init__(particles)
         check_alike(particles, [dict(module.named_parameters()) for module in particles.modules])
-        count = math.ceil(len(particles) / size)
-        self._spans = [slice(rows.start, rows.stop) for rows in spread(len(particles), 0, count).rows_by_rank]
+        self._spans = _team_spans(particles, size) if particles.is_pooled else _even_spans(range(len(particles)), size)
         self._backends: list[Backend] = []
         self._refusal: str | None = None
         try:
@@ -41,25 +40,22 @@ class Chunked(Backend):
     def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
         if self._refusal:
             raise NotVectorizable(self._refusal)
-        parts = [backend.particles for backend in self._backends]
-        self._share_schedule([part.optimizations[0] for part in parts[1:]])
-        outcomes = []
-        for place, span in enumerate(self._spans):
-            own = batches.select(span)
-            try:
-                outcomes.append(self._backends[place].compute_gradients(own, batch_idx, will_update))
-            except NotVectorizable as error:
-                if place == 0:
-                    raise
-                # The chunks before this one cannot take their step back, so the rest must finish it.
-                self._refusal = str(error)
-                self._loop_from(place)
-                outcomes.append(self._backends[place].compute_gradients(own, batch_idx, will_update))
-        for name, like in self.particles.storage.shared.items():
-            if any(name in part.shared_gradients for part in parts):
-                stacks = [part.shared_gradients.pop(name, like.new_zeros(len(part), *like.shape)) for part in parts]
-                self.particles.shared_gradients[name] = torch.cat(stacks)
-        return _joined(outcomes, [len(part) for part in parts])
+        self._share_schedule([backend.particles.optimizations[0] for backend in self._backends[1:]])
+        return self._each(lambda backend, span: backend.compute_gradients(batches.select(span), batch_idx, will_update))
+
+    def gradients_of(self, team: int) -> dict[str, list[Tensor]]:
+        found: dict[str, list[Tensor]] = {}
+        for backend, place in self._holding(team):
+            for name, gradients in backend.gradients_of(place).items():
+                found.setdefault(name, []).extend(gradients)
+        return found
+
+    def set_gradients(self, team: int, gradients: Mapping[str, Tensor]) -> None:
+        for backend, place in self._holding(team):
+            backend.set_gradients(place, gradients)
+
+    def finish_gradients(self, batch_idx: int) -> Outcome:
+        return self._each(lambda backend, span: backend.finish_gradients(batch_idx))
 
     def update(self) -> None:
         for backend in self._backends:
@@ -67,7 +63,7 @@ class Chunked(Backend):
 
     def follow_values(self) -> None:
         for backend, span in zip(self._backends, self._spans, strict=True):
-            backend.particles.searched = self.particles.searched.of(span)
+            backend.particles.searched = self.particles.searched.of(self.particles.teams_in(span))
             backend.follow_values()
 
     def held_gradients(self) -> set[str] | None:
@@ -82,10 +78,57 @@ class Chunked(Backend):
             self._backends.pop().release()
         self._share_schedule(self.particles.optimizations[1:])
 
-    def _loop_from(self, first: int) -> None:
-        for place in range(first, len(self._backends)):
-            self._backends[place].release()
-            self._backends[place] = Loop(self._backends[place].particles)
+    def _each(self, run: Callable[[Backend, slice], Outcome]) -> Outcome:
+        # The chunk with a team's lead comes last, since it alone may change what the others start from.
+        order = list(range(len(self._spans)))[:: -1 if self.particles.is_pooled else 1]
+        outcomes = {}
+        for done, place in enumerate(order):
+            try:
+                outcomes[place] = run(self._backends[place], self._spans[place])
+            except NotVectorizable as error:
+                if not done and not self._refusal:
+                    raise
+                # The chunks before this one cannot take their step back, so the rest must finish it.
+                self._refusal = str(error)
+                for later in order[done:]:
+                    self._backends[later].release()
+                    self._backends[later] = Loop(self._backends[later].particles)
+                outcomes[place] = run(self._backends[place], self._spans[place])
+        self._gather_shared_gradients()
+        return _joined([outcomes[place] for place in sorted(order)], [len(each.particles) for each in self._backends])
+
+    def _gather_shared_gradients(self) -> None:
+        parts = [backend.particles for backend in self._backends if backend.particles.teams[0].has_lead]
+        for name, like in self.particles.storage.shared.items():
+            if any(name in part.shared_gradients for part in parts):
+                zeros = [like.new_zeros(len(part.teams), *like.shape) for part in parts]
+                stacks = [part.shared_gradients.pop(name, own) for part, own in zip(parts, zeros, strict=True)]
+                self.particles.shared_gradients[name] = torch.cat(stacks)
+
+    def _holding(self, team: int) -> Iterator[tuple[Backend, int]]:
+        """The chunks with members of the team, each with the team's place in it."""
+        for backend, span in zip(self._backends, self._spans, strict=True):
+            teams = self.particles.teams_in(span)
+            if teams.start <= team < teams.stop:
+                yield backend, team - teams.start
+
+
+def _even_spans(rows: range, size: int) -> list[slice]:
+    parts = spread(len(rows), 0, math.ceil(len(rows) / size)).rows_by_rank
+    return [slice(rows.start + part.start, rows.start + part.stop) for part in parts]
+
+
+def _team_spans(particles: Particles, size: int) -> list[slice]:
+    """Each is some whole teams, or a piece of one."""
+    spans: list[slice] = []
+    can_grow = False
+    for team in particles.teams:
+        if can_grow and team.rows.stop - spans[-1].start <= size:
+            spans[-1] = slice(spans[-1].start, team.rows.stop)
+        else:
+            spans += _even_spans(team.rows, size)
+            can_grow = len(team.rows) <= size
+    return spans
 
 
 def _joined(outcomes: Sequence[Outcome], sizes: Sequence[int]) -> Outcome:

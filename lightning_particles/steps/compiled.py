@@ -52,7 +52,8 @@ class Compiled(Traced):
         self._has_updated = False  # a program includes Adam's update
         self._settings: list[tuple[float, ...]] = []
         stacked = self._optimizer if isinstance(self._optimizer, StackedOptimizer) else None
-        self._adam = stacked if stacked and stacked.is_adam else None
+        # A team's update has to wait for its other members.
+        self._adam = stacked if stacked and stacked.is_adam and not particles.is_pooled else None
         self._groups = self._proxy.optimizers[0].param_groups
         wide = torch.float32 if particles.device.type == "mps" else torch.float64
         self._table = torch.zeros(len(self._groups), adam.SETTINGS, dtype=wide, device=particles.device)
@@ -110,8 +111,8 @@ class Compiled(Traced):
         if update and self._adam:
             self._has_updated = True
             self._set_aside_shared_gradients()
-        elif update:
-            self._finish_gradients()
+        elif update and not self.particles.is_pooled:
+            self._clip_and_set_aside()
         return outcome
 
     def _fixed(self, source: Source) -> Tensor:

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.memory import rows_that_fit
+from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.patches import alone
@@ -38,7 +39,9 @@ class Execution:
         tried: Whether the backend has been compared with the loop.
     """
 
-    def __init__(self, particles: Particles, world: World, requested: str, chunk_size: int | None) -> None:
+    def __init__(
+        self, particles: Particles, shard: Teams, world: World, requested: str, chunk_size: int | None
+    ) -> None:
         self._particles, self._world = particles, world
         self._name, self._requested, self._chunk_size = particles.main.name, requested, chunk_size
         self._kinds = list(BACKENDS[requested])
@@ -46,7 +49,7 @@ class Execution:
         self.tried = False
         if requested == "compiled" and (missing := missing_compiler(particles.device)):
             raise RuntimeError(f"execution='compiled' needs {missing}; or use execution='auto'.")
-        self.adopt(particles)
+        self.adopt(particles, shard)
         if particles.main.optimization.optimizers:
             self.run(lambda: self._kinds[0].check(particles.main.module), quietly=world.rank > 0)
 
@@ -59,10 +62,16 @@ class Execution:
     def stopped_compiling(self) -> bool:
         return self._requested == "compiled" and Compiled not in self._kinds
 
-    def adopt(self, particles: Particles) -> None:
-        """Go on with these particles."""
+    def adopt(self, particles: Particles, shard: Teams) -> None:
+        """Go on with these particles, or with these teams of them."""
         self.release()
         self._particles = particles
+        has_one_on_each_rank = max(map(len, shard.members.rows_by_rank)) == 1
+        if self._requested == "auto" and shard.is_pooled and has_one_on_each_rank:
+            particles.reduction = "buckets"
+            self.loop("there is nothing to vectorize", quietly=True)
+        else:
+            particles.reduction = "exact" if self._requested == "loop" else "float"
         if not self.together:
             particles.storage.align_rows()
 

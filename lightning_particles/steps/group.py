@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.population.shard import Shard
+from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
@@ -34,17 +34,17 @@ class Group:
 
     Attributes:
         particles: Those on this rank.
-        shard: Where they are among those of all ranks.
+        shard: Where their teams are among those of all ranks. A row of the group is a team.
         shown: The main model's optimizers, which Lightning and callbacks see.
         edited_by_model: The parameters that the model edits outside its optimizer.
         shared_object_edits: Counts the edits that particles made to the data module and the like.
-        leader: The row of the particle that the main model follows between scorings.
+        leader: The row that the main model follows between scorings.
     """
 
     def __init__(
         self,
         particles: Particles,
-        shard: Shard,
+        shard: Teams,
         space: SearchSpace,
         world: World,
         log: TrainingLog,
@@ -55,9 +55,9 @@ class Group:
         self.main = particles.main
         self.name, self.shown = self.main.name, self.main.optimization
         self.shared = SharedParameters(particles)
-        self.execution = Execution(particles, world, execution, chunk_size)
+        self.execution = Execution(particles, shard, world, execution, chunk_size)
         self.optimizer_sync = OptimizerSync(self.shown)
-        self.faults = Faults(self.name, world, shard.total)
+        self.faults = Faults(self.name, world, shard.members.total)
         self.edited_by_model: set[str] = set()
         self.shared_object_edits = 0
         self.leader = 0
@@ -95,8 +95,15 @@ class Group:
         if is_first:
             particles.check_storage()
 
-    def reduce_gradients(self) -> None:
-        self.shared.reduce_gradients(self.world, self.shard.total)
+    def reduce_gradients(self, batch_idx: int) -> None:
+        """Take the mean over each team, and then over the species for the parameters that it shares."""
+        particles, execution = self.particles, self.execution
+        if particles.is_pooled and len(particles):
+            execution.open().pool_gradients()
+            with alone(particles.trainer):
+                self._logged(execution.run(lambda: execution.open().finish_gradients(batch_idx)))
+            self._sync_to_main()
+        self.shared.reduce_gradients(self.world, self.shard)
 
     def update(self) -> None:
         if self.execution.backend:
@@ -131,7 +138,8 @@ class Group:
         if not overrides(self.main.module, hook):
             return []
         with self.as_particles(), alone(particles.trainer):
-            for row, (module, proxy) in enumerate(zip(particles.modules, particles.proxies, strict=True)):
+            for row in particles.in_order():
+                module, proxy = particles.modules[row], particles.proxies[row]
                 particles.seed_particle(row, hook, *moment)
                 with particles.isolated_call(row, hook, watch_weights="batch" in hook or "epoch" in hook):
                     answers.append(getattr(module, hook)(*arguments(row)))
@@ -167,6 +175,7 @@ class Group:
     def agree_on_events(self) -> None:
         """All ranks call this if any has events."""
         particles, events = self.particles, self.particles.events.take()
+        self.agree_on_deaths()
         survivors = bool(particles.nan_if_dead.isfinite().any())
         self.faults.agree(events.errors, survivors, particles.trainer.current_epoch)
         message = bool(events.edits), events.shared, events.edited_by_model
@@ -177,6 +186,31 @@ class Group:
             if has_edits:
                 share_edits(particles, events.edits, self.world)
                 self.shared_object_edits += 1
+
+    def agree_on_deaths(self) -> None:
+        """A team is dead on all its ranks if it is on one."""
+        for place, team in enumerate(self.particles.teams):
+            if team.world.size > 1:
+                flags = self.particles.nan_if_dead
+                flags[place] = team.world.all_reduce(flags[place].clone())
+
+    def sync_replicas(self, all_weights: bool) -> None:
+        """Give the ranks of a team its first member's buffers, and the weights that the user's code may have edited."""
+        particles = self.particles
+        spanning = [place for place, team in enumerate(particles.teams) if team.world.size > 1]
+        if not spanning:
+            return
+        parameters = set(self.main.table.names)
+        names = [
+            name
+            for name in particles.storage.stacked
+            if name != SEARCH and (all_weights or name not in parameters or name in self.edited_by_model)
+        ]
+        if names:
+            self.collect()
+            for place in spanning:
+                team = particles.teams[place]
+                team.world.share([particles.storage.stacked[name][place] for name in names], team.owner)
 
     # Reading and writing particles
 
@@ -198,13 +232,13 @@ class Group:
         if not self.together:
             self.particles.storage.collect()
 
-    def distinct_rows(self, rows: slice = slice(None)) -> range:
-        """The local rows that can differ in more than their tensors and searched values."""
-        everyone = range(len(self.particles))[rows]
+    def distinct_rows(self, rows: slice = slice(None)) -> list[int]:
+        """The leads of those of these local teams that can differ in more than their tensors and searched values."""
+        everyone = self.particles.leads[rows]
         return everyone[:1] if self.together else everyone
 
     def fetch(self, row: int, among: World | None = None) -> dict[str, Tensor]:
-        """Copies of the tensors of one particle of the group, on every rank or on those of another world."""
+        """Copies of the tensors of one team of the group, on every rank or on those of another world."""
         owner, storage = self.shard.owner(row), self.particles.storage
         if owner == self.world.rank:
             local = row - self.shard.rows.start
@@ -215,11 +249,11 @@ class Group:
         return tensors | {name: tensor.clone() for name, tensor in storage.shared.items()}
 
     def ask(self, row: int, question: Callable[[Any, Optimization], Any], among: World | None = None) -> Any:
-        """`question(module, optimization)` for one particle of the group, likewise. The backend stays open."""
+        """`question(module, optimization)` for a team's first member, likewise. The backend stays open."""
         owner, answer = self.shard.owner(row), None
         self._sync_to_particles()
         if owner == self.world.rank:
-            local = row - self.shard.rows.start
+            local = self.particles.leads[row - self.shard.rows.start]
             optimization = self.particles.optimizations[local]
             if self.execution.backend and self.together:
                 optimization.load_schedule_state(self.particles.optimizations[0].schedule_state())
@@ -245,15 +279,21 @@ class Group:
     def follow(self, row: int) -> None:
         self.leader = row
 
-    def adopt(self, particles: Particles | None, shard: Shard) -> None:
+    def adopt(self, particles: Particles | None, shard: Teams) -> None:
         """Go on with other particles on the same backend or, with None, with none."""
         self.execution.release()
         self._log.forget(self.particles.modules)
         self.shard, self._outputs = shard, Batches()
         if particles is not None:
             self.particles, self.shared = particles, SharedParameters(particles)
-            self.faults = Faults(self.name, self.world, shard.total)
-            self.execution.adopt(particles)
+            self.faults = Faults(self.name, self.world, shard.members.total)
+            self.execution.adopt(particles, shard)
+
+    def set_teams(self, shard: Teams) -> None:
+        """Every particle must be written afterwards. Call this inside `as_particles`."""
+        self.shard = shard
+        self.particles.set_teams(shard.local(self.world), shard.is_pooled)
+        self.execution.adopt(self.particles, shard)
 
     def state_dict(self) -> dict[str, Any]:
         """What the group keeps beside its particles. The keys are those of the checkpoint."""
@@ -286,6 +326,9 @@ class Group:
         if rows is not None:
             losses = losses.new_zeros(len(self.particles)).index_put_((torch.tensor(rows),), losses)
         # Zero times a loss that is not finite is NaN. Unlike a test, this does not wait for the device.
+        if len(self.particles.teams) < len(losses):
+            counts = [len(team.rows) for team in self.particles.teams]
+            losses = torch.stack([own.sum() for own in (losses * 0).split(counts)])
         self.particles.nan_if_dead.add_(losses, alpha=0)
 
     def _logged(self, outcome: Outcome) -> Outcome:
@@ -296,8 +339,11 @@ class Group:
         return outcome
 
     def _with_real_rates(self, entries: list[Entry], rows: slice) -> list[Entry]:
-        searched, optimizers = self.particles.searched, self.particles.optimizations[rows.start].optimizers
-        if searched.settings:
+        if self.particles.searched.settings and entries:
+            searched, optimizers = (
+                self.particles.values_by_particle,
+                self.particles.optimizations[rows.start].optimizers,
+            )
             for place, entry in enumerate(entries):
                 if rates := searched.logged_rates(optimizers, entry.name, entry.value):
                     entries[place] = replace(entry, value=torch.tensor(rates[rows]))

@@ -1,7 +1,7 @@
 """The reference backend: each particle takes the step that Lightning would take for it alone."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,19 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_particles.data.batches import Batches
+from lightning_particles.population.storage import parameters_by_name
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import overrides, split_output
 from lightning_particles.runtime.trees import fresh
 from lightning_particles.steps.backend import Backend, Outcome
 from lightning_particles.steps.particles import Particles
+from lightning_particles.steps.pooling import Buckets, trainable
 from lightning_particles.vmap.masks import OneParticle, masks_from
 
 # Watching for edits of weights slows a particle's every operation, so it is done in one batch out of this many.
 _WATCH_EVERY = 16
 _ZERO_GRAD = Optimizer.zero_grad
+_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step")
 
 
 class Loop(Backend):
@@ -30,21 +33,71 @@ class Loop(Backend):
     def __init__(self, particles: Particles) -> None:
         super().__init__(particles)
         self._waiting: list[int] = []  # the rows whose gradients are ready for `update`
+        self._losses: dict[int, Tensor | None] = {}
 
     @masks_from(OneParticle())
     def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
         particles = self.particles
         outputs: list[dict[str, Any]] = [{} for _ in particles.modules]
-        for row, module in enumerate(particles.modules):
+        for row in particles.in_order():
             particles.seed_particle(row, "step", particles.trainer.current_epoch, batch_idx)
             particles.proxies[row].strategy.around_update = partial(_around_update, particles, row)
             with particles.isolated_call(row, "training_step", watch_weights=batch_idx % _WATCH_EVERY == 0):
                 batch = fresh(batches.of(row))
-                if module.automatic_optimization:
+                if particles.is_pooled:
+                    outputs[row] = self._member_step(row, batch, batch_idx, will_update)
+                elif particles.modules[row].automatic_optimization:
                     outputs[row] = self._automatic_step(row, batch, batch_idx, will_update)
                 else:
                     outputs[row] = self._manual_step(row, batch, batch_idx)
-        return Outcome(Batches(separate=outputs), [proxy.take_entries() for proxy in particles.proxies])
+        if (buckets := particles.kept.get(Buckets)) and buckets.failure:
+            raise buckets.failure
+        self._losses = {row: output.get("loss") for row, output in enumerate(outputs)}
+        return self._outcome(outputs)
+
+    def pool_gradients(self) -> None:
+        if self.particles.reduction != "buckets":  # those were reduced in the backward pass
+            super().pool_gradients()
+
+    def gradients_of(self, team: int) -> dict[str, list[Tensor]]:
+        found: dict[str, list[Tensor]] = {}
+        for row in self.particles.teams[team].rows:
+            for name, parameter in parameters_by_name(self.particles.modules[row]).items():
+                if parameter.grad is not None:
+                    found.setdefault(name, []).append(parameter.grad)
+        return found
+
+    def set_gradients(self, team: int, gradients: Mapping[str, Tensor]) -> None:
+        for row in self.particles.teams[team].rows:
+            for name, parameter in parameters_by_name(self.particles.modules[row]).items():
+                parameter.grad = gradients.get(name)
+
+    @masks_from(OneParticle())
+    def finish_gradients(self, batch_idx: int) -> Outcome:
+        """Every member runs the user's hooks, as every rank does under DDP, but only a lead's gradients count."""
+        particles, trainer = self.particles, self.particles.trainer
+        surrounds = update_runs_user_code(particles.modules[0], particles.proxies[0].optimizers[0])
+        has_hooks = any(overrides(particles.modules[0], hook) for hook in _GRADIENT_HOOKS)
+        leads = [team.rows.start for team in particles.teams if team.has_lead]
+        for row in particles.in_order() if has_hooks else leads:
+            module, strategy, is_lead = particles.modules[row], particles.proxies[row].strategy, particles.is_lead(row)
+            optimizer = particles.proxies[row].optimizers[0]
+            if has_hooks or surrounds:
+                particles.seed_team(row, "update", trainer.current_epoch, batch_idx)
+            with particles.isolated_call(row, "on_before_optimizer_step", watch_weights=batch_idx % _WATCH_EVERY == 0):
+                if not is_lead:
+                    _copy_gradients(module)
+                module.on_after_backward()
+                if surrounds:
+                    strategy.around_update, strategy.steps_optimizer = partial(_around_update, particles, row), is_lead
+                    closure = _Once(self._losses.get(row))
+                    module.optimizer_step(trainer.current_epoch, batch_idx, strategy.wrapped_optimizers()[0], closure)
+                else:
+                    strategy.finish_gradients(optimizer)
+                    _set_aside_shared_gradients(particles, row)
+                    if is_lead:
+                        self._waiting.append(row)
+        return self._outcome([{} for _ in particles.modules])
 
     def update(self) -> None:
         particles = self.particles
@@ -52,11 +105,46 @@ class Loop(Backend):
         for row in rows:
             optimizers = particles.optimizations[row].optimizers
             try:
-                with particles.searched.applied(optimizers, row) as apply_values:
+                with particles.searched.applied(optimizers, particles.team_of[row]) as apply_values:
                     apply_values()
                     pytorch.step(optimizers[0])
             except Exception as error:
                 particles.note_error(row, error)
+
+    def _outcome(self, outputs: list[dict[str, Any]]) -> Outcome:
+        return Outcome(Batches(separate=outputs), [proxy.take_entries() for proxy in self.particles.proxies])
+
+    @torch.enable_grad()
+    def _member_step(self, row: int, batch: Any, batch_idx: int, will_update: bool) -> dict[str, Any]:
+        """The forward and backward pass of a team's member."""
+        particles = self.particles
+        trainer, module, optimizer = particles.trainer, particles.modules[row], particles.proxies[row].optimizers[0]
+        accumulate, buckets = trainer.accumulate_grad_batches, self._buckets(row) if will_update else None
+        with buckets.step() if buckets else nullcontext():
+            loss, extra = split_output(self._training_step(row, batch, batch_idx))
+            if batch_idx % accumulate == 0:
+                module.on_before_zero_grad(optimizer)
+                if not particles.is_lead(row):
+                    module.zero_grad()  # they are the lead's tensors, which a hook may zero in place
+                _zero_grad(module, trainer.current_epoch, batch_idx, optimizer)
+            if loss is None:
+                return {}
+            loss = loss / accumulate if accumulate > 1 else loss
+            module.on_before_backward(loss)
+            module.backward(buckets.watch(loss) if buckets else loss)
+        return {"loss": loss.detach(), **extra}
+
+    def _buckets(self, row: int) -> Buckets | None:
+        particles = self.particles
+        world = particles.teams[particles.team_of[row]].world
+        if particles.reduction != "buckets" or world.size == 1:
+            return None
+        module, buckets = particles.modules[row], particles.kept.get(Buckets)
+        if not trainable(module):
+            return None
+        if buckets is None or buckets.trainable.keys() != trainable(module).keys():
+            buckets = particles.kept[Buckets] = Buckets(module, world)
+        return buckets
 
     def _training_step(self, row: int, batch: Any, batch_idx: int) -> Any:
         with self.particles.trainer.precision_plugin.train_step_context():
@@ -94,7 +182,7 @@ class Loop(Backend):
 
         if not will_update:
             closure()
-        elif _update_runs_user_code(module, optimizer):
+        elif update_runs_user_code(module, optimizer):
             module.optimizer_step(trainer.current_epoch, batch_idx, proxy.strategy.wrapped_optimizers()[0], closure)
         else:
             closure()
@@ -104,7 +192,29 @@ class Loop(Backend):
         return result
 
 
-def _update_runs_user_code(module: Any, optimizer: Optimizer) -> bool:
+class _Once:
+    """The closure of a team's update. The members' gradients are there already, and cannot be computed again."""
+
+    def __init__(self, loss: Tensor | None) -> None:
+        self._loss, self._was_called = loss, False
+
+    def __call__(self) -> Tensor | None:
+        if self._was_called:
+            raise RuntimeError(
+                "The optimizer asked for a second gradient in one step, which a team cannot pool; use rule=PSO() and "
+                "no team_size."
+            )
+        self._was_called = True
+        return self._loss
+
+
+def _copy_gradients(module: Any) -> None:
+    for parameter in module.parameters():
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()
+
+
+def update_runs_user_code(module: Any, optimizer: Optimizer) -> bool:
     """Such code may draw random numbers, edit weights, or call the closure when and as often as it likes."""
     step = vars(optimizer).get("step")  # a scheduler wraps it
     is_stock = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, LBFGS)
@@ -124,7 +234,8 @@ def _zero_grad(module: Any, epoch: int, batch_idx: int, optimizer: Optimizer) ->
 
 @contextmanager
 def _around_update(particles: Particles, row: int, optimizer: Optimizer) -> Iterator[Callable[[], None]]:
-    with particles.searched.applied(particles.optimizations[row].optimizers, row, optimizer) as apply_values:
+    optimizers = particles.optimizations[row].optimizers
+    with particles.searched.applied(optimizers, particles.team_of[row], optimizer) as apply_values:
 
         def gradients_final() -> None:
             apply_values()
@@ -137,8 +248,8 @@ def _set_aside_shared_gradients(particles: Particles, row: int) -> None:
     """The species steps a shared parameter once, so the particle's optimizer must not see its gradient."""
     for name in particles.storage.shared:
         parameter = particles.modules[row].get_parameter(name)
-        if parameter.grad is not None:
+        if parameter.grad is not None and particles.is_lead(row):
             if name not in particles.shared_gradients:
-                particles.shared_gradients[name] = parameter.new_zeros(len(particles), *parameter.shape)
-            particles.shared_gradients[name][row] = parameter.grad
-            parameter.grad = None
+                particles.shared_gradients[name] = parameter.new_zeros(len(particles.teams), *parameter.shape)
+            particles.shared_gradients[name][particles.team_of[row]] = parameter.grad
+        parameter.grad = None

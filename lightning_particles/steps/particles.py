@@ -1,10 +1,10 @@
 """The particles of one architecture on one rank."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from lightning_particles.particles.species import holders, share_table
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.roles import Role, check_roles
 from lightning_particles.population.storage import Storage, checksums
+from lightning_particles.population.teams import Team
 from lightning_particles.replica import attributes
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.optimizers import Optimization
@@ -61,12 +62,17 @@ class Particles:
 
     Args:
         indices: The particles' global indices, which key their random numbers.
+        teams: Those that they belong to. A lone particle is a team of one.
+        is_pooled: Whether any team of the group, on whichever rank, has more members than that.
         first_index: That of the first particle of the group, on whichever rank it is.
         trial_of: The module to copy in place of the main model, for throw-away particles that must leave no trace.
 
     Attributes:
-        nan_if_dead: Turns NaN for a particle whose loss was not finite.
-        shared_gradients: For each parameter that the species shares, the particles' gradients of the last update.
+        modules: One for each particle, as for `proxies` and `optimizations`. All else has a row for each team.
+        nan_if_dead: Turns NaN for a team in which a loss was not finite.
+        may_pool: Whether teams may form later in the fit.
+        reduction: How teams take the mean of their gradients. See `steps/pooling.py`.
+        shared_gradients: For each parameter that the species shares, the teams' gradients of the last update.
         kept: What each kind of backend keeps from one of its instances to the next.
     """
 
@@ -75,18 +81,24 @@ class Particles:
         main: MainModel,
         roles: Mapping[str, Role],
         indices: range,
+        teams: Sequence[Team],
+        is_pooled: bool,
         seed: int,
         first_index: int = 0,
         trial_of: Any = None,
     ) -> None:
         self.main, self.indices, self.seed = main, indices, seed
+        self.teams, self.is_pooled = list(teams), is_pooled
+        self.team_of = [place for place, team in enumerate(teams) for _ in team.rows]
+        self.may_pool = is_pooled
+        self.reduction: Literal["exact", "float", "buckets"] = "float"
         self.trainer = trainer = main.module.trainer.real
         self.device = trainer.strategy.root_device
         self.is_trial = trial = trial_of is not None
         self._first_index = first_index
         prototype = trial_of if trial else main.module
         with without_proxy(prototype):
-            self.storage = Storage(prototype, roles, len(indices))
+            self.storage = Storage(prototype, roles, [len(team.rows) for team in teams])
         self.modules: list[Any] = list(self.storage.modules)
         optimize = Optimization.of if main.optimization.optimizers else None
         self.proxies = [
@@ -102,7 +114,7 @@ class Particles:
         self.searched = SearchedValues()
         self.events = Events()
         self.history: History | None = None
-        self.nan_if_dead = torch.zeros(len(indices), device=self.device)
+        self.nan_if_dead = torch.zeros(len(teams), device=self.device)
         self.shared_gradients: dict[str, Tensor] = {}
         self.kept: dict[Any, Any] = {}
         self.frozen = [name for name, role in roles.items() if role is Role.FROZEN]
@@ -112,64 +124,123 @@ class Particles:
     def __len__(self) -> int:
         return len(self.indices)
 
+    @property
+    def leads(self) -> list[int]:
+        """For each team, the row of its first member here."""
+        return [team.rows.start for team in self.teams]
+
+    @property
+    def values_by_particle(self) -> SearchedValues:
+        return self.searched.of(self.team_of) if self.is_pooled else self.searched
+
+    def teams_in(self, rows: slice) -> slice:
+        """The teams that these particles belong to."""
+        return slice(self.team_of[rows.start], self.team_of[rows.stop - 1] + 1)
+
     def part(self, rows: slice) -> "Particles":
         """Some of these particles. It has views of their tensors, and the same modules and events."""
-        part = copy.copy(self)
+        part, teams = copy.copy(self), self.teams_in(rows)
         part.indices = self.indices[rows]
         part.modules = self.modules[rows]
         part.proxies = self.proxies[rows]
         part.optimizations = self.optimizations[rows]
-        part.nan_if_dead = self.nan_if_dead[rows]
-        part.storage = self.storage.part(rows)
-        part.searched = self.searched.of(rows)
+        part.team_of = [team - teams.start for team in self.team_of[rows]]
+        part.teams = []
+        for team in self.teams[teams]:
+            start, stop = max(team.rows.start, rows.start), min(team.rows.stop, rows.stop)
+            own = range(start - rows.start, stop - rows.start)
+            part.teams.append(replace(team, rows=own, has_lead=start == team.rows.start))
+        part.nan_if_dead = self.nan_if_dead[teams]
+        part.storage = self.storage.part(teams, rows, [len(team.rows) for team in part.teams])
+        part.searched = self.searched.of(teams)
         part.shared_gradients = {}
         part.kept = self.kept.setdefault((rows.start, rows.stop), {})
         return part
 
+    def set_teams(self, teams: Sequence[Team], is_pooled: bool) -> None:
+        """Every particle must be written afterwards. Call this inside `Group.as_particles`."""
+        self.teams, self.is_pooled = list(teams), is_pooled
+        self.team_of = [place for place, team in enumerate(teams) for _ in team.rows]
+        self.storage.set_sizes([len(team.rows) for team in teams])
+        self.nan_if_dead = torch.zeros(len(teams), device=self.device)
+        self.kept.clear()
+        if self.history:
+            self.history = History(len(teams), self.history.positions.shape[2], self.history.steps, self.history.offset)
+
+    def in_order(self) -> Iterator[int]:
+        """The rows, for running the user's code. A lead comes last, since only its edits of the team's tensors stay."""
+        for place, team in enumerate(self.teams):
+            followers = team.rows[1:] if team.has_lead else team.rows
+            if not followers:
+                yield team.rows.start
+                continue
+            views = self.storage.row(place)
+            before = {name: views[name].clone() for name in self.storage.stacked}
+            for row in followers:
+                yield row
+                self.storage.take_rebound(self.modules[row], views)
+                for name, values in before.items():
+                    views[name].copy_(values)
+            if team.has_lead:
+                yield team.rows.start
+                self.storage.take_rebound(self.modules[team.rows.start], views)
+
+    def is_lead(self, row: int) -> bool:
+        team = self.teams[self.team_of[row]]
+        return team.has_lead and row == team.rows.start
+
     def move_to(self, device: torch.device) -> None:
         """Call this inside `Group.as_particles`."""
+        self.storage.collect()
         for table in (self.storage.stacked, self.storage.shared):
             table.update({name: tensor.to(device) for name, tensor in table.items()})
         for module in self.modules:
             module.to(device)
-        self.storage.collect()
+        self.storage.point_at_rows()
 
     def read(self, row: int, accumulating: bool = False) -> dict[str, Any]:
-        """One whole particle, in which tensors may be views. Call this inside `Group.as_particles`."""
-        module, optimization = self.modules[row], self.optimizations[row]
+        """One particle, in which tensors may be views. Call this inside `Group.as_particles`.
+
+        Only a lead comes with its team's tensors. Any other has the index of that lead as its `"team"`.
+        """
+        module, optimization, team = self.modules[row], self.optimizations[row], self.team_of[row]
         with self._silenced(row, "on_save_checkpoint"):
             state = State.read(module, self.main.start(), optimization).for_training(module, optimization, accumulating)
-        state = replace(state, tensors={name: stack[row] for name, stack in self.storage.stacked.items()})
-        search = (
-            {"trail": self.history.positions[row], "reported": self.searched.reported_of(row)} if self.history else {}
-        )
-        return on_cpu(vars(state) | {"sick": not bool(self.nan_if_dead[row].isfinite())} | search)
+        saved = vars(state) | {"sick": not bool(self.nan_if_dead[team].isfinite())}
+        if not self.is_lead(row):
+            return on_cpu(saved | {"team": self.indices[self.teams[team].rows.start]})
+        saved["tensors"] = {name: stack[team] for name, stack in self.storage.stacked.items()}
+        if self.history:
+            saved |= {"trail": self.history.positions[team], "reported": self.searched.reported_of(team)}
+        return on_cpu(saved)
 
     def write(self, row: int, saved: Mapping[str, Any], with_optimizers: bool = True, restart: bool = False) -> None:
-        """Copy in what `read` gave. A restart also undoes all else. Call this inside `Group.as_particles`."""
-        module, start = self.modules[row], self.main.start()
-        own = {name: tensor for name, tensor in saved["tensors"].items() if name in self.storage.stacked}
+        """Copy in a particle with its team's tensors. A restart also undoes all else. See `read`."""
+        module, start, team = self.modules[row], self.main.start(), self.team_of[row]
         undone = {path: start.get(path, ABSENT) for path in attributes.changes(module, start)} if restart else {}
         state = replace(
             State(**{key: saved[key] for key in vars(State())}),
-            tensors=own,
+            tensors={name: tensor for name, tensor in saved["tensors"].items() if name in self.storage.stacked},
             attributes=undone | saved["attributes"],
             trainable=[name for name in saved["trainable"] if name not in self.frozen] if with_optimizers else None,
         )
+        if not self.is_lead(row):
+            state = replace(state, tensors={}, optimizers=[each | {"state": {}} for each in saved["optimizers"]])
         with self._silenced(row, "on_load_checkpoint"):
             state.write(module, self.optimizations[row] if with_optimizers else None)
-        if SEARCH in own:
-            self.storage.stacked[SEARCH][row] = own[SEARCH]
-        if self.history and self.history.steps and "trail" in saved:
-            self.history.positions[row] = saved["trail"]
-        self.nan_if_dead[row] = torch.nan if saved["sick"] else 0.0
+        if self.is_lead(row):
+            if SEARCH in state.tensors:
+                self.storage.stacked[SEARCH][team] = state.tensors[SEARCH]
+            if self.history and self.history.steps and "trail" in saved:
+                self.history.positions[team] = saved["trail"]
+            self.nan_if_dead[team] = torch.nan if saved["sick"] else 0.0
 
     def repeat(self, hook: str) -> None:
         """Run a hook that the particles missed, for what it sets up. Call this inside `Group.as_particles`."""
-        for row, (module, proxy) in enumerate(zip(self.modules, self.proxies, strict=True)):
+        for row in self.in_order():
             with self._silenced(row, hook):
-                getattr(module, hook)()
-            proxy.take_entries()
+                getattr(self.modules[row], hook)()
+            self.proxies[row].take_entries()
 
     @contextmanager
     def _silenced(self, row: int, hook: str) -> Iterator[None]:
@@ -208,14 +279,14 @@ class Particles:
     def note_error(self, row: int, error: Exception) -> None:
         if self.is_trial:
             raise error
-        self.nan_if_dead[row] = torch.nan
+        self.nan_if_dead[self.team_of[row]] = torch.nan
         self.events.errors[self.indices[row]] = error
 
     def set_values(self, searched: SearchedValues) -> None:
         self.searched = searched
         if searched.attributes:
             for row, module in enumerate(self.modules):
-                State(attributes=searched.attributes_of(row)).write(module)
+                State(attributes=searched.attributes_of(self.team_of[row])).write(module)
 
     def record_values(self) -> None:
         """Add the searched values, which hold from this step on, to the history."""
@@ -244,6 +315,10 @@ class Particles:
     def seed_particle(self, row: int, *moment: int | str) -> None:
         """Python's and NumPy's draws are the same for all particles, since a vectorized step makes them once."""
         seed_all(derive(self.seed, *moment), self.device, self.key(row, *moment))
+
+    def seed_team(self, row: int, *moment: int | str) -> None:
+        """Noise that is added to a team's gradient must be the same on each of its ranks."""
+        seed_all(derive(self.seed, *moment, self.teams[self.team_of[row]].index), self.device)
 
     def training_step(self, row: int, batch: Any, batch_idx: int) -> Any:
         """Every backend calls the user's step through this: in one particle's isolated call, or once for all."""

@@ -81,8 +81,8 @@ class Replayed(Traced):
         self._cache.replays += 1
         outcome = self._outcome(trace, outputs)
         self._rebind({name: outputs[place] for name, place in trace.rebound.items()})
-        if update:
-            self._finish_gradients()
+        if update and not self.particles.is_pooled:
+            self._clip_and_set_aside()
         return outcome
 
     def _trace(self, key: Any, batches: Batches, batch_idx: int, update: bool) -> Outcome | None:

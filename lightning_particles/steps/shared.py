@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.optim import LBFGS, Optimizer
 
-from lightning_particles.population.world import World, as_rows
+from lightning_particles.population.shard import Shard
+from lightning_particles.population.world import World
 from lightning_particles.replica.optimizers import Optimization, load_optimizer, rebuilt
 from lightning_particles.search.values import SearchedValues
 from lightning_particles.steps.particles import Particles
+from lightning_particles.steps.pooling import exact_mean
 
 
 class SharedParameters:
@@ -29,21 +30,15 @@ class SharedParameters:
             )
         self._optimizer = rebuilt(optimizers[0], {id(module.get_parameter(name)): shared[name] for name in shared})
 
-    def reduce_gradients(self, world: World, total: int) -> None:
-        """Take the mean over the healthy particles of all ranks, of which there are `total`."""
+    def reduce_gradients(self, world: World, shard: Shard) -> None:
+        """Take the mean over the healthy teams of all ranks."""
         if self._optimizer is None:
             return
-        particles = self._particles
-        shared, gradients = particles.storage.shared, particles.shared_gradients
-        stacks = [
-            gradients[name] if name in gradients else tensor.new_zeros(len(particles), *tensor.shape)
-            for name, tensor in shared.items()
-        ]
-        finite = [as_rows(stack).isfinite().all(1) for stack in stacks]
-        healthy = torch.stack([particles.nan_if_dead.isfinite(), *finite]).all(0)
-        used = world.all_reduce(torch.tensor([int(name in gradients) for name in shared])).tolist()
-        for tensor, mean, count in zip(shared.values(), world.mean(stacks, healthy, total), used, strict=True):
-            tensor.grad = mean if count else None
+        shared, gradients = self._particles.storage.shared, self._particles.shared_gradients
+        counted = shard.owned(self._particles.nan_if_dead.isfinite())
+        means, _ = exact_mean(gradients, shared, counted, shard.total, world)
+        for name, tensor in shared.items():
+            tensor.grad = means.get(name)
         gradients.clear()
 
     def update(self, values: Callable[[], SearchedValues]) -> None:

@@ -90,6 +90,7 @@ class Traced(Vectorized):
         """What decides the kernels of a step, apart from the batch and the model's Python state."""
         accumulate, leaves = self.particles.trainer.accumulate_grad_batches, self.leaves.values()
         earlier = tuple(leaf.grad is not None for leaf in leaves) if batch_idx % accumulate else None
+        update = update and not self.particles.is_pooled  # a member's step is the same either way
         return update, accumulate, earlier, *[leaf.requires_grad for leaf in leaves]
 
     # Replaying

@@ -1,7 +1,7 @@
 """Try one step on throw-away particles, to see whether a backend gives the loop's result."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,10 +11,16 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.memory import PeakMeter
+from lightning_particles.population.shard import spread
 from lightning_particles.population.storage import is_inexact
+from lightning_particles.population.teams import Teams
+from lightning_particles.population.world import World
+from lightning_particles.replica.attributes import same
+from lightning_particles.runtime.patches import alone
+from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.values import SearchedValues
 from lightning_particles.steps.backend import Backend
-from lightning_particles.steps.loop import Loop
+from lightning_particles.steps.loop import Loop, update_runs_user_code
 from lightning_particles.steps.particles import Particles
 from lightning_particles.vmap.batches import stacked
 from lightning_particles.vmap.reasons import NotVectorizable
@@ -66,15 +72,46 @@ def jittered(stack: Tensor) -> Tensor:
 def try_backend(backend: type[Backend], particles: Particles, batches: Batches, batch_idx: int) -> int:
     """Raise NotVectorizable if the backend and the loop disagree. Return the bytes of one particle's activations."""
     stacked(batches)
+    found, peak = _try_pair(backend, particles, batches, batch_idx, as_team=False)
+    if particles.may_pool:
+        _try_pair(backend, particles, batches, batch_idx, as_team=True)
+    # Gradients are there for all particles, in chunks or not.
+    return max(0, peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
+
+
+def updates_once(particles: Particles) -> bool:
+    """Whether an update asks for one gradient, at the weights as they are. Only then can a team pool that."""
+    if not len(particles) or not update_runs_user_code(particles.modules[0], particles.proxies[0].optimizers[0]):
+        return True
+    pair = _pair(particles, SearchedValues(), as_team=True)
+    module, before, calls = pair.modules[0], on_cpu(pair.storage.stacked, copy=True), []
+
+    def closure() -> Tensor:
+        calls.append(same(on_cpu(pair.storage.stacked), before))
+        for parameter in module.parameters():
+            parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
+        return torch.ones((), device=pair.device)
+
+    # An update that raises here, without a real step before it, has not been shown to suit a team.
+    with suppress(Exception), alone(pair.trainer), pair.isolated_call(0, "optimizer_step", watch_weights=False):
+        module.optimizer_step(0, 0, pair.proxies[0].strategy.wrapped_optimizers()[0], closure)
+        return calls == [True]
+    return False
+
+
+def _try_pair(
+    backend: type[Backend], particles: Particles, batches: Batches, batch_idx: int, as_team: bool
+) -> tuple[dict[str, Any], int]:
+    """What the backend gave, and the most bytes that it held."""
     own = Batches(separate=[batches.of(0), batches.of(len(particles) - 1)])
     pair = batches if batches.stacked is None and batches.separate is None else own
-    looped, tried = Loop(_pair(particles, particles.searched)), backend(_pair(particles, particles.searched))
+    looped = Loop(_pair(particles, particles.searched, as_team))
+    tried, meter = backend(_pair(particles, particles.searched, as_team)), PeakMeter()
     with _WithoutDropout(), full_precision(particles.device):
         expected = _observe(looped, pair, batch_idx, update=False)
-        found = _observe(tried, pair, batch_idx, update=False, around=(meter := PeakMeter()))
+        found = _observe(tried, pair, batch_idx, update=False, around=None if as_team else meter)
     _compare(expected, found, tolerance(str(particles.trainer.precision), particles.device))
-    # Gradients are there for all particles, in chunks or not.
-    return max(0, meter.peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
+    return found, meter.peak
 
 
 def step_reads(
@@ -89,10 +126,11 @@ def step_reads(
     return seen[0].keys() != seen[1].keys() or not all(torch.equal(seen[0][name], seen[1][name]) for name in seen[0])
 
 
-def _pair(particles: Particles, searched: SearchedValues) -> Particles:
-    roles = particles.storage.roles
-    pair = Particles(particles.main, roles, range(2), particles.seed, trial_of=particles.modules[0])
-    pair.set_values(searched.of([0, -1]))
+def _pair(particles: Particles, searched: SearchedValues, as_team: bool = False) -> Particles:
+    roles, world = particles.storage.roles, World(0, 1, particles.device)
+    teams = Teams.of(spread(2, 0, 1), [2] if as_team else [1, 1]).local(world)
+    pair = Particles(particles.main, roles, range(2), teams, as_team, particles.seed, trial_of=particles.modules[0])
+    pair.set_values(searched.of([0] if as_team else [0, -1]))
     for name, stack in pair.storage.stacked.items():
         if name in roles and is_inexact(stack):
             stack[1:] = jittered(stack[1:])
@@ -104,6 +142,8 @@ def _observe(backend: Backend, batches: Batches, batch_idx: int, update: bool, a
         outcome = backend.compute_gradients(batches, batch_idx, update)
         if update:
             backend.update()
+    if backend.particles.is_pooled:
+        backend.pool_gradients()
     backend.release()
     observed = _tensors(backend.particles) | {
         "the loss": _stack([outcome.outputs.of(row).get("loss") for row in range(2)])

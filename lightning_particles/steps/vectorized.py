@@ -1,6 +1,6 @@
 """The user's step runs once, under vmap, for all the particles of a rank."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -19,6 +19,7 @@ from lightning_particles.runtime.lightning import LightningModule, overrides, sp
 from lightning_particles.runtime.trees import fresh, tensors_in
 from lightning_particles.steps.alike import check_alike
 from lightning_particles.steps.backend import Backend, Outcome
+from lightning_particles.steps.members import Members
 from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.stacked import RowOptimizers, StackedOptimizer, needs_rows
 from lightning_particles.vmap.batches import stacked
@@ -28,7 +29,8 @@ from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_fo
 from lightning_particles.vmap.snapshot import Snapshot
 
 _LOOPED_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", "optimizer_zero_grad")
-_FOLLOWED_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_POOLED_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+_FOLLOWED_HOOKS = ("on_before_zero_grad", "on_before_backward", *_POOLED_HOOKS)
 # What a call returned, what it logged, and the buffers that it rebound.
 Result = tuple[dict[str, Any], list[Entry], dict[str, Any]]
 
@@ -55,20 +57,21 @@ class Vectorized(Backend):
         self._parameters = [dict(module.named_parameters()) for module in particles.modules]
         check_alike(particles, self._parameters)
         own = self._parameters[0]
-        sources = storage.stacked | {
-            name: one.expand(len(particles), *one.shape) for name, one in storage.shared.items()
-        }
+        count, leads = len(particles.teams), particles.leads
+        sources = storage.stacked | {name: one.expand(count, *one.shape) for name, one in storage.shared.items()}
         self.leaves = {
             name: sources[name].detach().requires_grad_(parameter.requires_grad)
             for name, parameter in own.items()
             if name in sources
         }
-        self._buffers = {name: storage.stacked[name] for name, _ in self._module.named_buffers()}
-        self._buffers |= _stacked_attributes(particles)
+        self._members = Members(particles)
+        self._team_buffers = [name for name, _ in self._module.named_buffers()]
+        self._buffers = {name: storage.stacked[name] for name in self._team_buffers} | _stacked_attributes(particles)
+        self._is_mean = False  # whether the gradients have been pooled since the last backward pass
         stepped = {name: leaf for name, leaf in self.leaves.items() if name not in storage.shared}
-        optimizers = [each.optimizers[0] for each in particles.optimizations]
+        optimizers = [particles.optimizations[row].optimizers[0] for row in leads]
         kind = RowOptimizers if needs_rows(optimizers[0], particles.searched) else StackedOptimizer
-        self._optimizer = kind(particles.modules, optimizers, stepped, particles.searched)
+        self._optimizer = kind([particles.modules[row] for row in leads], optimizers, stepped, particles.searched)
         self._layout = _layout(optimizers[0])
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
         self._take_gradients()
@@ -85,7 +88,7 @@ class Vectorized(Backend):
 
     def follow_values(self) -> None:
         self._optimizer.set_values(self.particles.searched)
-        self._batched_module.set_values(self.particles.searched.attributes)
+        self._batched_module.set_values(self.particles.values_by_particle.attributes)
         self._snapshot = Snapshot(self._module)
 
     def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
@@ -93,12 +96,42 @@ class Vectorized(Backend):
             output, entries, rebound = self._differentiate(batches, batch_idx, will_update, shown_index=batch_idx)
         self._rebind(rebound)
         self._note_step()
-        if will_update:
-            self._finish_gradients()
+        if will_update and not self.particles.is_pooled:
+            self._clip_and_set_aside()
         return Outcome(Batches(stacked=output), [entries])
 
+    def pool_gradients(self) -> None:
+        """The backward pass has summed over the members here."""
+        if any(team.world.size > 1 for team in self.particles.teams):
+            super().pool_gradients()
+        else:
+            for leaf in self.leaves.values():
+                if leaf.grad is not None:
+                    self._members.divide_by_size(leaf.grad)
+        self._is_mean = True
+
+    def gradients_of(self, team: int) -> dict[str, list[Tensor]]:
+        return {name: [leaf.grad[team]] for name, leaf in self.leaves.items() if leaf.grad is not None}
+
+    def set_gradients(self, team: int, gradients: Mapping[str, Tensor]) -> None:
+        for name, gradient in gradients.items():
+            leaf = self.leaves[name]
+            if leaf.grad is None:
+                leaf.grad = torch.zeros_like(leaf)
+            leaf.grad[team] = gradient
+        self._is_mean = True
+
+    def finish_gradients(self, batch_idx: int) -> Outcome:
+        entries: list[Entry] = []
+        if not self._hooks.isdisjoint(_POOLED_HOOKS):
+            entries = self._run_gradient_hooks(batch_idx)
+        if self._members.has_leads:
+            self._clip_and_set_aside()
+        return Outcome(Batches(stacked={}), [entries])
+
     def update(self) -> None:
-        self._optimizer.step()
+        if self._members.has_leads:
+            self._optimizer.step()
 
     def call(self, hook: str, given: Sequence[Batches], batch_idx: int, moment: tuple[Any, ...]) -> Outcome:
         module, proxy = self._module, self._proxy
@@ -155,9 +188,42 @@ class Vectorized(Backend):
 
         return self._run(step, rows, ("step", trainer.current_epoch, batch_idx))
 
-    def _run(self, function: Callable[[Any], dict[str, Any]], rows: Any, moment: tuple[Any, ...]) -> Result:
-        """Run the user's code once for all."""
-        particles = self.particles
+    def _run_gradient_hooks(self, batch_idx: int) -> list[Entry]:
+        """Each member gets a copy of its team's gradient, and what the lead makes of its copy counts."""
+        particles, members = self.particles, self._members
+
+        def run(_: Any) -> dict[str, Any]:
+            with self._batched_module.backward():
+                pass  # from here on `.grad` may be read
+            self._hook("on_after_backward")
+            self._hook("on_before_optimizer_step", self._proxy.optimizers[0])
+            return {}
+
+        weights = {name: members.repeated(leaf.detach()) for name, leaf in self.leaves.items()}
+        for name, leaf in self.leaves.items():
+            weights[name].requires_grad_(leaf.requires_grad)
+            if leaf.grad is not None:
+                weights[name].grad = members.repeated(leaf.grad).clone()
+        moment = "update", particles.trainer.current_epoch, batch_idx
+        team_keys = [derive(particles.seed, *moment, particles.teams[team].index) for team in particles.team_of]
+        with self._rolled_back_on_error():
+            _, entries, rebound = self._run(run, None, moment, weights, team_keys.__getitem__)
+        self._rebind(rebound)
+        for name, leaf in self.leaves.items():
+            if (edited := weights[name].grad) is not None:
+                leaf.grad = members.of_leads(edited)
+        return entries
+
+    def _run(
+        self,
+        function: Callable[[Any], dict[str, Any]],
+        rows: Any,
+        moment: tuple[Any, ...],
+        weights: dict[str, Tensor] | None = None,
+        key_of: Callable[[int], int] | None = None,
+    ) -> Result:
+        """Run the user's code once for all. By default each particle has its team's weights, and its own draws."""
+        particles, members = self.particles, self._members
         seed_all(derive(particles.seed, *moment), particles.device)
         entries: list[Entry] = []
 
@@ -167,15 +233,27 @@ class Vectorized(Backend):
             return [result, *(entry.value for entry in logged)]
 
         optimizer, state = particles.optimizations[0].optimizers[0], _HiddenState()
+        buffers = {name: stack.detach() for name, stack in self._buffers.items()}
+        tensors = weights or self.leaves
+        for_all: dict[str, Tensor] = {}
+        if members.any_followers:
+            # Each member may edit its own copy of the buffers.
+            buffers |= {name: members.repeated(buffers[name]).clone() for name in self._team_buffers}
+            self._batched_module.forget_agreement()
+            if weights is None:
+                tensors, for_all = members.weights(self.leaves)
         with placed([((vars(optimizer), "state"), state)]):
-            tensors = self.leaves | {name: stack.detach() for name, stack in self._buffers.items()}
             (output, *values), rebound = self._batched_module.call(
-                step, rows, tensors, lambda row: particles.key(row, *moment)
+                step, rows, tensors | buffers, key_of or (lambda row: particles.key(row, *moment)), for_all
             )
         for name, new in rebound.items():
-            old = self._buffers.get(name)
+            old = buffers.get(name)
             if old is None or new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise NotVectorizable(f"training_step replaces {name!r}")
+        if members.any_followers:
+            edited: dict[str, Any] = {name: rebound.pop(name, buffers[name]) for name in self._team_buffers}
+            if members.has_leads:
+                rebound |= {name: members.of_leads(each) for name, each in edited.items()}
         if state.refusal:
             raise state.refusal
         if pytorch.has_step_hooks(optimizer) or self._layout != _layout(optimizer):
@@ -221,6 +299,8 @@ class Vectorized(Backend):
             for leaf, gradient in earlier:
                 if gradient is not None:
                     leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad.add_(gradient)
+        if self.particles.is_pooled:
+            return loss
         if loss is not None:
             self._hook("on_after_backward")
         if update:
@@ -233,7 +313,7 @@ class Vectorized(Backend):
             getattr(self._module, name)(*args)
             self._running = "training_step"
 
-    def _finish_gradients(self) -> None:
+    def _clip_and_set_aside(self) -> None:
         trainer = self.particles.trainer
         if trainer.gradient_clip_val:
             gradients = [each for name in self._optimized if (each := self.leaves[name].grad) is not None]
@@ -247,6 +327,7 @@ class Vectorized(Backend):
 
     def _note_step(self) -> None:
         """From the first step on, the gradients are here and not with the particles."""
+        self._is_mean = False
         if not self._stepped:
             self._stepped = True
             self._give_gradients(dict.fromkeys(self.leaves))
@@ -286,13 +367,16 @@ class Vectorized(Backend):
         for name, leaf in self.leaves.items():
             gradients = [parameters[name].grad for parameters in self._parameters]
             if any(each is not None for each in gradients):
-                leaf.grad = torch.stack([torch.zeros_like(leaf[0]) if each is None else each for each in gradients])
+                rows = torch.stack([torch.zeros_like(leaf[0]) if each is None else each for each in gradients])
+                leaf.grad = self._members.summed(rows)
 
     def _give_gradients(self, gradients: dict[str, Tensor | None]) -> None:
+        """Every member gets its team's mean. A sum that is still accumulating goes to one of them."""
+        teams = self.particles.teams
         for name, stack in gradients.items():
-            rows = [None] * len(self.particles) if stack is None else stack.unbind()
-            for parameters, gradient in zip(self._parameters, rows, strict=True):
-                parameters[name].grad = gradient
+            for team, gradient in zip(teams, [None] * len(teams) if stack is None else stack.unbind(), strict=True):
+                for row in team.rows:
+                    self._parameters[row][name].grad = gradient if self._is_mean or row == team.rows.start else None
 
 
 class _HiddenState(dict[Any, Any]):

@@ -17,14 +17,14 @@ from lightning_particles.fit import architectures
 from lightning_particles.fit.beginning import AtTrainStart, begin
 from lightning_particles.fit.feed import Feed, world_of
 from lightning_particles.fit.fit import Fit
-from lightning_particles.fit.settings import DEFAULT_INTERVAL, Settings, decode, per_species, search_of, species_of
+from lightning_particles.fit.settings import Settings, decode, default_interval, per_species, search_of, species_of
 from lightning_particles.fit.start import Draws
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import ranked
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.population.keys import derive, kept_random_state
 from lightning_particles.replica.table import SwarmSpecies, setting
-from lightning_particles.rules import PSO, SwarmRule
+from lightning_particles.rules import SwarmRule
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Callback, LightningModule, TorchCheckpointIO, Trainer
 from lightning_particles.runtime.namespaces import (
@@ -47,7 +47,6 @@ from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
 from lightning_particles.swarm.search_board import SearchBoard
 
-_DEFAULT_RULE = PSO()
 Builder = Callable[..., Any]
 if TYPE_CHECKING:
     Models: TypeAlias = LightningModule | OldModule | Builder | Mapping[str, LightningModule | OldModule | Builder]
@@ -68,8 +67,12 @@ class SwarmModule(EitherModule):
             function that takes the searched names and returns the module will do too.
         particles: The size of each species, or a size for each name.
         islands: Splits each species into that many parts, between which weights never mix.
-        rule: How a swarm step moves the particles, or a rule for each name. None leaves them independent.
-        every_n_steps: The optimizer steps between swarm steps. The default is 50, and 1 with ``gradient=False``.
+        team_size: How many consecutive particles pool their gradients at the start, and so are one model. None
+            leaves that to ``rule="auto"``, and is 1 under any other rule.
+        rule: How a swarm step moves the particles, or a rule for each name. "auto" picks `Halving` where gradients
+            can be pooled, and otherwise `PSO`. None leaves the particles independent.
+        every_n_steps: The optimizer steps between swarm steps. The default is 50; 1 with ``gradient=False``; and
+            under `Halving` a twenty-fourth of the fit.
         fitness: A name that validation logs, or ``fn(module, batch)``. The default is the validation loss.
         mode: Whether a lower or a higher fitness is better.
         fitness_batches: How many batches a scoring uses; None for all.
@@ -91,7 +94,8 @@ class SwarmModule(EitherModule):
         particles: int | Mapping[str, int] = 8,
         *,
         islands: int = 1,
-        rule: SwarmRule | Mapping[str, SwarmRule | None] | None = _DEFAULT_RULE,
+        team_size: int | None = None,
+        rule: Literal["auto"] | SwarmRule | Mapping[str, Literal["auto"] | SwarmRule | None] | None = "auto",
         every_n_steps: int | None = None,
         fitness: str | Callable[[Any, Any], Any] | None = None,
         mode: Literal["min", "max"] = "min",
@@ -107,10 +111,11 @@ class SwarmModule(EitherModule):
     ) -> None:
         super().__init__()
         models = species_of(as_python(model))
+        rules = per_species("rule", as_python(rule), list(models))
         self._settings = Settings(
             particles=per_species("particles", as_python(particles), list(models)),
-            rule=per_species("rule", as_python(rule), list(models)),
-            every_n_steps=(DEFAULT_INTERVAL if gradient else 1) if every_n_steps is None else every_n_steps,
+            rule=rules,
+            every_n_steps=default_interval(rules, gradient) if every_n_steps is None else every_n_steps,
             fitness=fitness,
             mode=mode,
             fitness_batches=fitness_batches,
@@ -122,6 +127,7 @@ class SwarmModule(EitherModule):
             chunk_size=chunk_size,
             seed=seed,
             islands=islands,
+            team_size=team_size,
         )
         for name in models:
             if isinstance(models[name], SwarmModule):
@@ -214,7 +220,7 @@ class SwarmModule(EitherModule):
         return Ensemble((main.copy(best.tensors, best.attributes) for main, best in self._state.bests()), combine)
 
     def particle(self, index: int) -> Any:
-        """A copy of one particle as a plain module in eval mode, by global index, on the rank that holds it."""
+        """A copy of one particle's model, which is its team's, in eval mode, by global index, on its rank."""
         return self._state.particle(index)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

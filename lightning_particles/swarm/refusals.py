@@ -101,5 +101,10 @@ def _check_model(main: LightningModule, settings: Settings) -> None:
     for step in (main.training_step, main.validation_step):
         if step is not None and is_param_in_hook_signature(step, "dataloader_iter", explicit=True):
             raise ValueError(f"{name} takes a dataloader_iter, which particles cannot share; take a batch instead.")
+    if settings.asks_for_teams and not main.automatic_optimization:
+        raise ValueError(
+            f"{name} uses manual optimization, so its gradients cannot be pooled before its updates; leave out "
+            "team_size, and use rule=PSO() in place of Halving."
+        )
     if not any(True for _ in main.parameters()):
         raise ValueError(f"{name} has no parameters, so there is nothing to optimise; add an nn.Parameter.")

@@ -138,7 +138,8 @@ class GroupSync:
         moved = {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
         found = [name for name in changes.tensors if (stacked[name] != earlier.tensors[name].to(stacked[name])).any()]
         particles = self._particles
-        for row in range(len(particles)) if moved & self.group.space.holders else self.group.distinct_rows():
+        are_alike = self.group.together and not moved & self.group.space.holders
+        for row in range(min(1, len(particles)) if are_alike else len(particles)):
             if moved:
                 found += moved & attributes.changes(particles.modules[row], earlier.attributes).keys()
             if changes.schedule and self.group.optimizer_sync.has_own_schedule(particles.optimizations[row]):
@@ -169,7 +170,8 @@ class GroupSync:
     def _validate_each(self, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
         particles, trainer = self._particles, self._particles.trainer
         with self.group.as_particles(), alone(trainer), torch.no_grad():
-            for row, (module, proxy) in enumerate(zip(particles.modules, particles.proxies, strict=True)):
+            for row in particles.in_order():
+                module, proxy = particles.modules[row], particles.proxies[row]
                 modes = [(layer, layer.training) for layer in module.modules()]
                 seed_all(derive(particles.seed, "evaluation", trainer.global_step), particles.device)
                 with (

@@ -90,11 +90,17 @@ class BatchedModule:
         self._agreed.clear()
 
     def call(
-        self, function: Callable[[Any], Any], rows: Any, tensors: Mapping[str, Tensor], key_of: Callable[[int], int]
+        self,
+        function: Callable[[Any], Any],
+        rows: Any,
+        tensors: Mapping[str, Tensor],
+        key_of: Callable[[int], int],
+        for_all: Mapping[str, Tensor] | None = None,
     ) -> tuple[Any, dict[str, Tensor | None]]:
         """Return `function(rows)` and the tensors that it rebound on the module. If it fails, its edits are undone.
 
-        All tensors that go in and come out have a leading particle axis. `key_of(row)` keys a row's random draws.
+        All tensors that go in and come out have a leading particle axis, but those that are `for_all` rows.
+        `key_of(row)` keys a row's random draws.
         """
         if pytorch.profiler_holds_tensors():
             raise Refused("runs under a profiler that records shapes", "pass record_shapes=False")
@@ -106,7 +112,7 @@ class BatchedModule:
             try:
                 # This restores the grad mode, should the function change it.
                 with torch.set_grad_enabled(torch.is_grad_enabled()):
-                    outcome = self._run(axis, function, rows, tensors)
+                    outcome = self._run(axis, function, rows, tensors, for_all or {})
                 draws.check_none_escaped()
                 if escapes.left_module(axis.made, self._module):
                     raise Refused("keeps a tensor outside the module, in a global or a closure", "log it or return it")
@@ -140,14 +146,19 @@ class BatchedModule:
         self._edits = None
 
     def _run(
-        self, axis: Axis, function: Callable[[Any], Any], rows: Any, tensors: Mapping[str, Tensor]
+        self,
+        axis: Axis,
+        function: Callable[[Any], Any],
+        rows: Any,
+        tensors: Mapping[str, Tensor],
+        for_all: Mapping[str, Tensor],
     ) -> tuple[Any, dict[str, Tensor | None]]:
-        slots = [(name, slot) for name in tensors for slot in self._slots.get(name, ())]
+        slots = [(name, slot) for name in (*tensors, *for_all) for slot in self._slots.get(name, ())]
         # Placing a tensor where it is already puts it back there, should the function rebind it.
         same = [(slot, self._tensors[name]) for name, slot in slots]
         columns = [axis.wrap(each.column.clone()) for each in self._searched.values()]
         searched = self._searched_assignments(columns)
-        with self._batched(axis, tensors), placed([*same, *searched, *self.metrics.begin(axis)]):
+        with self._batched(axis, tensors, for_all), placed([*same, *searched, *self.metrics.begin(axis)]):
             argument = None if rows is None else axis.wrap_all(rows)
             mode = Rerouting(axis)
             try:
@@ -179,13 +190,13 @@ class BatchedModule:
         return [((table, key), filled[id(table), key]) for table, key in self.searched_slots()]
 
     @contextmanager
-    def _batched(self, axis: Axis, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    def _batched(self, axis: Axis, tensors: Mapping[str, Tensor], for_all: Mapping[str, Tensor]) -> Iterator[None]:
         """The module's own tensor objects stand for all rows, so types, attributes and references to them hold."""
         swapped = []
         try:
-            for name, stack in tensors.items():
+            for name, tensor in {**tensors, **for_all}.items():
                 if (own := self._tensors.get(name)) is not None:
-                    other = pytorch.add_batch_dim(stack, 0, axis.number)
+                    other = tensor if name in for_all else pytorch.add_batch_dim(tensor, 0, axis.number)
                     pytorch.swap_tensors(own, other)
                     swapped.append((own, other))
             yield
