@@ -24,7 +24,7 @@ from lightning_particles.fit.table import ranked
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.population.keys import derive, kept_random_state
 from lightning_particles.replica.table import SwarmSpecies, setting
-from lightning_particles.rules import SwarmRule
+from lightning_particles.rules import PSO, SwarmRule
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import Callback, LightningModule, TorchCheckpointIO, Trainer
 from lightning_particles.runtime.namespaces import (
@@ -95,7 +95,8 @@ class SwarmModule(EitherModule):
         *,
         islands: int = 1,
         team_size: int | None = None,
-        rule: Literal["auto"] | SwarmRule | Mapping[str, Literal["auto"] | SwarmRule | None] | None = "auto",
+        # PSO is named so that a stock LightningCLI gives it the arguments that come without a class.
+        rule: Literal["auto"] | SwarmRule | PSO | Mapping[str, Literal["auto"] | SwarmRule | None] | None = "auto",
         every_n_steps: int | None = None,
         fitness: str | Callable[[Any, Any], Any] | None = None,
         mode: Literal["min", "max"] = "min",

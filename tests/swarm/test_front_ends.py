@@ -4,13 +4,14 @@ import logging
 import subprocess
 import sys
 from collections import UserList
+from pathlib import Path
 from types import MappingProxyType
 
 import pytest
 import torch
 from lightning.pytorch.cli import LightningCLI
 
-from lightning_particles import PBT, PSO, LogUniform, SwarmModule, load_best
+from lightning_particles import PBT, PSO, Halving, LogUniform, SwarmModule, load_best
 from tests.support.basics import Net, assert_same, loader, trainer, val_loader
 
 
@@ -38,8 +39,40 @@ def test_the_stock_lightning_cli(rule, subclass_mode, monkeypatch):
     config = {"model": model, "trainer": {"max_epochs": 1, "accelerator": "cpu", "devices": 1}, "seed_everything": 0}
     cli = LightningCLI(None if subclass_mode else SwarmModule, args={"subcommand": "fit", "fit": config})
     best = load_best(cli.trainer.checkpoint_callback.best_model_path, Configured(4))
-    assert cli.model.hparams.rule == repr(PBT(0.5) if rule else PSO()) and cli.model.best_module().hparams.width == 4
+    assert cli.model.hparams.rule == (repr(PBT(0.5)) if rule else "auto")
+    assert cli.model.best_module().hparams.width == 4
     assert best.head.bias.abs().max() <= 0.01 <= cli.model.best_hyperparameters["lr"] <= 0.02
+
+
+IN_EITHER_MODE = [
+    (["--model.rule=auto"], "auto"),
+    (["--model.rule={model: auto}"], "auto"),
+    (["--model.rule=Halving", "--model.rule.teams=2"], Halving(teams=2)),
+    (["--model.rule=PSO", "--model.rule.social=0.5"], PSO(social=0.5)),
+    (["--model.rule={social: 0.5}", "--model.rule.inertia=0.1"], PSO(0.1, social=0.5)),
+]
+# Otherwise the parser starts from the default, and takes "auto" for the name of their class.
+IN_SUBCLASS_MODE = [
+    (["--model.rule.social=0.5"], PSO(social=0.5)),
+    (["--model.rule.init_args.social=0.5", "--model.rule.inertia=0.1"], PSO(0.1, social=0.5)),
+    (["--model.rule={init_args: {social: 0.5}}"], PSO(social=0.5)),
+]
+
+
+@pytest.mark.parametrize(
+    ("args", "rule", "subclass_mode"),
+    [(*each, False) for each in IN_EITHER_MODE] + [(*each, True) for each in IN_EITHER_MODE + IN_SUBCLASS_MODE],
+)
+def test_the_stock_lightning_cli_reads_and_saves_the_rule(args, rule, subclass_mode, monkeypatch):
+    def parsed(*args):
+        return LightningCLI(None if subclass_mode else SwarmModule, args=list(args), run=False)
+
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    model = ["--model=lightning_particles.SwarmModule"] if subclass_mode else []
+    cli = parsed(*model, f"--model.model={__name__}.Configured", "--model.team_size=2", *args)
+    Path("saved.yaml").write_text(cli.parser.dump(cli.config, skip_unset=False))
+    for each in (cli, parsed("--config=saved.yaml")):
+        assert (each.model._settings.rule, each.model._settings.team_size) == ({"model": rule}, 2)
 
 
 def test_any_mapping_or_sequence_will_do():
