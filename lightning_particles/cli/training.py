@@ -21,6 +21,7 @@ from lightning_particles.cli import limits, table
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
+from lightning_particles.cli.rule import imply_pso
 from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO
 from lightning_particles.runtime.parsing import PlainCLI
 from lightning_particles.search.factory import Constructor
@@ -66,6 +67,7 @@ class SwarmCLI(PlainCLI):
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         assert isinstance(parser, ConfigParser)
+        imply_pso(parser)
         self.config = parser.parse_command_line(args)
 
     @override

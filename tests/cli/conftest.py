@@ -28,4 +28,4 @@ def _project(_isolated, tmp_path, monkeypatch):
     """The working directory is a user's folder, with a model and its config."""
     shutil.copy(Path(__file__).with_name("my_model.py"), tmp_path)
     (tmp_path / "line.yaml").write_text(CONFIG)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])  # as `main` does, which some tests skip

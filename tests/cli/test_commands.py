@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 
-from lightning_particles import PBT, PSO, LogUniform, Schedule, SwarmModule, load_best
+from lightning_particles import PBT, PSO, Halving, LogUniform, Schedule, SwarmModule, load_best
 from lightning_particles.cli import main
 from lightning_particles.cli.training import SwarmCLI
 from tests.cli.helpers import assert_same_weights, fit, refusal, weights
@@ -46,9 +46,33 @@ def test_a_config_gives_the_fit_that_python_gives():
 
 def test_species_take_their_own_sizes_and_rules():
     args = ["--model.model={a: my_model.Line, b: Rastrigin}", "--model.particles={a: 2, b: 5}"]
-    sys.path.insert(0, "")  # as the command does
     settings = SwarmCLI("fit", [*args, "--model.rule={a: PBT, b: null}"]).model._settings
     assert (settings.particles, settings.rule) == ({"a": 2, "b": 5}, {"a": PBT(), "b": None})
+    settings = SwarmCLI("fit", [*args, "--model.rule={a: auto, b: Halving}"]).model._settings
+    assert settings.rule == {"a": "auto", "b": Halving()}
+
+
+RULES = [
+    ([], "auto"),
+    (["--model.rule=PBT", "--model.rule=auto"], "auto"),
+    (["--model.rule=Halving"], Halving()),
+    (["--model.rule=Halving", "--model.rule.teams=2"], Halving(teams=2)),
+    (["--model.rule.social=0.5"], PSO(social=0.5)),
+    (["--model.rule.init_args.social=0.5", "--model.rule.inertia=0.1"], PSO(0.1, social=0.5)),
+    (["--model.rule=auto", "--model.rule.social=0.3"], PSO()),
+    (["--config={model: {rule: {init_args: {social: 0.5}}}}"], PSO(social=0.5)),
+    (["--config={model: {rule: {social: 0.5}}}"], PSO(social=0.5)),
+    (["--config={model.rule.social: 0.5}"], PSO(social=0.5)),
+    (["--model.rule={model: auto}"], "auto"),
+]
+
+
+@pytest.mark.parametrize(("args", "rule"), RULES)
+def test_the_rule_and_the_team_size_are_read_and_saved(args, rule):
+    cli = SwarmCLI("fit", ["--config=line.yaml", "--model.team_size=3", *args])
+    Path("saved.yaml").write_text(cli.parser.dump(cli.config, skip_unset=False))
+    for each in (cli, SwarmCLI("fit", ["--config=saved.yaml"])):
+        assert (each.model._settings.rule, each.model._settings.team_size) == ({"model": rule}, 3)
 
 
 def test_a_logged_name_with_dots_is_no_function():

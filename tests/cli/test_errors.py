@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ WRONG = {
     "--model.model.width=a": "Parser key \"width\":\n          Expected a <class 'int'>. Got value: a",
     "--model.particles=2.5": "\"model.particles\":\n    - Expected a <class 'int'>",
     "--model.particles=0": "particles=0 is too few",
+    "--model.team_size=2": "team_size=2 does not divide the 3 particles",
     "--model.mode=mni": "\"model.mode\":\n  Expected a typing.Literal['min', 'max']. Got value: mni",
-    "--model.rule=PS0": '"model.rule":\n    - Expected a dot import path string: PS0',
+    "--model.rule=PS0": "typing.Literal['auto']\n    - Expected a dot import path string: PS0",
     "--model.rule.inertia=3": "inertia must be between 0 and 1",
     "--model.rule.inertia=abc": "\"inertia\":\n            - Expected a <class 'float'>",
     "--model.rule.inertia={start: 1, end: 0}": "required: steps",
@@ -45,6 +47,11 @@ def test_a_wrong_argument_gets_a_short_message(argument, capsys):
 def test_a_wrong_file_gets_a_short_message(content, capsys):
     Path("wrong.yaml").write_bytes(content)
     assert WRONG_FILES[content] in refusal(capsys, "fit", "--config", "wrong.yaml")
+
+
+def test_a_flag_of_pso_does_not_replace_a_rule_that_was_named(capsys):
+    args = ["fit", "--config=line.yaml", "--model.rule=Halving", "--model.rule.social=0.5"]
+    assert re.search(r"Halving':\s+.*social", refusal(capsys, *args))
 
 
 def test_an_error_in_the_users_code_keeps_its_traceback():

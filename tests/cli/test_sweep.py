@@ -3,7 +3,6 @@ import os
 import socket
 import sqlite3
 import subprocess
-import sys
 import time
 import tracemalloc
 from contextlib import closing
@@ -32,12 +31,6 @@ ARGS = ["--config", "line.yaml", f"--sweep.dir={FOLDER}"]
 def _threads(monkeypatch):
     """From here a trial's process would take seconds to start. The tests that are about processes use `start`."""
     monkeypatch.setattr(command, "trial_process", trial_thread)
-
-
-@pytest.fixture(autouse=True)
-def _importable_model(_project):
-    """The command does this, but some tests make a SweepPlan without it."""
-    sys.path.append(os.getcwd())
 
 
 def grid(space):
@@ -82,16 +75,46 @@ def test_a_failed_trial_is_recorded_and_not_repeated(capsys):
     assert "upgrade" in refusal(capsys, *args)
 
 
-def test_a_format_1_store_opens_and_goes_on():
+@pytest.mark.parametrize("rule", [[], ["--model.rule=PSO"]])
+def test_a_format_1_store_opens_and_goes_on(rule, capsys):
     """The fixture is a dump of three trials of this grid, with its host and folder names made neutral."""
     FOLDER.mkdir(parents=True)
     with closing(sqlite3.connect(FOLDER / "study.db")) as database:
         database.executescript((ROOT / "tests/fixtures/sweep_format_1.sql").read_text())
-    main(["sweep", *grid("{model.model.offset: [0, 10], model.model.trouble: [none, raise]}")])
+    main(["sweep", *grid("{model.model.offset: [0, 10], model.model.trouble: [none, raise]}"), *rule])
     assert states() == ["COMPLETE", "FAIL", "COMPLETE", "FAIL"]
+    config = yaml.safe_load((FOLDER / "trial_003/config.yaml").read_text())
+    assert config["model"]["rule"]["class_path"] == "lightning_particles.PSO"
+    assert capsys.readouterr().err.count("keeps PSO") == (0 if rule else 1)
     first, _, third, last = study().trials
     assert third.value == pytest.approx(first.value + 10, abs=1e-4)
     assert last.params == {"model.model.offset": 10, "model.model.trouble": "raise"}
+
+
+def test_a_key_of_pso_is_swept_without_naming_the_rule():
+    args = grid("{model.rule.social: [0.5]}")
+    implied, named = SweepPlan(args), SweepPlan([*args, "--model.rule=PSO"])
+    rule = implied.config({"model.rule.social": 0.5})["model"]["rule"]
+    assert (rule["class_path"], rule["init_args"]["social"]) == ("lightning_particles.PSO", 0.5)
+    assert implied.identity() == named.identity()
+
+
+def test_auto_and_the_team_size_can_be_swept():
+    plan = SweepPlan(grid("{model.rule: [auto, Halving], model.team_size: [1, 3]}"))
+    models = [plan.config(point)["model"] for point in plan.grid]
+    assert [each["team_size"] for each in models] == [1, 3, 1, 3]
+    assert (models[0]["rule"], models[2]["rule"]["class_path"]) == ("auto", "lightning_particles.Halving")
+
+
+def test_an_earlier_study_with_other_coefficients_is_not_taken_for_the_default():
+    args = grid("{model.model.offset: [0, 1]}")
+    FOLDER.mkdir(parents=True)
+    saved = store.Store(SweepPlan([*args, "--model.rule.social=0.1"])).study.user_attrs["lightning_particles"]
+    del saved["identity"]["model.team_size"]
+    study().set_user_attr("lightning_particles", saved)
+    store.Store(SweepPlan([*args, "--model.rule.social=0.1"]))
+    with pytest.raises(UsageError, match=r"social=0\.1, not 0\.3"):
+        store.Store(SweepPlan(args))
 
 
 def test_points_that_an_earlier_release_left_queued_run_once():
@@ -143,6 +166,9 @@ def test_an_argument_newer_than_the_study_is_accepted_at_its_default_only(key, a
         (["--trainer.max_steps=3"], []),
         ([], ["--model.param_config={'net.0.*': {operational: false}}"]),
         ([], ["--model.rule=PBT"]),
+        ([], ["--model.rule=PSO"]),
+        (["--model.rule=PSO"], []),
+        ([], ["--model.team_size=3"]),
         ([], ["--model.rule.social=0.1"]),
     ],
 )

@@ -12,7 +12,7 @@ import pytest
 import torch
 from hydra.utils import instantiate
 
-from lightning_particles import PSO, Schedule, SwarmModule, load_best
+from lightning_particles import PSO, Halving, Schedule, SwarmModule, load_best
 from lightning_particles.cli import main
 from tests.libraries.recipes import RECIPES
 from tests.support.basics import Net, assert_same, built, loader, trainer
@@ -79,6 +79,17 @@ def test_hydra_builds_the_swarm_that_python_builds(by_species):
     for swarm in (ours, expected):
         trainer().fit(swarm, loader(shuffle=True))
     assert_same(dict(ours.state_dict()), dict(expected.state_dict()))
+
+
+@pytest.mark.parametrize("by_species", [False, True])
+@pytest.mark.parametrize(
+    ("written", "rule"), [("auto", "auto"), ({"_target_": "lightning_particles.Halving", "teams": 2}, Halving(teams=2))]
+)
+def test_hydra_builds_teams(written, rule, by_species):
+    arguments = {"model": {"a": {"_target_": "tests.support.basics.Net"}}, "team_size": 2}
+    written = {"a": written} if by_species else written
+    swarm = instantiate({"_target_": "lightning_particles.SwarmModule", "rule": written, **arguments})
+    assert (swarm._settings.rule, swarm._settings.team_size) == ({"a": rule}, 2)
 
 
 def test_the_example_beats_its_librarys_default_rate(monkeypatch, capsys):

@@ -11,10 +11,12 @@ from typing_extensions import override
 
 from lightning_particles.cli import documents, limits
 from lightning_particles.cli.errors import UsageError
+from lightning_particles.cli.rule import PSO_PATH, RULE
 from lightning_particles.cli.sweep.channel import BEST_FITNESS
 from lightning_particles.cli.sweep.keys import flat, value_at, with_values
 from lightning_particles.cli.sweep.space import Choices, Grid, Range, read_space
 from lightning_particles.cli.training import SwarmCLI
+from lightning_particles.fit.settings import AUTO
 
 DEFAULT_TRIALS = 20
 # Where and how loudly a trial runs. Workers of one study may differ in these.
@@ -83,6 +85,8 @@ class SweepPlan:
         if options.trials is not None and not 1 <= options.trials <= limits.TRIALS:
             raise UsageError(f"sweep.trials={options.trials} is out of range; use 1 to {limits.TRIALS:,}.")
         axes = read_space(options.space)
+        if any(key.startswith(f"{RULE}.") for key in axes):
+            self.replace_auto_by_pso()
         self.grid = Grid(axes) if options.sampler == "grid" else None
         self.axes = {key: self._checked_axis(key, axis) for key, axis in axes.items()}
         self.mode = self._mode()
@@ -94,6 +98,13 @@ class SweepPlan:
     def config(self, point: Mapping[str, Any]) -> dict[str, Any]:
         """What `fit` needs to run one point of the space."""
         return self._checked({key: self.axes[key].value(label) for key, label in point.items()})
+
+    def replace_auto_by_pso(self) -> bool:
+        """Return whether the config's rule was "auto"."""
+        is_auto = self.base["model"]["rule"] == AUTO
+        if is_auto:
+            self.base = self._checked({RULE: {"class_path": PSO_PATH}})
+        return is_auto
 
     def identity(self) -> dict[str, Any]:
         """What must stay the same for old and new trials to compare."""

@@ -22,7 +22,8 @@ from optuna.exceptions import UpdateFinishedTrialError
 from optuna.trial import FrozenTrial, Trial, TrialState
 from typing_extensions import override
 
-from lightning_particles.cli.errors import UsageError
+from lightning_particles.cli.errors import UsageError, warn
+from lightning_particles.cli.rule import PSO_PATH, RULE
 from lightning_particles.cli.sweep.database import open_storage
 from lightning_particles.cli.sweep.plan import SweepPlan
 from lightning_particles.population.keys import derive
@@ -147,9 +148,11 @@ class Store:
 
     def _check_identity(self) -> None:
         name = self.study.study_name
-        identity = json.loads(json.dumps(self._plan.identity()))
         foreign = bool(self.study.get_trials(deepcopy=False))
         saved: dict[str, Any] | None = self.study.user_attrs.get(_KEY)
+        if saved and _is_from_before_auto(saved.get("identity", {})) and self._plan.replace_auto_by_pso():
+            warn(f"The study {name!r} keeps PSO, which was the default rule when it began; 'auto' needs a new one.")
+        identity = json.loads(json.dumps(self._plan.identity()))
         if saved is None and foreign:
             raise UsageError(f"The study {name!r} was not made by this command; use a sweep.dir with another name.")
         if saved is None:
@@ -169,6 +172,11 @@ class Store:
                     f"The study {name!r} was started with {key}={before.get(key)!r}, not {identity.get(key)!r}, so its "
                     "trials would not compare; undo the change, or start anew with another sweep.dir."
                 )
+
+
+def _is_from_before_auto(identity: dict[str, Any]) -> bool:
+    """Whether the study ran PSO in a release without teams, where a config needed no rule for that."""
+    return "model.team_size" not in identity and identity.get(f"{RULE}.class_path") == PSO_PATH
 
 
 def _has_died(host: str, pid: int) -> bool:
