@@ -4,9 +4,10 @@ import dataclasses
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +16,9 @@ from typing_extensions import override
 from lightning_particles.callbacks import markdown
 from lightning_particles.callbacks.base import SwarmCallback, tag, writers
 from lightning_particles.fit.report import Report
+from lightning_particles.fit.settings import AUTO
 from lightning_particles.runtime.lightning import Trainer, get_filesystem
+from lightning_particles.swarm.module import SwarmModule
 
 _FILE_NAME = "species_config.json"
 # An array with more numbers than this, such as a mask, is shown by its shape.
@@ -25,7 +28,7 @@ Description = dict[str, Any]
 
 
 class SpeciesConfigLogger(SwarmCallback):
-    """Logs each species' parameter configs and rule when a fit starts, and at the first swarm step after a change.
+    """Logs each species' parameter configs, rule and teams when a fit starts, and at a swarm step if they changed.
 
     The tables go to TensorBoard's Text tab and, whatever the logger, to `species_config.json` in `trainer.log_dir`.
     """
@@ -39,25 +42,34 @@ class SpeciesConfigLogger(SwarmCallback):
         # `log_dir` is a collective, so every rank asks.
         self._path = os.path.join(trainer.log_dir or trainer.default_root_dir, _FILE_NAME)
         self._logged = {}
-        self.on_before_move(trainer, species)
+        self._log_changes(trainer, species)
 
     @override
     def on_before_move(self, trainer: Trainer, species: Sequence[Report]) -> None:
+        self._log_changes(trainer, species)
+
+    @override
+    def on_regrouped(self, trainer: Trainer, species: Sequence[Report]) -> None:
+        self._log_changes(trainer, species)
+
+    def _log_changes(self, trainer: Trainer, species: Sequence[Report]) -> None:
         if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         step = trainer.global_step
         groups = (list(islands) for _, islands in groupby(species, lambda island: island.main))
-        changed = [record for record in map(_describe, groups) if record != self._logged.get(record["species"])]
+        given = cast(SwarmModule, trainer.lightning_module)._settings.rule
+        records = [_describe(islands, given[islands[0].result.species] == AUTO) for islands in groups]
+        changed = [record for record in records if record != self._logged.get(record["species"])]
         if not changed:
             return
+        _append(self._path, changed, step, is_first=not self._logged)
         self._logged.update({record["species"]: record for record in changed})
-        _append(self._path, changed, step)
         for writer in writers(trainer):
             for record in changed:
                 writer.add_text(tag(record["species"], "config"), _as_markdown(record), step)
 
 
-def _describe(islands: Sequence[Report]) -> Description:
+def _describe(islands: Sequence[Report], is_auto: bool) -> Description:
     """One architecture of one species."""
     species = islands[0]
     table, rule = species.main.table, species.rule
@@ -75,10 +87,13 @@ def _describe(islands: Sequence[Report]) -> Description:
         for param_id, (name, shape, config, parameter) in enumerate(columns)
     ]
     sizes = [(math.prod(row["shape"]), row) for row in parameters]
+    teams = Counter(size for each in islands for size in each.shard.sizes)
     return {
         "species": species.main.name,
         "model": type(species.main.module).__name__,
         "rule": None if rule is None else {"name": type(rule).__name__, "settings": _as_json(_fields(rule))},
+        "rule_is_auto": is_auto,
+        "teams": [{"count": count, "size": size} for size, count in sorted(teams.items(), reverse=True)],
         "counts": {
             "particles": sum(each.result.count for each in islands),
             "weights": sum(size for size, _ in sizes),
@@ -120,6 +135,9 @@ def _as_markdown(record: Description) -> str:
         [(record["species"], record["model"], *(f"{count:,}" for count in counts.values()))],
     )
     rule_text = f"{rule['name']}({_assignments(rule['settings'])})" if rule else "None"
+    if record["rule_is_auto"]:
+        rule_text += ", picked automatically"
+    teams = " and ".join(f"{each['count']:,} of size {each['size']:,}" for each in record["teams"])
     parameters = markdown.table(
         ("id", "name", "shape", "operational", "clone", "requires_grad", "tags"),
         [
@@ -127,18 +145,18 @@ def _as_markdown(record: Description) -> str:
             for row in record["parameters"]
         ],
     )
-    return f"{summary}\n\nRule: {markdown.escape(rule_text)}\n\n{parameters}"
+    return f"{summary}\n\nRule: {markdown.escape(rule_text)}\n\nTeams: {teams}\n\n{parameters}"
 
 
 def _assignments(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in values.items())
 
 
-def _append(path: str, records: list[Description], step: int) -> None:
+def _append(path: str, records: list[Description], step: int, is_first: bool) -> None:
     """A resumed run keeps what came before it, and a new one in the same folder replaces everything."""
     files = get_filesystem(path)
     try:
-        earlier = [record for record in json.loads(files.cat_file(path)) if record["step"] < step]
+        earlier = [record for record in json.loads(files.cat_file(path)) if record["step"] < step or not is_first]
     except (FileNotFoundError, ValueError):  # a killed run may leave half a file
         earlier = []
     text = json.dumps(earlier + [{"step": step} | record for record in records], indent=1)

@@ -7,12 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_particles import PSO, Schedule, SpeciesConfigLogger, SwarmModule
+from lightning_particles import PSO, Halving, LogUniform, Schedule, SpeciesConfigLogger, SwarmModule
 from lightning_particles.callbacks import markdown
 from tests.callbacks.events import Events, Rendered, fit
-from tests.support.basics import Net
+from tests.support.basics import Net, loader, trainer, val_loader
 
 PLAIN_TABLES = {"table", "thead", "tbody", "tr", "th", "td", "p"}
 
@@ -65,6 +65,28 @@ def test_a_change_is_logged_once_at_the_next_swarm_step_for_that_species():
     assert [(step, Rendered(text).rows[-1][3]) for step, text in tables("a")] == [(0, "True"), (4, "False")]
     assert len(tables("b")) == 1
     assert [(each["step"], each["species"]) for each in records()] == [(0, "a"), (0, "b"), (4, "a")]
+
+
+def test_it_says_what_auto_picked_and_follows_the_teams():
+    models, rules = {"a": Net(), "b": Net()}, {"a": "auto", "b": Halving(teams=3)}
+    swarm = SwarmModule(models, 4, rule=rules, every_n_steps=2, search={"lr": LogUniform(0.01, 0.1)})
+    run = trainer(max_steps=4, logger=TensorBoardLogger("logs", "", ""), callbacks=[SpeciesConfigLogger(), Retag()])
+    run.fit(swarm, loader(shuffle=True), val_loader())
+    found = [(each["step"], each["species"], [tuple(team.values()) for team in each["teams"]]) for each in records()]
+    assert found == [
+        (0, "a", [(4, 1)]),
+        (0, "b", [(4, 1)]),
+        (2, "a", [(2, 2)]),
+        (2, "b", [(1, 2), (2, 1)]),
+        (4, "a", [(2, 2)]),  # for the changed config
+        (4, "a", [(1, 4)]),
+    ]
+    assert [(each["rule"]["name"], each["rule_is_auto"]) for each in records()[:2]] == [
+        ("Halving", True),
+        ("Halving", False),
+    ]
+    assert "picked automatically" in tables("a")[0][1] and "picked automatically" not in tables("b")[0][1]
+    assert "Teams: 1 of size 2 and 2 of size 1" in tables("b")[-1][1]
 
 
 def test_a_resumed_run_adds_to_the_file_and_a_new_run_replaces_it():
