@@ -14,7 +14,7 @@ from benchmarks.speed.memory import resident_bytes, tensor_bytes
 from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import make_trainer, prepare_process
 from examples.frozen_backbone import BACKBONE, DigitClassifier, digit_loaders
-from lightning_particles import SwarmModule
+from lightning_particles import PSO, SwarmModule
 
 PARTICLES = 16
 
@@ -38,7 +38,7 @@ def measure(particles: int | None) -> tuple[int, int, int]:
     weights = sum(each.nbytes for each in model.parameters())
     if particles:
         # The first batch ends with a swarm step, so the reading after the second includes the rule's state.
-        model = SwarmModule(model, particles, batches="shared", every_n_steps=1, seed=0)
+        model = SwarmModule(model, particles, rule=PSO(), batches="shared", every_n_steps=1, seed=0)
     make_trainer("cpu", [gauge]).fit(model, train, validation)
     return weights, gauge.tensors - before, gauge.resident
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.speed.machine import describe_machine
 from benchmarks.speed.memory import resident_bytes
 from benchmarks.speed.timing import make_trainer, prepare_process
-from lightning_particles import SwarmModule
+from lightning_particles import PSO, SwarmModule
 from lightning_particles.population import memory
 
 # The layers' width, their number and the swarm's arguments. The first six have about 10 million weights.
@@ -45,7 +45,7 @@ class Wide(L.LightningModule):
 
 def fit(model: Wide, options: dict[str, Any]) -> None:
     data = DataLoader(TensorDataset(torch.randn(40, model.net[0].in_features)), 8)
-    make_trainer("cpu", []).fit(SwarmModule(model, every_n_steps=2, seed=0, **options), data)
+    make_trainer("cpu", []).fit(SwarmModule(model, every_n_steps=2, seed=0, **({"rule": PSO()} | options)), data)
 
 
 def measure(width: int, depth: int, options: dict[str, Any]) -> tuple[int, int]:

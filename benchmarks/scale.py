@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_particles import SwarmModule, load_best
+from lightning_particles import PSO, SwarmModule, load_best
 
 FEATURES, CLASSES = 8, 3
 # The first step is probed, the second is ordinary, and the third ends with a swarm step.
@@ -86,7 +86,7 @@ def timed_fit(swarm, train, laps, steps, resume=None):
 
 def population(particles, path):
     def swarm():
-        return SwarmModule(SmallMLP(), particles, every_n_steps=STEPS, seed=0)
+        return SwarmModule(SmallMLP(), particles, rule=PSO(), every_n_steps=STEPS, seed=0)
 
     train = loader(256, FEATURES, shuffle=True)
     start, first, ordinary, moving, save, end = timed_fit(swarm(), train, Laps(path), STEPS)
@@ -109,7 +109,7 @@ def peak_bytes():
 def long_data_set(rows, particles=16):
     """The set-up of a small swarm is then mostly its batch index."""
     train, before = loader(rows, 1, shuffle=True), peak_bytes()
-    seconds = sum(timed_fit(SwarmModule(SmallMLP(1), particles, seed=0), train, Laps(), 2)[:2])
+    seconds = sum(timed_fit(SwarmModule(SmallMLP(1), particles, rule=PSO(), seed=0), train, Laps(), 2)[:2])
     return seconds, peak_bytes() - before
 
 

@@ -20,7 +20,7 @@ from benchmarks.speed.memory import resident_bytes, tensor_bytes
 from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import make_trainer, prepare_process
 from benchmarks.speed.workloads import CLASSES, SMALL, Batch
-from lightning_particles import SwarmModule
+from lightning_particles import PSO, SwarmModule
 
 PARTICLES = 4
 # Memory is read once an epoch. The first fifth of the readings is warm-up, while the allocator's pools fill.
@@ -61,7 +61,7 @@ def main() -> int:
     print(describe_machine("cpu"), flush=True)
 
     gauge, start = Gauge(), time.perf_counter()
-    swarm = SwarmModule(SoakModel(SMALL.start(0)), PARTICLES, seed=0)
+    swarm = SwarmModule(SoakModel(SMALL.start(0)), PARTICLES, rule=PSO(), seed=0)
     trainer = make_trainer("cpu", [gauge], max_epochs=EPOCHS)
     trainer.fit(swarm, SMALL.shuffled(batches), DataLoader(SMALL.dataset(128, seed=1), 64))
 
@@ -78,7 +78,7 @@ def main() -> int:
         f"{trainer.global_step:,} steps and {EPOCHS} validations in {time.perf_counter() - start:.0f} s, on the "
         f"{'vectorized' if swarm.vectorized else 'loop'} path. Warm-up is the first {WARM_UP_EPOCHS * batches:,} steps."
     )
-    print(f"\n{Table(f'Memory of {PARTICLES} particles of {SMALL.network}, default settings', rows, note).markdown()}")
+    print(f"\n{Table(f'Memory of {PARTICLES} particles of {SMALL.network}, under PSO()', rows, note).markdown()}")
     return int(not growth.met)
 
 

@@ -14,7 +14,7 @@ from benchmarks.speed.workloads import Workload
 from lightning_particles import PSO
 
 FOOTPRINT_NOTE = (
-    "Memory is every distinct tensor storage that the fit keeps between steps, after moves by the default rule: "
+    "Memory is every distinct tensor storage that the fit keeps between steps, after moves by `PSO()`: "
     "weights, gradients, optimizer and rule state, and bests. Activations and other temporaries are not in it."
 )
 

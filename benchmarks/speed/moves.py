@@ -122,7 +122,7 @@ def _evox(size: int, count: int, device: str, compiled: bool = False) -> Moves:
 
 def against_evox(size: int, count: int, options: Options) -> Table:
     size, count = size // 20 if options.quick else size, options.steps(count)
-    default, classic, evox, compiled = "the default move", "`PSO.classic()`", "EvoX's step", "EvoX's step, compiled"
+    default, classic, evox, compiled = "`PSO()`", "`PSO.classic()`", "EvoX's step", "EvoX's step, compiled"
     contenders = {default: partial(_ours, PSO()), classic: partial(_ours, PSO.classic()), evox: _evox}
     if "compiled-peers" not in options.without:
         contenders[compiled] = partial(_evox, compiled=True)
@@ -136,7 +136,7 @@ def against_evox(size: int, count: int, options: Options) -> Table:
         for name, each in runs.items()
     ]
     rows += [
-        Row("building the default rule's proposals (the population mean)", 1e3 * proposals, "ms"),
+        Row("building `PSO()`'s proposals (the population mean)", 1e3 * proposals, "ms"),
         Row(f"speed-up of {default}", move[evox] / move[default]),
         Row(f"speed-up of {default}, proposals included", move[evox] / (move[default] + proposals)),
         Row(f"speed-up of {classic}", move[evox] / move[classic]),

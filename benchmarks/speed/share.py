@@ -1,4 +1,4 @@
-"""The share of a fit that swarm steps take at default settings."""
+"""The share of a fit that swarm steps take under `PSO()`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from benchmarks.speed.ours import check_path
 from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import in_turn, make_trainer, now
 from benchmarks.speed.workloads import MEDIUM, ValidatedClassifier
-from lightning_particles import SwarmModule
+from lightning_particles import PSO, SwarmModule
 from lightning_particles.fit.report import Report, SwarmObserver
 
 _TRAINING_BATCHES, _VALIDATION_EXAMPLES = 150, 1000
@@ -51,7 +51,7 @@ class _Phases(SwarmObserver):
 def _fit(epochs: int, device: str) -> _Phases:
     validation = DataLoader(MEDIUM.dataset(_VALIDATION_EXAMPLES, seed=1), MEDIUM.batch_size)
     training, phases = MEDIUM.shuffled(_TRAINING_BATCHES), _Phases(device)
-    swarm = SwarmModule(ValidatedClassifier(MEDIUM.start(0)), MEDIUM.particles, seed=0)
+    swarm = SwarmModule(ValidatedClassifier(MEDIUM.start(0)), MEDIUM.particles, rule=PSO(), seed=0)
     make_trainer(device, [phases], max_epochs=1 + epochs).fit(swarm, training, validation)
     check_path(swarm, vectorized=True)
     return phases
@@ -72,7 +72,7 @@ def swarm_share(options: Options) -> Table:
         Row("the same, with validation left out of the fit", 100 * swarm / (total - seconds["validation"]), "%"),
     ]
     note = (
-        f"Default settings; {epochs} x {_TRAINING_BATCHES} gradient steps and {count} swarm steps, with "
+        f"`rule=PSO()`; {epochs} x {_TRAINING_BATCHES} gradient steps and {count} swarm steps, with "
         f"{_VALIDATION_EXAMPLES:,} validation examples. Set-up and a first epoch ({warm_up:.2f} s) are left out. Each "
         "epoch ends on a swarm step; one that does not scores the particles once more before it validates."
     )

@@ -18,7 +18,7 @@ from benchmarks.speed.processes import TIMEOUT, on_ranks, sharded
 from benchmarks.speed.table import Row, Table
 from benchmarks.speed.timing import make_trainer
 from benchmarks.speed.workloads import MEDIUM, Classifier
-from lightning_particles import SwarmModule
+from lightning_particles import PSO, SwarmModule
 from lightning_particles.fit.report import Report, SwarmObserver
 from lightning_particles.fit.settings import DEFAULT_INTERVAL
 
@@ -74,7 +74,7 @@ def _count(particles: int | None, interval: int) -> Counter[str]:
         trainer = make_trainer("cpu", [meter], devices=2, strategy=DDPStrategy(timeout=TIMEOUT))
         trainer.fit(model, MEDIUM.shuffled(4 * interval))  # each rank gets half of the data
     else:
-        swarm = SwarmModule(model, particles, every_n_steps=interval, seed=0)
+        swarm = SwarmModule(model, particles, rule=PSO(), every_n_steps=interval, seed=0)
         make_trainer("cpu", [meter], **sharded(2)).fit(swarm, MEDIUM.shuffled(2 * interval))
     assert meter.bytes.total(), "no collective was seen"
     return meter.bytes
