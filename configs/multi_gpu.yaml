@@ -1,4 +1,5 @@
 # 64 particles, split over all GPUs of one machine. For several machines, set trainer.num_nodes.
+# A team that spans GPUs sends gradients in every step, as DDP does. With 'rule: PSO' only swarm steps send weights.
 seed_everything: 0
 model:
   model:
@@ -6,7 +7,6 @@ model:
     init_args:
       width: 256
   particles: 64
-  every_n_steps: 32
 data:
   class_path: lightning_particles.demos.DigitsDataModule
 trainer:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_particles import PSO, LogUniform, SwarmModule
+from lightning_particles import LogUniform, SwarmModule
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
@@ -42,7 +42,7 @@ def main() -> None:
     model = Classifier()
 
     # Without a rule, the particles keep the values that they drew, and never meet: that is a random search.
-    for name, rule in (("random search", None), ("swarm", PSO())):
+    for name, rule in (("random search", None), ("swarm", "auto")):
         search = {"lr": LogUniform(1e-4, 1e-1), "weight_decay": LogUniform(1e-4, 1.0)}
         swarm = SwarmModule(model, particles=8, rule=rule, search=search)
         trainer = L.Trainer(max_steps=steps, devices=1, **QUIET)

@@ -1,4 +1,4 @@
-# The hybrid: gradient steps, with a PSO step after every 32 of them. 16 particles on two CPU ranks.
+# The default rule, on two CPU ranks: 16 particles pool their gradients in two teams, which PSO moves.
 seed_everything: 0
 model:
   model:
@@ -8,8 +8,6 @@ model:
       dropout: 0.2
       lr: 1e-2
   particles: 16
-  rule: PSO
-  every_n_steps: 32
   fitness: val/loss
 data:
   class_path: lightning_particles.demos.DigitsDataModule
