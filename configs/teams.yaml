@@ -1,9 +1,9 @@
-# Eight teams of two particles try eight rates. The worse teams join the better ones, until two teams of eight are left.
+# Four teams of four particles try four rates. The worse two join the better two, which PSO then moves.
 seed_everything: 0
 model:
   model: lightning_particles.demos.Classifier
   particles: 16
-  team_size: 2
+  team_size: 4
   rule:
     class_path: Halving
     init_args: {teams: 2}
