@@ -93,6 +93,7 @@ class GroupSync:
             self._validate_each(batches)
             return True
         changes.write(self._main.module)
+        self.group.optimizer_sync.note_schedule()  # only training has stepped this group's schedulers
         return self.take_validation(batches)
 
     def _show(self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any]) -> None:
