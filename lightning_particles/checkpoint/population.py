@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_particles.checkpoint.columns import join, split
 from lightning_particles.data.ranks import digest_of
-from lightning_particles.fit.saved import OF_A_TEAM, Saved
+from lightning_particles.fit.saved import OF_A_TEAM, Saved, as_member
 from lightning_particles.fit.settings import AUTO, Settings, Unsaved, decode
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
@@ -93,8 +93,8 @@ def _without_replicas(own: dict[int, Saved], world: World) -> dict[int, Saved]:
     for index, first in leads.items():
         particles[index] = {key: value for key, value in own[index].items() if key != "replica_of"}
         if index != first and told[index] == told[first]:
-            light = {key: value for key, value in particles[index].items() if key not in OF_A_TEAM}
-            particles[index] = light | {"team": first}
+            members = [index, *(member for member, each in own.items() if each.get("team") == index)]
+            particles |= {member: as_member(particles[member], first) for member in members}
     return particles
 
 

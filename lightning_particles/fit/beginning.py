@@ -83,6 +83,9 @@ def _continue(fit: Fit, earlier: Saved) -> AtTrainStart:
         for island, entry in entries.items():
             island.load_counts(entry)
         halving = [island for island in fit.islands if isinstance(island.rule, Halving)]
+        for island in halving:
+            island.rate_factor = entries[island].get("rate_factor")
+            saved.restore_rule_state(island, earlier)
         _merge_teams(fit, {island: entries[island].get("teams") for island in halving})
         _score_start(fit)
 

@@ -21,7 +21,7 @@ from lightning_particles.population.world import as_real
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.default_search import for_search
 from lightning_particles.rules.plateau import warn_if_stuck
-from lightning_particles.rules.view import AVERAGE, SEARCH, Block, Clock, SwarmView
+from lightning_particles.rules.view import AVERAGE, SEARCH, UNSCALED, Block, Clock, SwarmView
 from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.trees import on_cpu
@@ -209,9 +209,15 @@ class Island:
             self.scores = self.scores.of(sources)
             self.view, self.leading = self.view_of(self.scores), self.scores.leading
 
-    def restart_rule(self) -> None:
-        """Drop what the rule keeps. It begins again at the next scheduled scoring."""
+    def restart_rule(self, same_values: bool = False) -> None:
+        """Drop what the rule keeps. It begins again at the next scheduled scoring.
+
+        With `same_values` the teams go on with their searched values, which a schedule must not scale a second time.
+        """
+        is_scaled = same_values and self.rate_factor not in (None, 1.0)
+        kept = {name: each for name, each in self.rule_state.items() if is_scaled and name == UNSCALED}
         self.rule_state.clear()
+        self.rule_state.update(kept)
         self.memory.clear()
         self.rate_factor = None
         self._rule_has_begun = False
@@ -321,4 +327,7 @@ class Island:
             for lead in particles.leads[self.rows]:
                 for optimizer in particles.optimizations[lead].optimizers:
                     optimizer.state.clear()
+            for team in particles.teams[self.rows]:
+                for member in team.rows:  # a validation may come in the middle of an accumulation
+                    particles.modules[member].zero_grad()
         particles.nan_if_dead[self.rows] = 0

@@ -84,7 +84,7 @@ class Islands(list[Island]):
     def score_anew(self) -> None:
         """Earlier scores no longer compare, since the batches or the fitness are others, and the rules begin."""
         for island in self:
-            island.restart_rule()
+            island.restart_rule(same_values=True)
             earlier = island.result.bests.winner
             if earlier is not None and island.is_here:
                 island.result.bests = Bests(island.candidates.from_earlier_fit(earlier))

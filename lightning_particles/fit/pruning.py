@@ -59,7 +59,8 @@ def successors(
         if parent in parents[:place]:
             result = replace(result, name=island_name(result.species, number), number=number, bests=Bests(), scores={})
             number += 1
-        if parent.shard.is_pooled or isinstance(parent.rule, Halving):  # its teams grow, and no new ones form
+        grows = isinstance(parent.rule, Halving) and result.count > parent.shard.total
+        if parent.shard.is_pooled or grows:  # its teams grow, and no new ones form
             result.teams = min(parent.shard.total, result.count)
             copied = [row for row, size in enumerate(result.team_sizes) for _ in range(size)]
         else:

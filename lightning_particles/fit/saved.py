@@ -31,7 +31,8 @@ def export(islands: Sequence[Island], accumulating: bool) -> Saved:
                     spans = {"replica_of": team.index} if team.world.size > 1 else {}
                     particles[group.particles.indices[lead]] = island.read(row, accumulating) | spans
                     for member in followers:
-                        particles[group.particles.indices[member]] = group.particles.read(member, accumulating)
+                        saved = group.particles.read(member, accumulating)
+                        particles[group.particles.indices[member]] = as_member(saved, saved["team"])
         species, history = own[0].result.species, group.particles.history
         entry = group.state_dict() | {
             "of": species,
@@ -44,6 +45,11 @@ def export(islands: Sequence[Island], accumulating: bool) -> Saved:
         # A species with a single island has that one's entries beside the group's.
         groups[group.name] = entry | by_name.get(species, {"islands": by_name})
     return {"particles": particles, "species": on_cpu(groups)}
+
+
+def as_member(saved: Saved, lead: int) -> Saved:
+    """A particle without what that lead holds for it."""
+    return {key: value for key, value in saved.items() if key not in OF_A_TEAM} | {"team": lead}
 
 
 def whole(state: Saved, index: int) -> Saved:

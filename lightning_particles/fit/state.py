@@ -165,9 +165,11 @@ class SwarmState:
         if self.fit:
             group = next(each for each in self.fit.groups if index in each.particles.indices)
             name, particles = group.name, group.particles
-            lead = particles.leads[particles.team_of[index - particles.indices.start]]
+            row = index - particles.indices.start
+            rows = {row, particles.leads[particles.team_of[row]]}
             with group.as_particles():
-                saved, shared = particles.read(lead), particles.storage.shared
+                read = {particles.indices[each]: particles.read(each) for each in rows}
+            saved, shared = whole({"particles": read}, index), particles.storage.shared
         else:
             assert self.saved is not None
             name = [name for name, each in self.saved["species"].items() for _ in range(each["count"])][index]

@@ -19,6 +19,8 @@ from lightning_particles.rules.schedule import Schedule
 SEARCH = "(search)"
 # Begins the names, in a rule's state, of the moving averages of weights.
 AVERAGE = "moving average/"
+# The name there of the searched values as they were before a rule's schedule scaled them.
+UNSCALED = "unscaled"
 
 
 @dataclass(frozen=True)

@@ -19,16 +19,20 @@ class Faults:
         self._epoch, self._warned = -1, False
         self._struck: set[int] = set()
 
-    def agree(self, errors: Mapping[int, Exception], survivors: bool, epoch: int) -> None:
-        """Takes this rank's errors by particle, and whether any of its particles lives. This is collective."""
+    def agree(self, errors: Mapping[int, Exception], survivors: bool, epoch: int, pooled: bool = False) -> None:
+        """Takes this rank's errors by particle, and whether any of its particles lives. This is collective.
+
+        A `pooled` particle takes its team along. The last team restarts from its best, unless one member raises twice.
+        """
         texts = {index: "".join(traceback.format_exception(error)) for index, error in errors.items()}
         told = self._world.gather_objects((texts, survivors))
         if not (texts := {index: text for own, _ in told for index, text in own.items()}):
             return
         # A bad example meets each particle in another batch, but all of them within an epoch.
-        self._epoch, self._struck = epoch, texts.keys() | (self._struck if epoch == self._epoch else set())
-        first = min(texts)
-        if len(self._struck) == self._total or not any(alive for _, alive in told):
+        earlier = self._struck if epoch == self._epoch else set()
+        self._epoch, self._struck = epoch, texts.keys() | earlier
+        first, goes_on = min(texts), any(alive for _, alive in told) or (pooled and earlier.isdisjoint(texts))
+        if len(self._struck) == self._total or not goes_on:
             raise errors[min(errors)] if errors else RuntimeError(f"Particle {first} raised:\n{texts[first]}")
         if not self._warned and self._world.rank == 0:
             self._warned = True

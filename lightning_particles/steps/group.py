@@ -177,7 +177,7 @@ class Group:
         particles, events = self.particles, self.particles.events.take()
         self.agree_on_deaths()
         survivors = bool(particles.nan_if_dead.isfinite().any())
-        self.faults.agree(events.errors, survivors, particles.trainer.current_epoch)
+        self.faults.agree(events.errors, survivors, particles.trainer.current_epoch, self.shard.is_pooled)
         message = bool(events.edits), events.shared, events.edited_by_model
         for has_edits, shared, edited_by_model in self.world.gather_objects(message):
             self.edited_by_model |= edited_by_model
@@ -308,7 +308,7 @@ class Group:
 
     def load_state_dict(self, saved: Mapping[str, Any], with_optimizers: bool) -> None:
         """Call this inside `as_particles`."""
-        self.leader = saved["followed"]
+        self.leader = min(saved["followed"], self.shard.total - 1)  # a second fit may have fewer teams
         self.edited_by_model = set(saved["maintained"])
         self._hooks_apart = set(saved["hooks_apart"])
         for name, tensor in self.particles.storage.shared.items():
