@@ -158,6 +158,8 @@ def differences(before, now, new_keys, place):
         if missing := before.keys() - now.keys() or (not new_keys and now.keys() - before.keys()):
             yield f"{place}: the keys {missing}"
         for key in before.keys() & now.keys():
+            if new_keys and key == "format" and "population" in before:
+                continue
             yield from differences(before[key], now[key], new_keys, f"{place}/{key}")
     elif isinstance(before, list | tuple) and type(before) is type(now) and len(before) == len(now):
         for key, pair in enumerate(zip(before, now, strict=True)):
@@ -175,7 +177,7 @@ def main():
     parser.add_argument("file", type=os.path.abspath)
     parser.add_argument("--only", nargs="+", choices=FITS, default=list(FITS))
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--new-keys", action="store_true", help="allow checkpoints to have gained keys")
+    parser.add_argument("--new-keys", action="store_true", help="allow checkpoints to have gained keys and a format")
     options = parser.parse_args()
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", PYTHONPATH=os.getcwd())
     torch.set_num_threads(1)

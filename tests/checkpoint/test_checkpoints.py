@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_particles import PSO, LogUniform, Schedule, SwarmModule, load_best
+from lightning_particles import PSO, Halving, LogUniform, Schedule, SwarmModule, load_best
+from lightning_particles.fit.settings import decode
 from tests.support import zoo
 from tests.support.basics import (
     Net,
@@ -88,6 +89,34 @@ def test_every_format_opens_whole_and_resumes(number):
     later = torch.load("later.ckpt", weights_only=True)["swarm"]["population"]
     assert later["particles"][1]["optimizers"][0]["state"][0]["step"] == 8
     assert later["species"]["model"]["moves"] == 4
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_checkpoint_from_before_teams_resumes_under_its_rule_by_default(number):
+    path = Path(__file__).parents[1] / "fixtures" / f"format_{number}.ckpt"
+    default = SwarmModule(built(Noisy, 3), 2, search={"lr": LogUniform(5e-3, 5e-2)}, execution="loop")
+    explicit = new_swarm()
+    for swarm in (default, explicit):
+        fit(swarm, path, max_steps=10)
+    assert_same(particles(default), particles(explicit))
+    assert not torch.equal(default.particle(0).head.weight, default.particle(1).head.weight)
+
+
+def test_format_3_opens_whole_and_resumes_with_its_teams():
+    """The file is from `fit(new_swarm(count=4, rule="auto"), max_steps=3)`. Never write it again."""
+    path = Path(__file__).parents[1] / "fixtures" / "format_3.ckpt"
+    stored = torch.load(path, weights_only=True)["swarm"]
+    swarm = SwarmModule.load_from_checkpoint(path, model=Noisy(3))
+    assert stored["format"] == 3 and swarm.local_particles == [0, 1, 2, 3]
+    assert val_loss(load_best(path, Noisy(3)).eval()) == pytest.approx(swarm.best_fitness, rel=1e-5)
+    for index, lead in enumerate([0, 0, 2, 2]):
+        weight = stored["population"]["particles"][lead]["tensors"]["head.weight"]
+        assert_same(swarm.particle(index).head.weight.data, weight)
+    fit(swarm, path, max_steps=5).save_checkpoint("later.ckpt")
+    later = torch.load("later.ckpt", weights_only=True)["swarm"]["population"]
+    assert decode(later["rules"]) == {"model": Halving()} and later["species"]["model"]["moves"] == 2
+    assert later["particles"][0]["optimizers"][0]["state"][0]["step"] == 5
+    assert [each.get("team") for each in later["particles"].values()] == [None, 0, 0, 0]
 
 
 def rewritten(edit):

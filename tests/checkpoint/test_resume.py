@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_particles import LogUniform, SwarmModule
+from lightning_particles import PSO, LogUniform, SwarmModule
 from tests.support import zoo
 from tests.support.basics import Augmented, Noisy, assert_same, built, loader, tensors, val_loader
 from tests.support.ranks import succeeding, trainer
@@ -53,10 +53,11 @@ DATA = {
 }
 
 
-def fit(save, resume=None, execution="loop", kind=Annealed, data="augmented", **options):
+def fit(save, resume=None, execution="loop", kind=Annealed, data="augmented", rule="auto", **options):
     swarm = SwarmModule(
         built(kind),
         3,
+        rule=rule,
         every_n_steps=3,
         execution=execution,
         seed=None if resume else 1,
@@ -145,7 +146,11 @@ def test_resume_on_another_number_of_ranks(execution):
     fit("whole.ckpt", execution=execution)
     succeeding(2, stop_early, execution)
     succeeding(3, fit, "resumed.ckpt", "stopped.ckpt", execution)
-    assert_same(contents("resumed.ckpt"), contents("whole.ckpt"), exact=execution == "loop")
+    resumed, whole = contents("resumed.ckpt"), contents("whole.ckpt")
+    # A team with one member on each rank has nothing to vectorize.
+    paths = [each["best"]["_extra_state"]["species"]["model"].pop("vectorized") for each in (resumed, whole)]
+    assert paths == [False, execution == "auto"]
+    assert_same(resumed, whole, exact=execution == "loop")
 
 
 def test_the_models_own_checkpoint_hooks_and_extra_state_are_kept_for_each_particle():
@@ -167,8 +172,8 @@ def test_the_models_own_checkpoint_hooks_and_extra_state_are_kept_for_each_parti
         def on_load_checkpoint(self, checkpoint):
             self.box.value = checkpoint["box"]
 
-    fit("whole.ckpt", kind=Keeps, callbacks=every_step())
-    fit("resumed.ckpt", "steps/step=8.ckpt", kind=Keeps)
+    fit("whole.ckpt", kind=Keeps, rule=PSO(), callbacks=every_step())
+    fit("resumed.ckpt", "steps/step=8.ckpt", kind=Keeps, rule=PSO())
     whole = contents("whole.ckpt")
     assert_same(contents("resumed.ckpt"), whole)
     assert len({each["module"]["entries"]["box"] for each in whole["population"]["particles"].values()}) == 3

@@ -1,4 +1,4 @@
-"""In a search, the default rule averages an island's weights between swarm steps."""
+"""In a search, `PSO()` averages an island's weights between swarm steps."""
 
 import lightning as L
 import pytest
@@ -17,7 +17,7 @@ FIRST = 80  # the first average: three swarm steps of 25, and five more steps
 
 
 def fitted(model, fit, count=4, checkpoint=None, **options):
-    swarm = SwarmModule(model, count, **{"search": RATE, "every_n_steps": 25, "seed": 0, **options})
+    swarm = SwarmModule(model, count, **{"rule": PSO(), "search": RATE, "every_n_steps": 25, "seed": 0, **options})
     fit.fit(swarm, loader(400, shuffle=True), val_loader(), ckpt_path=checkpoint)
     return swarm
 

@@ -28,7 +28,7 @@ def test_copies_from_one_survey_share_nothing_and_keep_their_aliases(monkeypatch
     layer.total = lambda: layer.weight.sum()
     surveys, survey = [], copying.Ownership
     monkeypatch.setattr(copying, "Ownership", lambda *args: surveys.append(args) or survey(*args))
-    storage = Storage(layer, {}, 3)
+    storage = Storage(layer, {}, [1] * 3)
     storage.stacked["weight"].copy_(torch.arange(3.0).view(3, 1, 1))
     assert len(surveys) == 1
     assert [each.total().item() for each in storage.modules] == [0, 4, 8]
@@ -41,7 +41,7 @@ def test_copies_from_one_survey_share_nothing_and_keep_their_aliases(monkeypatch
 @pytest.mark.parametrize("apart", [False, True])
 def test_the_noise_and_the_zeros_of_the_start_are_each_particles_own(apart):
     layer = nn.Linear(4, 4, bias=False)
-    storage = Storage(layer, {"weight": Role.OWN}, 4)
+    storage = Storage(layer, {"weight": Role.OWN}, [1] * 4)
     weights = storage.stacked["weight"]
     for row in range(4):
         weights[row] *= 10 ** (row * apart)

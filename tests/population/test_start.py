@@ -81,7 +81,7 @@ def test_a_reset_names_what_it_cannot_spread():
 def test_an_infinite_entry_stays_and_spoils_no_other(init):
     layer = nn.Linear(3, 3, bias=False)
     layer.weight.data[0, 1] = -torch.inf
-    storage = Storage(layer, {"weight": Role.OWN}, 3)
+    storage = Storage(layer, {"weight": Role.OWN}, [1] * 3)
     scatter(storage, Species(["weight"], [layer.weight.shape], [ParamConfig()]), init, range(3), 0, {"weight"}, 0)
     weights = storage.stacked["weight"]
     assert (weights[:, 0, 1] == -torch.inf).all() and weights.isfinite().sum() == 3 * 8

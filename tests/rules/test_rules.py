@@ -11,6 +11,7 @@ from torch import nn
 from lightning_particles import (
     PBT,
     PSO,
+    Halving,
     LogUniform,
     PullToBest,
     PullToMean,
@@ -28,7 +29,7 @@ from tests.support.basics import Bowl, Noisy, assert_same, built, distance, load
 from tests.support.ranks import succeeding, trainer
 
 KINDS = [kind for kind in vars(rules).values() if inspect.isclass(kind) and SwarmRule in kind.__mro__[1:]]
-RULES = [*(kind() for kind in KINDS), PSO.classic(inertia=Schedule(0.9, 0.4, steps=3))]
+RULES = [*(kind() for kind in KINDS), PSO.classic(inertia=Schedule(0.9, 0.4, steps=3)), Halving(teams=3)]
 EVERY_RULE = pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
 
 
@@ -87,8 +88,10 @@ def test_a_rule_respects_configs_and_bounds(rule):
     run(rule, callbacks=[moves])
     assert len(moves.after) == 5
     for before, after in zip(moves.before, moves.after, strict=True):
-        assert not torch.equal(before["body.0.weight"], after["body.0.weight"])
-        assert not torch.equal(before["offset"], after["offset"])
+        # Halving moves weights once its teams have joined, if more than one is left.
+        moves_weights = not isinstance(rule, Halving) or 1 < len(before["offset"]) <= rule.teams
+        assert torch.equal(before["body.0.weight"], after["body.0.weight"]) != moves_weights
+        assert torch.equal(before["offset"], after["offset"]) != moves_weights
         # PBT replaces whole particles, so a row may become another's, but it is never computed.
         assert all(any(torch.equal(row, old) for old in before["head.bias"]) for row in after["head.bias"])
         assert isinstance(rule, PBT) or torch.equal(before["head.bias"], after["head.bias"])

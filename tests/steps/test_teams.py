@@ -191,9 +191,17 @@ SWARMS = {
 }
 
 
+class Saves(ModelCheckpoint):
+    """Only at the steps from which a test resumes."""
+
+    def on_train_batch_end(self, trainer, *args):
+        if trainer.global_step in (2, 5, 7):
+            super().on_train_batch_end(trainer, *args)
+
+
 def fitted(name, execution, ckpt_path=None, saves=None):
     swarm = SwarmModule(built(Noisy), 6, seed=0, every_n_steps=2, execution=execution, **SWARMS[name])
-    saver = [ModelCheckpoint(saves, name + "{step}", save_top_k=-1, train_time_interval=timedelta(0))] if saves else []
+    saver = [Saves(saves, name + "{step}", save_top_k=-1, train_time_interval=timedelta(0))] if saves else []
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "enable_checkpointing": bool(saves)}
     trainer = ranks.trainer(max_epochs=4, callbacks=saver, **options)
     trainer.fit(swarm, loader(shuffle=True), val_loader(), ckpt_path=ckpt_path)
