@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim import LBFGS
 
 from lightning_particles.fit.feed import Feed
 from lightning_particles.fit.settings import AUTO, DEFAULT_INTERVAL, Settings
@@ -36,6 +35,11 @@ def choose_rules(groups: Mapping[str, Sequence[Group]], settings: Settings, feed
             if feed.world.rank == 0:
                 shown = "PSO()" if isinstance(rules[species], PSO) else rules[species]
                 console.info(f"rule='auto' is {shown} for {species!r}: {why}.")
+        elif isinstance(rules[species], Halving) and feed.world.maximum(not all(map(_can_pool, own))):
+            raise ValueError(
+                f"The optimizer of {species!r} needs more than one gradient for a step, which Halving's teams cannot "
+                "pool; use rule=PSO()."
+            )
     return rules
 
 
@@ -64,6 +68,10 @@ def choose_pace(rules: Mapping[str, SwarmRule | None], settings: Settings, feed:
         horizon=period / 4,
         epoch=batches / trainer.accumulate_grad_batches if batches else None,
     )
+
+
+def _can_pool(group: Group) -> bool:
+    return updates_once(group.particles)
 
 
 def _may_end_early(trainer: Trainer) -> bool:
@@ -107,6 +115,6 @@ def _against_halving(group: Group, settings: Settings, feed: Feed) -> str | None
             return f"each particle keeps its own {name!r}"
     if not any(config.operational for config in table.configs):
         return "the swarm may move no parameter"
-    if isinstance(main.optimization.optimizers[0], LBFGS) or not updates_once(group.particles):
+    if not _can_pool(group):
         return "the optimizer needs more than one gradient for a step"
     return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import LBFGS
 from torch.overrides import TorchFunctionMode
 
 from lightning_particles.data.batches import Batches
@@ -83,6 +84,8 @@ def updates_once(particles: Particles) -> bool:
     """Whether an update asks for one gradient, at the weights as they are. Only then can a team pool that."""
     if not len(particles) or not update_runs_user_code(particles.modules[0], particles.proxies[0].optimizers[0]):
         return True
+    if isinstance(particles.proxies[0].optimizers[0], LBFGS):
+        return False
     pair = _pair(particles, SearchedValues(), as_team=True)
     module, before, calls = pair.modules[0], on_cpu(pair.storage.stacked, copy=True), []
 
