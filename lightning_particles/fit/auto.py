@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lightning_particles.fit.feed import Feed
+from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.settings import AUTO, DEFAULT_INTERVAL, Settings
 from lightning_particles.population.roles import Role
 from lightning_particles.rules import PSO, Halving, SwarmRule
@@ -20,10 +21,11 @@ from lightning_particles.steps.trial import updates_once
 # Swarm steps in a fit. Sixteen teams are then one after a sixth of it.
 _SWARM_STEPS = 24
 _SHORTEST_INTERVAL = 5
+_FEW_TEAMS = 4
 # Lightning's `max_epochs` when it is given no limit.
 _UNLIMITED_EPOCHS = 1000
 # The teams that are left to compare values which early scores cannot judge, such as a dropout probability.
-_TEAMS_FOR_OTHER_VALUES = 4
+_TEAMS_FOR_OTHER_VALUES = 2
 
 
 def choose_rules(groups: Mapping[str, Sequence[Group]], settings: Settings, feed: Feed) -> dict[str, SwarmRule | None]:
@@ -35,7 +37,9 @@ def choose_rules(groups: Mapping[str, Sequence[Group]], settings: Settings, feed
             if feed.world.rank == 0:
                 shown = "PSO()" if isinstance(rules[species], PSO) else rules[species]
                 console.info(f"rule='auto' is {shown} for {species!r}: {why}.")
-        elif isinstance(rules[species], Halving) and feed.world.maximum(not all(map(_can_pool, own))):
+        elif isinstance(rules[species], Halving) and feed.world.maximum(
+            not all(updates_once(each.particles) for each in own)
+        ):
             raise ValueError(
                 f"The optimizer of {species!r} needs more than one gradient for a step, which Halving's teams cannot "
                 "pool; use rule=PSO()."
@@ -49,7 +53,9 @@ def first_teams(rule: SwarmRule | None, group: Group, settings: Settings, specie
     return rule.teams if has_a_say and isinstance(rule, Halving) and not group.space.search else None
 
 
-def choose_pace(rules: Mapping[str, SwarmRule | None], settings: Settings, feed: Feed) -> Pace:
+def choose_pace(
+    rules: Mapping[str, SwarmRule | None], results: Sequence[IslandResult], settings: Settings, feed: Feed
+) -> Pace:
     trainer = feed.trainer
     if not any(isinstance(rule, Halving) for rule in rules.values()):
         return Pace(settings.every_n_steps or DEFAULT_INTERVAL)
@@ -60,18 +66,18 @@ def choose_pace(rules: Mapping[str, SwarmRule | None], settings: Settings, feed:
         period = max(int(steps) // _SWARM_STEPS, min(_SHORTEST_INTERVAL, int(steps) // 8), 1)
         if _may_end_early(trainer):
             period = min(period, DEFAULT_INTERVAL)
-    has_other_rules = any(rule is not None and not isinstance(rule, Halving) for rule in rules.values())
+    # Few teams are one after few swarm steps. Those come later, or all would fall into the warm-up.
+    has_few = all(rules[each.species] == Halving() and len(each.team_sizes) <= _FEW_TEAMS for each in results)
+    interval = 2 * period if has_few else period
+    if any(rule is not None and not isinstance(rule, Halving) for rule in rules.values()):
+        interval = DEFAULT_INTERVAL
     batches = sized_len(feed.loader)
     return Pace(
-        interval=settings.every_n_steps or (DEFAULT_INTERVAL if has_other_rules else period),
+        interval=settings.every_n_steps or interval,
         warm_up=2 * period,
         horizon=period / 4,
         epoch=batches / trainer.accumulate_grad_batches if batches else None,
     )
-
-
-def _can_pool(group: Group) -> bool:
-    return updates_once(group.particles)
 
 
 def _may_end_early(trainer: Trainer) -> bool:
@@ -90,6 +96,8 @@ def _choose(groups: Sequence[Group], settings: Settings, feed: Feed) -> tuple[Sw
         return Halving(teams=2), "two teams pool their particles' gradients, and PSO moves them"
     if "lr" in space.settings and set(space.search) <= set(space.settings.values()):
         return Halving(), "the teams with worse settings join the better ones, until one is left"
+    if len(groups) > 1:
+        return PSO(), "each architecture has too few particles to halve them and still compare other values"
     why = f"the worse teams join the better ones, and the last {_TEAMS_FOR_OTHER_VALUES} go on comparing values"
     return Halving(teams=_TEAMS_FOR_OTHER_VALUES), why
 
@@ -115,6 +123,6 @@ def _against_halving(group: Group, settings: Settings, feed: Feed) -> str | None
             return f"each particle keeps its own {name!r}"
     if not any(config.operational for config in table.configs):
         return "the swarm may move no parameter"
-    if not _can_pool(group):
+    if not updates_once(group.particles):
         return "the optimizer needs more than one gradient for a step"
     return None

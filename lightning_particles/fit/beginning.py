@@ -7,6 +7,8 @@ Lightning splits the beginning over two hooks. Each way places the particles in 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+import torch
+
 from lightning_particles.fit import auto, layout, saved
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.island import Island
@@ -15,6 +17,7 @@ from lightning_particles.fit.saved import Saved
 from lightning_particles.fit.start import Draws, Scattering, prepare, set_apart
 from lightning_particles.population.teams import Teams, even_sizes
 from lightning_particles.rules import Halving
+from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
@@ -64,10 +67,11 @@ def _start_anew(fit: Fit, draws: Draws) -> AtTrainStart:
             each: auto.first_teams(each.rule, each.group, fit.settings, each.result.species) for each in fit.islands
         }
         _merge_teams(fit, counts)
-        if fit.settings.init == "perturb":
-            for island in fit.islands:
-                if isinstance(island.rule, Halving):
-                    _start_alike(island)
+        for island in fit.islands:
+            if isinstance(island.rule, Halving):
+                _start_level(island)
+        for group in fit.groups:
+            group.apply_bounds_and_values()
         _score_start(fit)
 
     return form_teams
@@ -131,13 +135,18 @@ def _merge_teams(fit: Fit, counts: Mapping[Island, int | None]) -> None:
             group.apply_bounds_and_values()
 
 
-def _start_alike(island: Island) -> None:
-    """Take the start's noise out of the trained weights. It would blur the comparison of the teams' values."""
-    if island.is_here:
+def _start_level(island: Island) -> None:
+    """Space the rates evenly, and take the start's noise out of the trained weights, so that the rates compare."""
+    if not island.is_here:
+        return
+    stacks, shard = island.current_stacks(), island.shard
+    if rate := island.space.settings.get("lr"):
+        column = stacks[SEARCH][:, list(island.space.search).index(rate)]
+        column.copy_((torch.tensor(shard.rows) + 0.5) / shard.total)
+    if island.settings.init == "perturb":
         first = island.group.fetch(island.first_row, island.world)
-        for name, stack in island.current_stacks().items():
-            if name in island.trained:
-                stack.copy_(first[name])
+        for name in island.trained & stacks.keys():
+            stacks[name].copy_(first[name])
 
 
 def _score_start(fit: Fit) -> None:

@@ -27,6 +27,7 @@ from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.steps.group import Group
 
+_STATISTICS = ("running_mean", "running_var")
 _UNIT_BOX = ParamConfig(bounds=(0.0, 1.0))
 
 
@@ -232,10 +233,15 @@ class Island:
         self.group.collect()
         return self.stacks()
 
+    def averaged_names(self, trained: set[str]) -> list[str]:
+        """The trained weights that the rule may move, and the statistics of norm layers, which must suit those."""
+        statistics = [name for name in self.group.particles.storage.finite_names if name.endswith(_STATISTICS)]
+        return [name for name in self._operational() if name in trained] + statistics
+
     def moving_averages(self, trained: set[str]) -> dict[str, Tensor]:
-        """Those of the trained weights that the rule may move. Before the first step they are the weights."""
+        """Those of the weights that the rule keeps one of. Before the first step they are the weights."""
         stacks = self.stacks()
-        names = [name for name in self._operational() if name in trained]
+        names = self.averaged_names(trained)
         return {name: self.rule_state.get(AVERAGE + name, stacks[name]).to(self.world.device) for name in names}
 
     def optimizer_settings(self) -> dict[str, Any]:

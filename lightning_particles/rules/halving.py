@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -18,9 +19,12 @@ from lightning_particles.rules.view import AVERAGE, SEARCH, Clock, IslandBetween
 _RATE_EXPONENT = 0.25
 _WARM_UP_STAIRS = 16
 # The decay lets a weight forget in this many epochs (Wang and Aitchison, 2024). Early scores cannot judge a decay.
+# On a small data set that would be a few steps, so it is never less than the warm-up.
 _MEMORY_IN_EPOCHS = 10
 # Optimizer steps between averages of the teams that are left, and the most before a scoring.
-_EVERY, _APART = 5, 15
+_EVERY, _APART = 2, 15
+# In the rule's state: the searched positions before the warm-up and the teams' size changed them.
+_UNSCALED = "unscaled"
 
 
 @dataclass(frozen=True)
@@ -91,29 +95,25 @@ class Halving(SwarmRule):
         smallness = max(1.0, island.shard.total / self.teams) ** _RATE_EXPONENT
         stairs = min(_WARM_UP_STAIRS, clock.pace.warm_up)
         warmth = min(1.0, (clock.step * stairs // clock.pace.warm_up + 1) / stairs)
-        if island.rate_factor == warmth / smallness:
-            return False
-        island.rate_factor = warmth / smallness
-        if island.world.is_member:
-            positions = island.current_stacks()[SEARCH]
-            if "unscaled" not in island.rule_state:
-                _set_decay(island, positions, clock)
-                island.rule_state["unscaled"] = positions.clone()
-            unscaled = island.rule_state["unscaled"].to(positions.device)
-            for setting, name in island.space.settings.items():
-                factor = {"lr": island.rate_factor, "weight_decay": smallness}.get(setting.partition("#")[0])
-                if factor is not None:
-                    island.space.write(
-                        positions, name, [factor * each for each in island.space.columns(unscaled)[name]]
-                    )
-        return True
+        if island.rate_factor != warmth / smallness:
+            island.rate_factor = warmth / smallness
+            if island.world.is_member:
+                if _UNSCALED not in island.rule_state:
+                    _set_decay(island, clock)
+                    island.rule_state[_UNSCALED] = island.current_stacks()[SEARCH].clone()
+                _scale(island, {"lr": island.rate_factor, "weight_decay": smallness})
+            return True
+        pso_has_moved = island.rate_factor == 1 and island.shard.total > 1 and clock.passed(clock.pace.interval)
+        if pso_has_moved and island.world.is_member:
+            _set_decay(island, clock)
+        return pso_has_moved
 
 
 @dataclass(frozen=True)
 class _BetweenTeams(AveragingPSO):
     """The teams that are left have been averaged, so all of them count in the mean."""
 
-    momentum: Coefficient | None = 0.5
+    momentum: Coefficient | None = 0.0
 
     def _centre(self, swarm: SwarmView) -> Candidate:
         return swarm.mean()
@@ -131,18 +131,28 @@ def _is_apart(island: IslandBetweenSteps, clock: Clock) -> bool:
 
 def _update_moving_averages(island: IslandBetweenSteps, weight: float) -> None:
     stacks, state = island.current_stacks(), island.rule_state
-    for name in island.trained & stacks.keys():
+    for name in island.averaged_names(island.trained):
         average, stack = state.get(AVERAGE + name), stacks[name]
         state[AVERAGE + name] = stack.clone() if average is None else average.to(stack.device).lerp_(stack, weight)
 
 
-def _set_decay(island: IslandBetweenSteps, positions: Tensor, clock: Clock) -> None:
+def _scale(island: IslandBetweenSteps, factors: Mapping[str, float]) -> None:
+    """Multiply the searched settings with which each team started."""
+    positions, space = island.current_stacks()[SEARCH], island.space
+    unscaled = space.columns(island.rule_state[_UNSCALED])
+    for setting, name in space.settings.items():
+        if factor := factors.get(setting.partition("#")[0]):
+            space.write(positions, name, [factor * each for each in unscaled[name]])
+
+
+def _set_decay(island: IslandBetweenSteps, clock: Clock) -> None:
     """In each step a weight loses `rate * decay` of itself, or more under SGD's momentum."""
     settings, options = island.space.settings, island.optimizer_settings()
     is_sgd = "nesterov" in options
     if "weight_decay" not in settings or not clock.pace.epoch or not (is_sgd or options.get("decoupled_weight_decay")):
         return
     gain = 1 / max(0.01, 1 - options["momentum"]) if is_sgd else 1.0
-    memory = _MEMORY_IN_EPOCHS * clock.pace.epoch / island.shard.members.total
+    memory = max(_MEMORY_IN_EPOCHS * clock.pace.epoch / island.shard.members.total, clock.pace.warm_up)
+    positions = island.current_stacks()[SEARCH]
     rates = island.space.columns(positions)[settings["lr"]]
     island.space.write(positions, settings["weight_decay"], [1 / max(1e-30, gain * rate * memory) for rate in rates])
