@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from lightning_particles.fit.feed import Feed
 from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.settings import AUTO, DEFAULT_INTERVAL, Settings
@@ -37,9 +35,7 @@ def choose_rules(groups: Mapping[str, Sequence[Group]], settings: Settings, feed
             if feed.world.rank == 0:
                 shown = "PSO()" if isinstance(rules[species], PSO) else rules[species]
                 console.info(f"rule='auto' is {shown} for {species!r}: {why}.")
-        elif isinstance(rules[species], Halving) and feed.world.maximum(
-            not all(updates_once(each.particles) for each in own)
-        ):
+        elif isinstance(rules[species], Halving) and not _can_pool(own):
             raise ValueError(
                 f"The optimizer of {species!r} needs more than one gradient for a step, which Halving's teams cannot "
                 "pool; use rule=PSO()."
@@ -80,6 +76,11 @@ def choose_pace(
     )
 
 
+def _can_pool(groups: Sequence[Group]) -> bool:
+    """This is collective."""
+    return not groups[0].world.maximum(not all(updates_once(group.particles) for group in groups))
+
+
 def _may_end_early(trainer: Trainer) -> bool:
     stoppers = (*both(callbacks.EarlyStopping), *both(callbacks.Timer))
     is_unlimited = trainer.max_steps == -1 and (trainer.max_epochs or 0) >= _UNLIMITED_EPOCHS
@@ -88,9 +89,10 @@ def _may_end_early(trainer: Trainer) -> bool:
 
 def _choose(groups: Sequence[Group], settings: Settings, feed: Feed) -> tuple[SwarmRule, str]:
     reason = next(filter(None, (_against_halving(group, settings, feed) for group in groups)), None)
-    reason = next(filter(None, feed.world.gather_objects(reason)), None)
     if reason:
         return PSO(), reason
+    if not _can_pool(groups):
+        return PSO(), "the optimizer needs more than one gradient for a step"
     space = groups[0].space
     if not any(group.space.search for group in groups):
         return Halving(teams=2), "two teams pool their particles' gradients, and PSO moves them"
@@ -102,7 +104,6 @@ def _choose(groups: Sequence[Group], settings: Settings, feed: Feed) -> tuple[Sw
     return Halving(teams=_TEAMS_FOR_OTHER_VALUES), why
 
 
-@torch.no_grad()
 def _against_halving(group: Group, settings: Settings, feed: Feed) -> str | None:
     main, table = group.main, group.main.table
     if not settings.gradient:
@@ -123,6 +124,4 @@ def _against_halving(group: Group, settings: Settings, feed: Feed) -> str | None
             return f"each particle keeps its own {name!r}"
     if not any(config.operational for config in table.configs):
         return "the swarm may move no parameter"
-    if not updates_once(group.particles):
-        return "the optimizer needs more than one gradient for a step"
     return None

@@ -173,17 +173,18 @@ class StopsAtFirstHalving(L.Callback):
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
+    ("count", "options", "expected"),
     [
-        ({"max_steps": 8}, 1),
-        ({"max_steps": 1440}, 60),
-        ({"max_steps": 100_000, "callbacks": [EarlyStopping("val_loss", patience=100)]}, 50),
-        ({"max_epochs": 1000}, 50),
-        ({"max_epochs": -1}, 50),
+        (5, {"max_steps": 8}, 1),
+        (5, {"max_steps": 1440}, 60),
+        (5, {"max_steps": 100_000, "callbacks": [EarlyStopping("val_loss", patience=100)]}, 50),
+        (4, {"max_steps": 480}, 40),
+        (5, {"max_epochs": 1000}, 50),
+        (5, {"max_epochs": -1}, 50),
     ],
 )
-def test_the_interval_follows_the_length_of_the_fit_where_that_is_known(options, expected):
-    stop, swarm = StopsAtFirstHalving(), SwarmModule(Slope(), 2, search=RATE)
+def test_the_interval_follows_the_length_of_the_fit_where_that_is_known(count, options, expected):
+    stop, swarm = StopsAtFirstHalving(), SwarmModule(Slope(), count, search=RATE)
     run = trainer(**options | {"callbacks": [stop, *options.get("callbacks", ())]})
     with pytest.raises(SystemExit):
         run.fit(swarm, loader(800, shuffle=True), val_loader())
