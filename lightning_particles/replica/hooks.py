@@ -4,6 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from lightning_particles.population.storage import named_tensors
@@ -15,6 +17,15 @@ from lightning_particles.runtime.trees import on_cpu
 HYPERPARAMETERS = LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
 # The dicts in a checkpoint of which a hook edits single entries.
 _TABLES = ("state_dict", HYPERPARAMETERS)
+
+
+class _DetachedCopies(TorchFunctionMode):
+    """In the middle of an epoch, a live object may hold a result of the latest step, which `deepcopy` refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
 
 
 def own_checkpoint(module: LightningModule, optimization: Optimization | None = None) -> dict[str, Any]:
@@ -36,7 +47,8 @@ def own_checkpoint(module: LightningModule, optimization: Optimization | None = 
 
 def load_own_checkpoint(module: LightningModule, saved: Mapping[str, Any], optimization: Optimization | None) -> None:
     # A hook may have saved a live object, such as a metric, which two copies must not come to share.
-    saved = copy.deepcopy(on_cpu(dict(saved), copy=True))
+    with _DetachedCopies():
+        saved = copy.deepcopy(on_cpu(dict(saved), copy=True))
     if overrides(module, "on_load_checkpoint"):
         module.on_load_checkpoint(as_edited(plain_checkpoint(module, optimization), saved))
     if saved["extra_state"]:

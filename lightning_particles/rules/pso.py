@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -140,6 +141,16 @@ class PSO(SwarmRule):
 
     def _search_target(self, swarm: SwarmView) -> Tensor:
         return targets.boldest(swarm)
+
+
+class auto(PSO):
+    """A config parser that gets a rule's arguments without a class takes the default, "auto", for its name.
+
+    So this is what `--model.rule.social 0.5` builds under a stock LightningCLI.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return PSO(*args, **kwargs)
 
 
 def anchors(memory: Mapping[str, Tensor]) -> dict[str, Tensor]:

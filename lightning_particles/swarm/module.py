@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,17 @@ if TYPE_CHECKING:
     Models: TypeAlias = LightningModule | OldModule | Builder | Mapping[str, LightningModule | OldModule | Builder]
 else:  # a config's parser would try every mistake as a function too
     Models: TypeAlias = LightningModule | OldModule | Mapping[str, LightningModule | OldModule]
+
+
+class _PSOArguments(TypedDict):
+    """What a config gives as the rule if it leaves out the class."""
+
+    init_args: dict[str, Any]
+
+
+# PSO is named so that a stock LightningCLI gives it the arguments that come without a class.
+_Rule: TypeAlias = Literal["auto"] | SwarmRule | None
+Rules: TypeAlias = _Rule | PSO | Mapping[str, _Rule] | _PSOArguments
 # A species may be called so, since it could before the swarm had these members.
 _LATER_NAMES = ("results", "best_schedule", "ensemble")
 _NEVER_PASSED_ON = lightning.FRAMEWORK_ATTRIBUTES | {lightning.HPARAMS}
@@ -95,8 +106,7 @@ class SwarmModule(EitherModule):
         *,
         islands: int = 1,
         team_size: int | None = None,
-        # PSO is named so that a stock LightningCLI gives it the arguments that come without a class.
-        rule: Literal["auto"] | SwarmRule | PSO | Mapping[str, Literal["auto"] | SwarmRule | None] | None = "auto",
+        rule: Rules = "auto",
         every_n_steps: int | None = None,
         fitness: str | Callable[[Any, Any], Any] | None = None,
         mode: Literal["min", "max"] = "min",
@@ -112,7 +122,10 @@ class SwarmModule(EitherModule):
     ) -> None:
         super().__init__()
         models = species_of(as_python(model))
-        rules = per_species("rule", as_python(rule), list(models))
+        given = as_python(rule)
+        if isinstance(given, dict) and list(given) == ["init_args"] != list(models):
+            given = PSO(**given["init_args"])
+        rules = per_species("rule", given, list(models))
         self._settings = Settings(
             particles=per_species("particles", as_python(particles), list(models)),
             rule=rules,

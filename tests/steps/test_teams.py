@@ -167,6 +167,21 @@ def test_a_team_across_ranks_does_too(size, ddp):
         assert bucketed == (len(CASES) * STEPS - STEPS // 2 if size == SIZE else 0)
 
 
+def test_teams_join_although_the_model_saves_an_object_that_holds_a_result_of_its_step():
+    class Saves(Net):
+        def training_step(self, batch, batch_idx):
+            self.latest = nn.Module()
+            self.latest.loss = self.loss(batch)
+            return self.latest.loss
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["latest"] = getattr(self, "latest", None)
+
+    swarm = SwarmModule(built(Saves), 2, every_n_steps=1, search={"lr": LogUniform(1e-3, 0.1)})
+    basics.trainer(max_steps=2).fit(swarm, numbered())
+    assert swarm.particle(0).head.weight.equal(swarm.particle(1).head.weight)
+
+
 def test_a_team_holds_one_set_of_weights_and_moments():
     class Counts(L.Callback):
         def on_train_end(self, trainer, swarm):

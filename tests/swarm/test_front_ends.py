@@ -44,25 +44,20 @@ def test_the_stock_lightning_cli(rule, subclass_mode, monkeypatch):
     assert best.head.bias.abs().max() <= 0.01 <= cli.model.best_hyperparameters["lr"] <= 0.02
 
 
-IN_EITHER_MODE = [
+RULE_FLAGS = [
     (["--model.rule=auto"], "auto"),
     (["--model.rule={model: auto}"], "auto"),
     (["--model.rule=Halving", "--model.rule.teams=2"], Halving(teams=2)),
     (["--model.rule=PSO", "--model.rule.social=0.5"], PSO(social=0.5)),
     (["--model.rule={social: 0.5}", "--model.rule.inertia=0.1"], PSO(0.1, social=0.5)),
-]
-# Otherwise the parser starts from the default, and takes "auto" for the name of their class.
-IN_SUBCLASS_MODE = [
     (["--model.rule.social=0.5"], PSO(social=0.5)),
     (["--model.rule.init_args.social=0.5", "--model.rule.inertia=0.1"], PSO(0.1, social=0.5)),
     (["--model.rule={init_args: {social: 0.5}}"], PSO(social=0.5)),
 ]
 
 
-@pytest.mark.parametrize(
-    ("args", "rule", "subclass_mode"),
-    [(*each, False) for each in IN_EITHER_MODE] + [(*each, True) for each in IN_EITHER_MODE + IN_SUBCLASS_MODE],
-)
+@pytest.mark.parametrize("subclass_mode", [False, True])
+@pytest.mark.parametrize(("args", "rule"), RULE_FLAGS)
 def test_the_stock_lightning_cli_reads_and_saves_the_rule(args, rule, subclass_mode, monkeypatch):
     def parsed(*args):
         return LightningCLI(None if subclass_mode else SwarmModule, args=list(args), run=False)
