@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,8 +12,9 @@ from lightning_particles.population.candidate import Candidate
 from lightning_particles.rules import averaging, default_search
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.default_search import AveragingPSO
+from lightning_particles.rules.pso import PSO
 from lightning_particles.rules.schedule import Coefficient
-from lightning_particles.rules.view import AVERAGE, SEARCH, Clock, IslandBetweenSteps, SwarmView
+from lightning_particles.rules.view import AVERAGE, SEARCH, UNSCALED, Clock, IslandBetweenSteps, SwarmView
 
 # A team with a sixteenth of the final team's samples steps at half its rate.
 _RATE_EXPONENT = 0.25
@@ -23,8 +24,6 @@ _WARM_UP_STAIRS = 16
 _MEMORY_IN_EPOCHS = 10
 # Optimizer steps between averages of the teams that are left, and the most before a scoring.
 _EVERY, _APART = 2, 15
-# In the rule's state: the searched positions before the warm-up and the teams' size changed them.
-_UNSCALED = "unscaled"
 
 
 @dataclass(frozen=True)
@@ -67,6 +66,8 @@ class Halving(SwarmRule):
                 swarm.memory[f"anchor/{block.name}"] = block.of(swarm.best_particle)
             elif block.searched and self.teams > 1:
                 default_search.redraw(swarm, block)
+        if swarm_only := [block for block in swarm.blocks if not block.trained and not block.searched]:
+            PSO().move(replace(swarm, blocks=swarm_only, best=swarm.best_particle))
 
     def survivors(self, cost: Tensor) -> list[int] | None:
         if len(cost) <= self.teams:
@@ -98,9 +99,9 @@ class Halving(SwarmRule):
         if island.rate_factor != warmth / smallness:
             island.rate_factor = warmth / smallness
             if island.world.is_member:
-                if _UNSCALED not in island.rule_state:
+                if UNSCALED not in island.rule_state:
                     _set_decay(island, clock)
-                    island.rule_state[_UNSCALED] = island.current_stacks()[SEARCH].clone()
+                    island.rule_state[UNSCALED] = island.current_stacks()[SEARCH].clone()
                 _scale(island, {"lr": island.rate_factor, "weight_decay": smallness})
             return True
         pso_has_moved = island.rate_factor == 1 and island.shard.total > 1 and clock.passed(clock.pace.interval)
@@ -139,7 +140,7 @@ def _update_moving_averages(island: IslandBetweenSteps, weight: float) -> None:
 def _scale(island: IslandBetweenSteps, factors: Mapping[str, float]) -> None:
     """Multiply the searched settings with which each team started."""
     positions, space = island.current_stacks()[SEARCH], island.space
-    unscaled = space.columns(island.rule_state[_UNSCALED])
+    unscaled = space.columns(island.rule_state[UNSCALED])
     for setting, name in space.settings.items():
         if factor := factors.get(setting.partition("#")[0]):
             space.write(positions, name, [factor * each for each in unscaled[name]])

@@ -137,6 +137,17 @@ class Threshold(Net):
         self.threshold = nn.Parameter(torch.zeros(1), requires_grad=False)
 
 
+def test_pso_moves_a_parameter_without_a_gradient_while_the_teams_still_halve():
+    class Starts(L.Callback):
+        def on_train_batch_start(self, trainer, swarm, *_):
+            self.values = {float(each["threshold"]) for each in particles(swarm).values()}
+
+    config = {"threshold": {"operational": True, "bounds": (-1, 1)}}
+    swarm = fitted(built(Threshold), 8, 1, [starts := Starts()], rule=Halving(), param_config=config)
+    values = {float(each["threshold"]) for each in particles(swarm).values()}
+    assert len(starts.values) == 8 and len(values) == 4 and len(values - starts.values) >= 3
+
+
 @pytest.mark.parametrize(
     ("kind", "arguments", "why"),
     [
