@@ -50,7 +50,11 @@ def first_teams(rule: SwarmRule | None, group: Group, settings: Settings, specie
 
 
 def choose_pace(
-    rules: Mapping[str, SwarmRule | None], results: Sequence[IslandResult], settings: Settings, feed: Feed
+    rules: Mapping[str, SwarmRule | None],
+    groups: Sequence[Group],
+    results: Sequence[IslandResult],
+    settings: Settings,
+    feed: Feed,
 ) -> Pace:
     trainer = feed.trainer
     if not any(isinstance(rule, Halving) for rule in rules.values()):
@@ -62,7 +66,7 @@ def choose_pace(
         period = max(int(steps) // _SWARM_STEPS, min(_SHORTEST_INTERVAL, int(steps) // 8), 1)
         if _may_end_early(trainer):
             period = min(period, DEFAULT_INTERVAL)
-    # Few teams are one after few swarm steps. Those come later, or all would fall into the warm-up.
+    # During a warm-up the highest rate always leads. So few teams are compared later, and no model is warmed up twice.
     has_few = all(rules[each.species] == Halving() and len(each.team_sizes) <= _FEW_TEAMS for each in results)
     interval = 2 * period if has_few else period
     if any(rule is not None and not isinstance(rule, Halving) for rule in rules.values()):
@@ -70,10 +74,16 @@ def choose_pace(
     batches = sized_len(feed.loader)
     return Pace(
         interval=settings.every_n_steps or interval,
-        warm_up=2 * period,
+        warm_up=1 if any(map(_warms_up, groups)) else 2 * period,
         horizon=period / 4,
         epoch=batches / trainer.accumulate_grad_batches if batches else None,
     )
+
+
+def _warms_up(group: Group) -> bool:
+    """Whether the model's scheduler starts a searched rate below the one that it was given."""
+    below_peak = (each["lr"] < each.get("max_lr", each.get("initial_lr", 0)) for each in group.shown.groups)
+    return "lr" in group.space.settings and any(below_peak)
 
 
 def _can_pool(groups: Sequence[Group]) -> bool:

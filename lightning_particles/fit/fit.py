@@ -282,7 +282,7 @@ class Fit:
             for group in self.groups:
                 groups.setdefault(self.results_of(group)[0].species, []).append(group)
             self._rules = auto.choose_rules(groups, settings, self.feed)
-            self._pace = auto.choose_pace(self._rules, self.results, settings, self.feed)
+            self._pace = auto.choose_pace(self._rules, self.groups, self.results, settings, self.feed)
         else:
             earlier, pace = decode(checkpoint["rules"]), Pace(**checkpoint["pace"])
             self._rules = {name: earlier[name] if rule == AUTO else rule for name, rule in settings.rule.items()}

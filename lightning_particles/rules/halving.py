@@ -20,8 +20,8 @@ from lightning_particles.rules.view import AVERAGE, SEARCH, UNSCALED, Clock, Isl
 _RATE_EXPONENT = 0.25
 _WARM_UP_STAIRS = 16
 # The decay lets a weight forget in this many epochs (Wang and Aitchison, 2024). Early scores cannot judge a decay.
-# On a small data set that would be a few steps, so it is never less than the warm-up.
-_MEMORY_IN_EPOCHS = 10
+# On a small data set that would be a few steps, so it is at least this many horizons of the moving average.
+_MEMORY_IN_EPOCHS, _SHORTEST_MEMORY = 10, 8
 # Optimizer steps between averages of the teams that are left, and the most before a scoring.
 _EVERY, _APART = 2, 15
 
@@ -102,6 +102,8 @@ class Halving(SwarmRule):
                 if UNSCALED not in island.rule_state:
                     _set_decay(island, clock)
                     island.rule_state[UNSCALED] = island.current_stacks()[SEARCH].clone()
+                elif island.moves == 1 and island.shard.total == 2 and clock.passed(clock.pace.interval):
+                    _close_in(island, clock)
                 _scale(island, {"lr": island.rate_factor, "weight_decay": smallness})
             return True
         pso_has_moved = island.rate_factor == 1 and island.shard.total > 1 and clock.passed(clock.pace.interval)
@@ -146,6 +148,16 @@ def _scale(island: IslandBetweenSteps, factors: Mapping[str, float]) -> None:
             space.write(positions, name, [factor * each for each in unscaled[name]])
 
 
+def _close_in(island: IslandBetweenSteps, clock: Clock) -> None:
+    """The last two of three or four rates are far apart, and the best may lie between them. Halve their distance."""
+    positions, column = island.current_stacks()[SEARCH], list(island.space.search).index(island.space.settings["lr"])
+    positions.copy_(island.rule_state[UNSCALED])
+    middle = float(island.world.gather_rows(positions[:, column], island.shard).mean())
+    positions[:, column] = (positions[:, column] + middle) / 2
+    _set_decay(island, clock)
+    island.rule_state[UNSCALED] = positions.clone()
+
+
 def _set_decay(island: IslandBetweenSteps, clock: Clock) -> None:
     """In each step a weight loses `rate * decay` of itself, or more under SGD's momentum."""
     settings, options = island.space.settings, island.optimizer_settings()
@@ -153,7 +165,9 @@ def _set_decay(island: IslandBetweenSteps, clock: Clock) -> None:
     if "weight_decay" not in settings or not clock.pace.epoch or not (is_sgd or options.get("decoupled_weight_decay")):
         return
     gain = 1 / max(0.01, 1 - options["momentum"]) if is_sgd else 1.0
-    memory = max(_MEMORY_IN_EPOCHS * clock.pace.epoch / island.shard.members.total, clock.pace.warm_up)
+    memory = max(
+        _MEMORY_IN_EPOCHS * clock.pace.epoch / island.shard.members.total, _SHORTEST_MEMORY * clock.pace.horizon
+    )
     positions = island.current_stacks()[SEARCH]
     rates = island.space.columns(positions)[settings["lr"]]
     island.space.write(positions, settings["weight_decay"], [1 / max(1e-30, gain * rate * memory) for rate in rates])

@@ -74,6 +74,23 @@ def test_the_best_rate_wins_and_the_schedule_holds_the_rates_that_acted():
     assert float(plain.x) == pytest.approx(sum(rates), rel=1e-5)
 
 
+def test_the_last_two_of_four_rates_close_in():
+    swarm = fitted(Slope(), 4, 48, search={"lr": LogUniform(1e-4, 1.0)})
+    # They start at an eighth, three, five and seven eighths of the range.
+    assert swarm.best_hyperparameters["lr"] == pytest.approx(1e-4 * 1e4 ** (6.5 / 8), rel=1e-4)
+
+
+def test_a_model_with_its_own_warm_up_gets_no_second_one():
+    class WarmsUp(Slope):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    swarm = fitted(WarmsUp(), 16, 48, search=RATE)
+    assert swarm.best_schedule[0][1]["lr"] == pytest.approx(swarm.best_hyperparameters["lr"] / 2, rel=1e-4)
+
+
 @pytest.mark.parametrize("momentum", [0.0, 0.9])
 def test_a_searched_decay_is_set_from_the_rate(momentum):
     search = {"lr": LogUniform(1e-3, 1e-2), "weight_decay": LogUniform(1e-9, 1e3)}
