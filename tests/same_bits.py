@@ -21,22 +21,11 @@ from lightning.pytorch.loggers import Logger
 
 from lightning_particles import PBT, PSO, LogUniform, SwarmModule, Uniform
 from tests.support import ranks
-from tests.support.basics import Bowl, Net, Noisy, built, distance, loader, particles, val_loader
+from tests.support.basics import Bowl, Manual, Net, Noisy, built, distance, loader, particles, val_loader
 from tests.support.tunable import Usual
 
 RATE = {"learning_rate": LogUniform(1e-3, 1e-1)}
 VALUES = RATE | {"decay": LogUniform(1e-3, 1.0), "dropout": Uniform(0, 0.4)}
-
-
-class Manual(Net):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
 
 
 class Hooked(Noisy):

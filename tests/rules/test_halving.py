@@ -7,7 +7,18 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
 from lightning_particles import PSO, Halving, LogUniform, ScheduleReplay, SwarmModule, Uniform
-from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, trainer, val_loader, val_loss
+from tests.support.basics import (
+    Manual,
+    Net,
+    Noisy,
+    assert_same,
+    built,
+    loader,
+    particles,
+    trainer,
+    val_loader,
+    val_loss,
+)
 
 RATE = {"lr": LogUniform(1e-5, 0.1)}
 
@@ -129,17 +140,6 @@ def test_without_a_search_two_teams_remain_and_pso_moves_them():
     assert team_sizes(swarm) == [3, 3]
     assert not swarm.particle(0).head.weight.equal(moves.before[0]["head.weight"])
     assert val_loss(swarm.best_module()) == pytest.approx(swarm.best_fitness, rel=1e-5)
-
-
-class Manual(Net):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
 
 
 class TwoGradients(Net):

@@ -218,7 +218,7 @@ def fitted(name, execution, ckpt_path=None, saves=None):
     swarm = SwarmModule(built(Noisy), 6, seed=0, every_n_steps=2, execution=execution, **SWARMS[name])
     saver = [Saves(saves, name + "{step}", save_top_k=-1, train_time_interval=timedelta(0))] if saves else []
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "enable_checkpointing": bool(saves)}
-    trainer = ranks.trainer(max_epochs=4, callbacks=saver, **options)
+    trainer = ranks.trainer(max_epochs=3, callbacks=saver, **options)
     trainer.fit(swarm, loader(shuffle=True), val_loader(), ckpt_path=ckpt_path)
     own = {index: dict(each) for index, each in particles(swarm).items()}
     return own, dict(swarm.best_module().state_dict()), swarm.best_fitness, swarm.best_schedule

@@ -91,6 +91,17 @@ class Noisy(Net):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Manual(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
 class Bowl(L.LightningModule):
     """No data and no optimizer."""
 
