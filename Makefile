@@ -7,7 +7,7 @@ QUICK := test_layout.py data fitness particles population rules runtime vmap \
 	checkpoint/test_best.py checkpoint/test_checkpoints.py fit/test_faults.py fit/test_islands.py fit/test_restarts.py \
 	search/test_search.py steps/test_chunks.py steps/test_contracts.py sync/test_coming_back.py
 
-.PHONY: demo lint test test-quick test-libraries bench bench-gpu bench-quality
+.PHONY: demo lint test test-quick test-long test-libraries bench bench-gpu bench-quality
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-particles demo --config configs/digits.yaml
@@ -18,10 +18,13 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --doctest-modules lightning_particles tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not long" --doctest-modules lightning_particles tests
 
 test-quick: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(addprefix tests/,$(QUICK))
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not long" $(addprefix tests/,$(QUICK))
+
+test-long: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m long
 
 test-libraries: $(VENV)-libraries/.installed
 	OMP_NUM_THREADS=1 $(VENV)-libraries/bin/pytest tests/libraries

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.processes import Python
+from tests.support.uncompiled import skip_inductor
 
 os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
@@ -64,9 +65,4 @@ def start():
 
 @pytest.fixture
 def without_inductor(monkeypatch):
-    """The programs of `execution="compiled"` run as they were recorded, which saves tracing and compiling each."""
-    from lightning_particles.trace import program
-
-    monkeypatch.setattr(program, "compiled", lambda graph, cuda: graph)
-    monkeypatch.setattr(program.tracing, "traced", lambda function, inputs: function)
-    monkeypatch.setattr(program, "_PROGRAMS", type(program._PROGRAMS)())
+    skip_inductor(monkeypatch)
