@@ -68,7 +68,7 @@ def species():
 
 # The model, the swarm's arguments and the Trainer's.
 FITS = {
-    "replayed": (Noisy, {}, {"max_steps": 103}),
+    "long": (Noisy, {}, {"max_steps": 103}),
     "vectorized": (Noisy, {"execution": "vectorized"}, {"gradient_clip_val": 0.3}),
     "compiled": (Noisy, {"execution": "compiled"}, {"gradient_clip_val": 0.3}),
     "loop": (Noisy, {"execution": "loop"}, {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2}),

@@ -16,14 +16,13 @@ from lightning_particles.steps.chunks import Chunked
 from lightning_particles.steps.compiled import Compiled
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.particles import Particles
-from lightning_particles.steps.replayed import Replayed
 from lightning_particles.steps.trial import try_backend
 from lightning_particles.steps.vectorized import Vectorized
 from lightning_particles.vmap.reasons import NotVectorizable
 
 # For each value of `execution`, the fastest first. The loop can run any model.
 BACKENDS: dict[str, tuple[type[Backend], ...]] = {
-    "auto": (Replayed, Loop),
+    "auto": (Vectorized, Loop),
     "compiled": (Compiled, Vectorized, Loop),
     "vectorized": (Vectorized, Loop),
     "loop": (Loop,),

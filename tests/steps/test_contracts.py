@@ -8,7 +8,6 @@ from torch import nn
 
 from lightning_particles import LogUniform, SwarmModule
 from lightning_particles.runtime import pytorch
-from lightning_particles.steps import replayed
 from lightning_particles.steps.compiled import Compiled
 from lightning_particles.steps.execution import BACKENDS
 from lightning_particles.steps.loop import Loop
@@ -106,7 +105,6 @@ def test_a_backend_gives_the_loops_result_or_hands_over_to_it(backend, model, mo
         return step(self, *args)
 
     monkeypatch.setitem(BACKENDS, "auto", (backend, Loop))
-    monkeypatch.setattr(replayed, "PAYBACK", 1)
     monkeypatch.setattr(backend, "compute_gradients", counted)
     assert_same(fitted(built(model), "auto", **options), expected, exact=False)
     last = 1 if backend is Compiled else 4  # LateItem also reads batch_idx, which a trace cannot follow

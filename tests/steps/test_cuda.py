@@ -5,7 +5,6 @@ import torch
 
 from lightning_particles import LogUniform, SwarmModule
 from lightning_particles.runtime import tracing
-from lightning_particles.steps import replayed
 from tests.support import ranks, zoo
 from tests.support.basics import Noisy, assert_same, built, loader, particles, trainer, val_loader, val_loss
 
@@ -30,14 +29,6 @@ def fitted(kind, execution):
     swarm = SwarmModule(built(kind), 3, every_n_steps=4, execution=execution, seed=0)
     trainer(accelerator="cuda", devices=1).fit(swarm, loader(shuffle=True), val_loader())
     return particles(swarm)
-
-
-def test_a_replay_gives_the_vectorized_result(monkeypatch):
-    replays, replay = [], replayed.Replayed._replay
-    monkeypatch.setattr(replayed, "PAYBACK", 1)
-    monkeypatch.setattr(replayed.Replayed, "_replay", lambda *args: replays.append(1) or replay(*args))
-    assert_same(*(fitted(zoo.MaskedTransformer, each) for each in ("auto", "vectorized")), exact=False)
-    assert len(replays) == 8
 
 
 def test_a_compiled_step_is_captured_and_gives_the_vectorized_result(lines):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_particles import PSO, LogUniform, SwarmModule, Uniform
-from lightning_particles.steps import pooling, replayed
+from lightning_particles.steps import pooling
 from tests.support import basics, ranks
 from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, tensors, val_loader
 
@@ -141,8 +141,7 @@ def as_team(name, **arguments):
 
 @pytest.mark.parametrize("arguments", [{}, {"execution": "loop"}, {"chunk_size": 2}], ids=["auto", "loop", "chunks"])
 @pytest.mark.parametrize("name", CASES)
-def test_a_team_on_one_rank_ends_where_ddp_does(name, arguments, ddp, monkeypatch):
-    monkeypatch.setattr(replayed, "PAYBACK", 1)
+def test_a_team_on_one_rank_ends_where_ddp_does(name, arguments, ddp):
     members, vectorized = as_team(name, **arguments)
     assert_same(members, [ddp[name]] * SIZE, exact=False, tolerance=1e-5)
     assert vectorized == ("execution" not in arguments and name not in ("own update", "sparse"))
