@@ -1,0 +1,250 @@
+"""Edits of a model or its optimizer, which a scenario makes in some hook of the model or of a callback.
+
+An edit is a function of the model, the Trainer, and how often it has been made before.
+"""
+
+import functools
+import types
+
+import lightning as L
+import torch
+from torch import nn
+
+from tests.generated.models import registry
+
+EDITS, edit = registry()
+GRADIENT_EDITS, gradient_edit = registry()
+HOOKS = (
+    *("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_end"),
+    *("on_validation_start", "on_validation_epoch_end", "on_validation_end"),
+)
+GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+
+
+def in_model(change, hook):
+    """A mixin that makes the edit."""
+
+    def run(self, *args):
+        getattr(super(mixin, self), hook)(*args)
+        change(self, self.trainer, self.global_step)
+
+    mixin = type(change.__name__, (), {hook: run})
+    return mixin
+
+
+def in_callback(change, hook):
+    """A callback that makes the edit."""
+
+    def run(self, trainer, pl_module, *args):
+        change(pl_module, trainer, trainer.global_step)
+
+    return type(change.__name__, (L.Callback,), {hook: run})()
+
+
+def in_callback_with_model(change, hook):
+    """A callback that keeps the model from the start of the fit, and counts its own calls."""
+
+    class Keeping(L.Callback):
+        calls = 0
+
+        def on_fit_start(self, trainer, pl_module):
+            self.trainer, self.module = trainer, pl_module
+
+        def state_dict(self):
+            return {"calls": self.calls}
+
+        def load_state_dict(self, state):
+            self.calls = state["calls"]
+
+    def run(self, *args):
+        change(self.module, self.trainer, self.calls)
+        self.calls += 1
+
+    return type(change.__name__, (Keeping,), {hook: run})()
+
+
+PLACES = {"model": in_model, "callback": in_callback, "keeping": in_callback_with_model}
+
+
+def groups(trainer):
+    return trainer.optimizers[0].param_groups
+
+
+@edit
+def only_read(model, trainer, time):
+    float(model.head.weight.detach().norm()), groups(trainer)[0]["lr"], model.gain
+
+
+@edit
+def set_attribute(model, trainer, time):
+    model.gain = 1 + 0.1 * (time % 4)
+
+
+@edit
+def decay_attribute(model, trainer, time):
+    model.gain *= 0.95
+
+
+@edit
+def attribute_from_weights(model, trainer, time):
+    model.gain = 1 / (0.5 + float(model.head.weight.detach().abs().max()))
+
+
+@edit
+def update_hparams(model, trainer, time):
+    model.hparams.update(sharpness=1 + time % 3)
+
+
+@edit
+def set_private(model, trainer, time):
+    model._sharpness = 1 + time % 2
+
+
+@edit
+def set_lambda(model, trainer, time):
+    model.squash = lambda logits: logits * (1 + 0.1 * (time % 3))
+
+
+@edit
+def wrap_method(model, trainer, time):
+    @functools.wraps(nn.Linear.forward)
+    def forward(layer, x):
+        return nn.Linear.forward(layer, x) * 0.8
+
+    model.head.forward = types.MethodType(forward, model.head)
+
+
+@edit
+def swap_layer(model, trainer, time):
+    model.act = nn.Tanh() if time % 2 else nn.Sigmoid()
+
+
+@edit
+def body_to_eval(model, trainer, time):
+    model.body.eval()
+
+
+@edit
+def freeze_then_thaw(model, trainer, time):
+    model.head.weight.requires_grad_(time >= 4)
+
+
+@edit
+def forward_hook(model, trainer, time):
+    if not model.act._forward_hooks:
+        model.act.register_forward_hook(lambda layer, inputs, output: output * 0.7)
+
+
+@edit
+def passing_hook(model, trainer, time):
+    if time < 4 and not model.head._forward_pre_hooks:
+        model.head.register_forward_pre_hook(lambda layer, inputs: inputs[0] + 0.3)
+    elif time >= 4:
+        model.head._forward_pre_hooks.clear()
+
+
+@edit
+def gradient_mask(model, trainer, time):
+    if model.head.bias.requires_grad and not model.head.bias._backward_hooks:
+        model.head.bias.register_hook(lambda gradient: gradient * torch.tensor([1.0, 0.0, 1.0]))
+
+
+@edit
+def clamp_weights(model, trainer, time):
+    model.head.weight.data.clamp_(-0.3, 0.3)
+
+
+@edit
+def shrink_weights(model, trainer, time):
+    with torch.no_grad():
+        for parameter in model.head.parameters():
+            parameter.mul_(0.97)
+
+
+@edit
+def rebind_weights(model, trainer, time):
+    model.head.weight.data = model.head.weight.data / model.head.weight.data.norm(dim=1, keepdim=True)
+
+
+@edit
+def reset_bias(model, trainer, time):
+    nn.init.zeros_(model.head.bias)
+
+
+@edit
+def load_layer(model, trainer, time):
+    model.head.load_state_dict({name: each.round(decimals=1) for name, each in model.head.state_dict().items()})
+
+
+@edit
+def clear_moments(model, trainer, time):
+    if time % 4 == 0:
+        trainer.optimizers[0].state.clear()
+
+
+@edit
+def halve_moments(model, trainer, time):
+    for state in trainer.optimizers[0].state.values():
+        for name in {"exp_avg", "momentum_buffer"} & state.keys():
+            state[name].mul_(0.5)
+
+
+@edit
+def scale_rate(model, trainer, time):
+    for group in groups(trainer):
+        group["lr"] *= 0.9
+
+
+@edit
+def warm_up_by_hand(model, trainer, time):
+    for group in groups(trainer):
+        group["lr"] = model.hparams.lr * min(1.0, (time + 1) / 6)
+
+
+@edit
+def set_rate(model, trainer, time):
+    groups(trainer)[0]["lr"] = 0.03
+
+
+@edit
+def set_decay(model, trainer, time):
+    groups(trainer)[-1]["weight_decay"] = 0.1 * (time % 3)
+
+
+@edit
+def edit_scheduler(model, trainer, time):
+    for config in trainer.lr_scheduler_configs:
+        config.scheduler.gamma = 0.3
+
+
+@edit
+def new_optimizers(model, trainer, time):
+    if time in (4, 6):
+        trainer.strategy.setup_optimizers(trainer)
+
+
+@gradient_edit
+def read_gradients(model, trainer, time):
+    sum(float(each.grad.norm()) for each in model.parameters() if each.grad is not None)
+
+
+@gradient_edit
+def drop_gradient(model, trainer, time):
+    if time < 5:
+        model.head.bias.grad = None
+
+
+@gradient_edit
+def centre_gradient(model, trainer, time):
+    if (gradient := model.head.weight.grad) is not None:
+        gradient -= gradient.mean(1, keepdim=True)
+
+
+class Editable:
+    """Lets the edits of attributes show in the output."""
+
+    def squash(self, logits):
+        return logits
+
+    def forward(self, x):
+        return self.squash(super().forward(x)) * self.hparams.get("sharpness", 1) / getattr(self, "_sharpness", 1)
