@@ -1,4 +1,4 @@
-"""`python -m tests.generated FIRST LAST` checks the scenarios of those seeds, and prints each that fails, made small."""
+"""`python -m tests.generated FIRST LAST` checks the scenarios of those seeds, and prints those that fail."""
 
 import argparse
 from collections import Counter

@@ -48,9 +48,17 @@ def stream():
     return DataLoader(Stream(), BATCH_SIZE)
 
 
+class Batches:
+    def __iter__(self):
+        return iter(plain())
+
+    def __len__(self):
+        return len(plain())
+
+
 @loader
-def list_of_batches():
-    return [tuple(batch) for batch in plain()]
+def no_data_loader():
+    return Batches()
 
 
 class Numbered(Dataset):

@@ -122,7 +122,7 @@ class PartlyFrozenBody:
     def make_body(self, width):
         layer = nn.Linear(6, width)
         layer.register_buffer("unused", torch.zeros(2), persistent=False)
-        layer.bias.requires_grad_(False)
+        nn.init.constant_(layer.bias, 0.1).requires_grad_(False)
         return layer
 
 

@@ -201,7 +201,7 @@ def _judge_error(scenario, error):
     if is_deliberate and any(name in str(error) for name in scenario.names()):
         return "refused"
     try:
-        _plain_fit(replace(scenario, loader="plain"), 0, {}, None)
+        _plain_fit(scenario, 0, {}, _rows_of_team(0, 1))
     except Exception:
         return "invalid"
     message = re.sub(r"\s+", " ", str(error))[:300]
@@ -210,11 +210,9 @@ def _judge_error(scenario, error):
 
 def _set_weights(scenario, module, index):
     generator = torch.Generator().manual_seed(index if scenario.start == "apart" else 0)
-    for parameter in module.parameters():
-        parameter.copy_(0.5 * torch.randn(parameter.shape, generator=generator))
     for name, parameter in module.named_parameters():
-        if name == "body.bias":  # some bodies freeze it, and a frozen weight is stored once for all particles
-            parameter.fill_(0.1)
+        if (scenario.body, name) != ("PartlyFrozenBody", "body.bias"):  # it is stored once for all particles
+            parameter.copy_(0.5 * torch.randn(parameter.shape, generator=generator))
 
 
 def _build(scenario, index, values):
