@@ -15,11 +15,16 @@ from lightning_particles.runtime.trees import fresh, map_tensors, members, zip_t
 
 @dataclass
 class Batches:
-    """One of three forms: one batch for all, a batch whose tensors have a particle axis, or a list of batches."""
+    """One of three forms: one batch for all, a batch whose tensors have a particle axis, or a list of batches.
+
+    Attributes:
+        is_ragged: Whether some batches in the list have fewer rows than others, as at the end of a stream.
+    """
 
     shared: Any = None
     stacked: Any = None
     separate: list[Any] | None = None
+    is_ragged: bool = False
 
     def of(self, row: int) -> Any:
         """One particle's batch. It is a view."""
@@ -31,11 +36,11 @@ class Batches:
 
     def apart(self, count: int) -> Batches:
         """A copy for each particle, which its hooks may edit."""
-        return Batches(separate=[fresh(self.of(row)) for row in range(count)])
+        return Batches(separate=[fresh(self.of(row)) for row in range(count)], is_ragged=self.is_ragged)
 
     def select(self, rows: slice) -> Batches:
         if self.separate is not None:
-            return Batches(separate=self.separate[rows])
+            return Batches(separate=self.separate[rows], is_ragged=self.is_ragged)
         if self.stacked is not None:
             return Batches(stacked=map_tensors(lambda tensor: tensor[rows], self.stacked))
         return self

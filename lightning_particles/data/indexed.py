@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.data.generators import Generators
-from lightning_particles.data.orders import ListedOrders, StockOrders, is_stock, orders, sampler_of
+from lightning_particles.data.orders import ListedOrders, is_stock, orders, sampler_of
+from lightning_particles.data.split import Split, SplitOrders
 from lightning_particles.population.keys import derive, seed_all
 
 _CPU = torch.device("cpu")
@@ -45,20 +46,26 @@ class IndexedBatches:
     Nothing but persistent workers outlives an epoch, so each finds the loader as the user has left it.
     """
 
-    def __init__(self, loader: DataLoader, seed: int) -> None:
+    def __init__(self, loader: DataLoader, seed: int, split: Split | None = None) -> None:
         self.loader = loader
-        self._seed = seed
+        self.seed = seed
+        self._split = split
         self._requests = _Requests()
         self._workers: DataLoader | None = None
 
     def epoch(self, epoch: int, start: int, streams: Sequence[int] | None) -> Iterator[Batches]:
-        return self.steps(epoch, range(start, len(self.loader)), streams)
+        length = self._split.steps(self.loader) if self._split and streams else len(self.loader)
+        return self.steps(epoch, range(start, length), streams)
 
     def steps(self, epoch: int, steps: Sequence[int], streams: Sequence[int] | None) -> Iterator[Batches]:
         keys = self._keys(epoch, streams)
-        order = orders(self.loader, keys, epoch)
+        order: Any
+        if self._split and streams:
+            order = SplitOrders(self.loader, self._split, streams, self.seed, epoch)
+        else:
+            order = orders(self.loader, keys, epoch)
         memory = _InMemory(self.loader)
-        if isinstance(order, StockOrders) and memory.applies():
+        if order.has_table and memory.applies():
             for done, step in enumerate(steps):
                 if not memory.applies():  # The user has changed the data set in the middle of the epoch.
                     steps = steps[done:]
@@ -86,7 +93,7 @@ class IndexedBatches:
         return list(self._fetch((derive(key, "regrouped", place), each) for place, each in enumerate(requests)))
 
     def _keys(self, epoch: int, streams: Sequence[int] | None) -> list[int]:
-        return [derive(self._seed, "data", epoch, stream) for stream in streams or [-1]]
+        return [derive(self.seed, "data", epoch, stream) for stream in streams or [-1]]
 
     def _fetch(self, requests: Iterable[tuple[int, Any]]) -> Iterator[Any]:
         """One set of workers serves all particles."""
@@ -99,7 +106,7 @@ class IndexedBatches:
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
-                generator=torch.Generator().manual_seed(self._seed),
+                generator=torch.Generator().manual_seed(self.seed),
                 **{name: getattr(loader, name) for name in _WORKER_OPTIONS},
             )
         self._requests.items = requests

@@ -49,6 +49,8 @@ def orders(loader: DataLoader, keys: Sequence[int], epoch: int) -> "StockOrders 
 class StockOrders:
     """A permutation for each key, or the rows in turn. Its memory does not grow with the data."""
 
+    has_table = True
+
     def __init__(self, loader: DataLoader, keys: Sequence[int]) -> None:
         batcher = sampler_of(loader)
         self._keys = keys
@@ -82,6 +84,8 @@ class StockOrders:
 
 class ListedOrders:
     """A pass of the user's own sampler for each key, with all the randomness that can be reached set by that key."""
+
+    has_table = False
 
     def __init__(self, loader: DataLoader, keys: Sequence[int], epoch: int) -> None:
         outer = sampler_of(loader)

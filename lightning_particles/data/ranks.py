@@ -1,8 +1,8 @@
-"""Every rank needs all the data, since the ranks split the particles."""
+"""Which rank the code that loads data finds itself on. As a rule it is the only one, since ranks split particles."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from lightning_particles.population.world import World
 from lightning_particles.replica.slots import placed
 from lightning_particles.replica.trainer_proxy import loading
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.runtime.lightning import LightningModule, Trainer
 from lightning_particles.runtime.patches import alone, world_of_one
 
 _ONLY_RANK = {
@@ -26,12 +26,12 @@ _ONLY_RANK = {
 }
 
 
-class _OnlyRank:
-    """A Trainer or a strategy as rank 0 of 1. `is_global_zero` stays true to the rank, as it guards writes."""
+class _Overlay:
+    """A Trainer or a strategy with some other values. `is_global_zero` stays true to the rank, as it guards writes."""
 
     def __init__(self, real: Any, **own: Any) -> None:
         # `__setattr__` would pass these on to the real object.
-        vars(self).update(_ONLY_RANK, _real=real, **own)
+        vars(self).update(own, _real=real)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_real":
@@ -57,8 +57,15 @@ def as_only_rank(trainer: Trainer) -> Iterator[None]:
             stack.enter_context(world_of_one())
             datamodule = trainer.datamodule  # type: ignore[attr-defined]
             if datamodule is not None:
-                swap(datamodule, "trainer", _OnlyRank(trainer, strategy=_OnlyRank(trainer.strategy)))
+                strategy = _Overlay(trainer.strategy, **_ONLY_RANK)
+                swap(datamodule, "trainer", _Overlay(trainer, strategy=strategy, **_ONLY_RANK))
         yield
+
+
+def as_real_rank(trainer: Trainer, modules: Iterable[LightningModule]) -> AbstractContextManager[None]:
+    """These main models find the job's rank and size, so that a stream can shard itself as it does under DDP."""
+    real = {name: getattr(trainer, name) for name in (*_ONLY_RANK, "strategy") if hasattr(trainer, name)}
+    return placed(((vars(each), lightning.TRAINER), _Overlay(each.trainer, **real)) for each in modules)
 
 
 @contextmanager
@@ -76,7 +83,7 @@ def refuse_sharded(loaders: list[Any]) -> None:
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
             raise ValueError(
                 "The training loader has a DistributedSampler, but particle_ddp splits the particles and every "
-                "particle needs all the data; use shuffle=True in its place."
+                "particle needs all the data; use shuffle=True in its place, and batches='split' to divide the data."
             )
 
 

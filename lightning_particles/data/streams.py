@@ -1,6 +1,7 @@
 """Loaders that can only be read in turn."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any
 
@@ -14,13 +15,17 @@ from lightning_particles.runtime.lightning import CombinedLoader, Trainer
 
 _CPU = torch.device("cpu")
 _END = object()
+# Decides which rank the loading code finds itself on.
+RankView = Callable[[Trainer], AbstractContextManager[Any]]
 
 
 def keeps_state(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def keyed_pass(trainer: Trainer, combined: CombinedLoader, seed: int, epoch: int, first: int = 0) -> Iterator[Any]:
+def keyed_pass(
+    trainer: Trainer, combined: CombinedLoader, seed: int, epoch: int, first: int = 0, view: RankView = as_only_rank
+) -> Iterator[Any]:
     """One pass, whose draws follow from the seed and the epoch. Its first batch has the index `first`."""
     key = derive(seed, "data", epoch)
     seed_all(key, _CPU)
@@ -29,11 +34,11 @@ def keyed_pass(trainer: Trainer, combined: CombinedLoader, seed: int, epoch: int
         lightning.seed_workers_as_rank_zero(loader)
     # A loader that saves its state looks after its own generators.
     own = Generators(*(loader for loader in combined.flattened if not keeps_state(loader))).keyed(key)
-    with as_only_rank(trainer), own:
+    with view(trainer), own:
         iterator = iter(combined)
     for batch_idx in count(first):
         seed_all(derive(seed, "data", epoch, batch_idx), _CPU)
-        with as_only_rank(trainer), own:
+        with view(trainer), own:
             item: Any = next(iterator, _END)
         if item is _END:
             return

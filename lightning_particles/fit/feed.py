@@ -1,13 +1,17 @@
 """Where a fit's batches come from. It precedes the particles, whose `configure_optimizers` may count the steps."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
 from typing import Any
 
 from lightning_particles.data.batches import Batches
+from lightning_particles.data.indexed import obstacle
 from lightning_particles.data.loader import STEPS_WITHOUT_DATA, KeyedLoader
-from lightning_particles.data.ranks import as_only_rank
+from lightning_particles.data.ranks import as_only_rank, as_real_rank
+from lightning_particles.data.sample import spread
+from lightning_particles.data.split import Split
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.batches import FitnessBatch, digest, prepared, validation_batches
 from lightning_particles.population.keys import derive, keyed
@@ -17,6 +21,7 @@ from lightning_particles.replica import attributes
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, Trainer, overrides
 from lightning_particles.runtime.namespaces import as_new
+from lightning_particles.runtime.trees import map_tensors, on_cpu
 
 
 @dataclass
@@ -52,9 +57,17 @@ class Feed:
         self._source = type(source)(module if source.instance is swarm else source.instance, source.name)
         self.has_data = self._source.is_defined()
         source.instance = swarm
+        is_split = settings.batches == "split" and settings.gradient
+        self.split = Split(sum(settings.particles.values()), settings.team_size or 1) if is_split else None
+        self._saved_split: dict[str, Any] | None = None
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         self.seed, self.position, self.resumed = saved["seed"], Position(**saved["position"]), True
+        self._saved_split = saved.get("split")
+
+    def export_split(self) -> dict[str, Any] | None:
+        """This is collective."""
+        return None if self.loader is None else self.loader.export_split()
 
     def use(self, module: LightningModule) -> None:
         """Another main model has taken the first one's place."""
@@ -66,13 +79,27 @@ class Feed:
         trainer, settings = self.trainer, self._settings
         with as_only_rank(trainer):
             loader = as_new(self._source.dataloader()) if self.has_data else range(STEPS_WITHOUT_DATA)
+        if self.split and self.world.size > 1 and obstacle(loader):
+            with self._as_real_rank(trainer):  # a stream that can shard itself is then read only in part
+                loader = as_new(self._source.dataloader())
         owners = [self._module, trainer.datamodule]  # type: ignore[attr-defined]
         transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
-        own_batches = settings.batches == "own" and settings.gradient
+        own_batches = settings.batches != "shared" and settings.gradient
         streams = [index for shard in self.shards.values() for index in shard.indices] if own_batches else None
+        is_first = self.loader is None
         self.loader = KeyedLoader(
-            trainer, loader, self.seed, streams, self._start, transforms, settings.fitness_batches
+            trainer,
+            loader,
+            self.seed,
+            streams,
+            self._start,
+            transforms,
+            settings.fitness_batches,
+            self.split,
+            self._as_real_rank,
         )
+        if is_first:
+            self.loader.begin_split(self._saved_split)
         if self.has_data and not self._validates() and self._training_sample is None:
             # Now, since Lightning is about to start reading the loader, and a second reader would disturb it.
             with attributes.unchanged(self._module):
@@ -90,7 +117,10 @@ class Feed:
         """The batches, the kind of data that they are, and their digest. All ranks call this."""
         with keyed(derive(self.seed, "fitness batches"), self.world.device):
             batches, origin = self._fitness_batches()
-        if len(set(self.world.gather_objects(own := digest(batches)))) > 1:
+        differ = len(set(self.world.gather_objects(own := digest(batches)))) > 1
+        if differ and self._settings.batches == "split":
+            own = digest(batches := self._from_all_ranks(batches))
+        elif differ:
             raise RuntimeError(
                 "The ranks have different fitness batches, so their scores cannot be ranked. Give every rank the same "
                 f"{origin} data: call seed_everything before splitting it, and use no DistributedSampler."
@@ -101,6 +131,21 @@ class Feed:
         """The Trainer keeps the feed, which must not keep the population alive or stop a later spawn from pickling."""
         if self.loader is not None:
             self.loader.close()
+
+    def _as_real_rank(self, trainer: Trainer) -> AbstractContextManager[None]:
+        return as_real_rank(trainer, [self._module])
+
+    def _from_all_ranks(self, own: list[FitnessBatch]) -> list[FitnessBatch]:
+        """Batches that stand for the parts of the data that the ranks have."""
+        sent = [replace(batch, data=on_cpu(batch.data, copy=True)) for batch in own]
+        joined = list(chain.from_iterable(self.world.gather_objects(sent)))
+        kept = []
+        for loader in dict.fromkeys(batch.loader for batch in joined):
+            batches = [batch for batch in joined if batch.loader == loader]
+            kept += [batches[place] for place in spread(len(batches), self._settings.fitness_batches or len(batches))]
+        return [
+            replace(each, data=map_tensors(lambda tensor: tensor.to(self.world.device), each.data)) for each in kept
+        ]
 
     def _start(self) -> tuple[int, int]:
         if self.position.epoch >= self.trainer.current_epoch:
@@ -119,6 +164,6 @@ class Feed:
             loaders = as_new(lightning.validation_source(trainer).dataloader())
         with attributes.unchanged(self._module):
             batches = validation_batches(trainer, loaders, self._settings.fitness_batches)
-        if not batches:
+        if not self.world.maximum(len(batches)):
             raise ValueError("The validation loader is empty; give it data, or leave it out to score on training data.")
         return batches, "validation"
