@@ -134,6 +134,8 @@ def save(state: SwarmState, swarm: LightningModule, checkpoint: dict[str, Any]) 
     particles = state.population() if "optimizer_states" in checkpoint else None
     if particles is not None:
         particles = population.stored(particles, world_of(trainer))
+        if fit:
+            particles["split"] = fit.feed.export_split()
         lightning.write_position(checkpoint["loops"], **particles["position"])
     # LightningCLI would mistake the swarm's hparams for arguments. Under Lightning's older key, the model's let
     # `MyModel.load_from_checkpoint` get as far as the signpost, and so do the entries that its hook expects.

@@ -71,7 +71,7 @@ def choose_pace(
     interval = 2 * period if has_few else period
     if any(rule is not None and not isinstance(rule, Halving) for rule in rules.values()):
         interval = DEFAULT_INTERVAL
-    batches = sized_len(feed.loader)
+    batches = (sized_len(feed.loader) or 0) * (feed.split.total if feed.split else 1)
     return Pace(
         interval=settings.every_n_steps or interval,
         warm_up=1 if any(map(_warms_up, groups)) else 2 * period,

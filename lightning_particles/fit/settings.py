@@ -77,7 +77,7 @@ class Settings:
             raise TypeError(f"gradient must be True or False, got {self.gradient!r}.")
         if not callable(self.init) and not isinstance(self.init, Unsaved):
             _check_choice("init", self.init, INITS, " or a function (module, index)")
-        _check_choice("batches", self.batches, ("own", "shared"))
+        _check_choice("batches", self.batches, ("own", "shared", "split"))
         _check_choice("execution", self.execution, ("auto", "compiled", "vectorized", "loop"))
         if not isinstance(self.search, Mapping):
             raise TypeError(f"search must be a dict such as {{'lr': LogUniform(1e-4, 1e-1)}}, got {self.search!r}.")

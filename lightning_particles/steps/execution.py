@@ -44,6 +44,7 @@ class Execution:
         self._particles, self._world = particles, world
         self._name, self._requested, self._chunk_size = particles.main.name, requested, chunk_size
         self._kinds = list(BACKENDS[requested])
+        self._kinds_after_step: list[type[Backend]] | None = None
         self.backend: Backend | None = None
         self.tried = False
         if requested == "compiled" and (missing := missing_compiler(particles.device)):
@@ -121,6 +122,17 @@ class Execution:
         """Loop from here on."""
         while self.together:
             self._fall_back(reason, quietly)
+
+    def loop_for_one_step(self) -> None:
+        """Until `end_step`. A few short batches, as at the end of a stream, are no reason to loop for good."""
+        if self.together:
+            self.release()
+            self._kinds_after_step, self._kinds = self._kinds, [Loop]
+
+    def end_step(self) -> None:
+        if self._kinds_after_step:
+            self.release()
+            self._kinds, self._kinds_after_step = self._kinds_after_step, None
 
     def stop_compiling(self, reason: str, quietly: bool) -> None:
         if self._kinds[0] is Compiled:

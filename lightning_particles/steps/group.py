@@ -83,8 +83,10 @@ class Group:
         particles, execution = self.particles, self.execution
         is_first = not execution.tried
         if is_first:
-            execution.choose(batches, batch_idx)
+            execution.choose(Batches(batches.of(0)) if batches.is_ragged and len(particles) else batches, batch_idx)
         self._sync_to_particles()
+        if batches.is_ragged:
+            execution.loop_for_one_step()
         if len(particles):
             with alone(particles.trainer):
                 outcome = execution.run(lambda: execution.open().compute_gradients(batches, batch_idx, will_update))
@@ -94,6 +96,8 @@ class Group:
             self.agree_on_events()
         if is_first:
             particles.check_storage()
+        if not will_update:
+            execution.end_step()
 
     def reduce_gradients(self, batch_idx: int) -> None:
         """Take the mean over each team, and then over the species for the parameters that it shares."""
@@ -109,6 +113,7 @@ class Group:
         if self.execution.backend:
             self.execution.backend.update()
         self.shared.update(lambda: self.followed)
+        self.execution.end_step()
 
     def step_scheduler(self, position: int, metric: Any) -> None:
         self._sync_to_particles()
@@ -154,7 +159,7 @@ class Group:
         if not len(self.particles) or not overrides(self.main.module, hook):
             return [], batches
         outputs = [self._outputs] if hook.endswith("_end") else []
-        if self.together and self.shown.optimizers and hook not in self._hooks_apart:
+        if self.together and self.shown.optimizers and hook not in self._hooks_apart and not batches.is_ragged:
             self._sync_to_particles()
             try:
                 with alone(self.particles.trainer):
