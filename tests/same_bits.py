@@ -19,7 +19,8 @@ import torch
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
-from lightning_particles import PBT, PSO, LogUniform, SwarmModule, Uniform
+from lightning_particles import PBT, PSO, Halving, LogUniform, SwarmModule, Uniform
+from lightning_particles.data.ranks import digest_of
 from tests.support import ranks
 from tests.support.basics import Bowl, Manual, Net, Noisy, built, distance, loader, particles, val_loader
 from tests.support.tunable import Usual
@@ -62,6 +63,11 @@ class Halve(L.Callback):
             group["lr"] = group["lr"] / 2
 
 
+def wide():
+    """Its first layer is large enough for a swarm step to save memory on it."""
+    return Net(2800)
+
+
 def species():
     return {"small": Net(4), "noisy": Noisy()}
 
@@ -86,6 +92,10 @@ FITS = {
     "averaging": (Usual, {"search": VALUES, "every_n_steps": 25}, {"max_steps": 117}),
     "islands": (Usual, {"search": VALUES, "islands": 2, "every_n_steps": 25}, {"max_steps": 117}),
     "pbt": (Usual, {"search": RATE, "rule": PBT()}, {"callbacks": [Halve, LearningRateMonitor]}),
+    "two teams": (Noisy, {"rule": "auto"}, {}),
+    "halving": (Usual, {"search": VALUES, "rule": "auto"}, {}),
+    "wide": (wide, {"execution": "loop", "particles": 2}, {"max_steps": 9}),
+    "wide teams": (wide, {"execution": "loop", "particles": 4, "rule": Halving(2)}, {"max_steps": 13}),
     "architectures": (Usual, {"search": RATE | {"hidden": [1, 2, 16, 32]}, "particles": 8}, {"max_steps": 63}),
 }
 
@@ -154,7 +164,7 @@ def differences(before, now, new_keys, place):
         for key, pair in enumerate(zip(before, now, strict=True)):
             yield from differences(*pair, new_keys, f"{place}/{key}")
     elif isinstance(before, torch.Tensor) and isinstance(now, torch.Tensor):
-        if before.dtype != now.dtype or repr(before.tolist()) != repr(now.tolist()):
+        if before.dtype != now.dtype or before.shape != now.shape or digest_of(before) != digest_of(now):
             yield f"{place}: a tensor"
     elif repr(before) != repr(now):
         yield f"{place}: {before!r:.60} became {now!r:.60}"

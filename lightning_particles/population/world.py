@@ -1,7 +1,7 @@
-"""Every collective. Each gives the same bits however the particles are split, and one process is a world of one."""
+"""Every collective. By default each gives the same bits however the particles are split, or in a world of one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_particles.population.buckets import buckets, lengths
 from lightning_particles.population.shard import Shard
+from lightning_particles.runtime.trees import put_back, take_out
 
 # Elements converted to integers at a time, which bounds the temporaries of a mean.
 _CHUNK = 1 << 17
@@ -110,19 +112,32 @@ class World:
         return self.all_reduce(table.view(torch.int64)).view(torch.float64)
 
     def share(self, tensors: Sequence[Tensor], owner: int) -> None:
-        """Overwrite these contiguous tensors on every rank with the owner's, in one all-reduce."""
-        if self.size == 1 or not tensors:
-            return
-        parts = [as_real(tensor).view(-1).view(torch.uint8) for tensor in tensors]
-        sizes = [len(part) for part in parts]
-        packed = torch.zeros(-(-sum(sizes) // 8) * 8, dtype=torch.uint8, device=self.device)
-        pieces = packed[: sum(sizes)].split(sizes)
+        """Overwrite these contiguous tensors on every rank with the owner's."""
+        if self.size > 1:
+            _transfer(tensors, self.rank == owner, self.device, partial(dist.broadcast, src=owner, group=self.group))
+
+    def send(self, tree: Any, owner: int, receivers: Iterable[int]) -> Any:
+        """Give the receivers a copy of the owner's data, whose tensors are on the CPU. Other ranks get None.
+
+        The tensors travel as they are, a few at a time. A pickle would hold them all, twice.
+        """
+        on_host, others = self._on_host(), [rank for rank in receivers if rank != owner]
+        group, device = on_host or self.group, torch.device("cpu") if on_host else self.device
         if self.rank == owner:
-            for piece, part in zip(pieces, parts, strict=True):
-                piece.copy_(part)
-        self.all_reduce(packed.view(torch.int64))
-        for piece, part in zip(pieces, parts, strict=True):
-            part.copy_(piece)
+            for rank in others:
+                outline, tensors = take_out(tree)
+                dist.send_object_list([outline], rank, group, device)
+                _transfer(
+                    [each.contiguous() for each in tensors], True, device, partial(dist.send, dst=rank, group=group)
+                )
+            return tree
+        if self.rank not in others:
+            return None
+        box: list[Any] = [None]
+        dist.recv_object_list(box, owner, group, device)
+        tree, tensors = put_back(box[0])
+        _transfer(tensors, False, device, partial(dist.recv, src=owner, group=group))
+        return tree
 
     def share_object(self, value: Any, owner: int) -> Any:
         if self.size == 1:
@@ -141,37 +156,65 @@ class World:
         return values
 
     def mean(self, stacks: Sequence[Tensor], chosen: Tensor, total: int) -> list[Tensor]:
-        """The mean over all ranks of the chosen rows of each stack; zeros if none is chosen.
+        return list(self.means(stacks, chosen, total))
 
-        A float sum depends on its order, so this sums fixed-point numbers. Their step is at most
-        `total * 2**-50` of each tensor's largest entry.
+    def means(self, stacks: Sequence[Tensor], chosen: Tensor, total: int, exact: bool = True) -> Iterator[Tensor]:
+        """The mean over all ranks of the chosen rows of each stack in turn; zeros if none is chosen.
 
         Args:
             stacks: This rank's rows, `[local particles, ...]`.
             chosen: Which of those rows count. They must be finite; the others need not be.
             total: The number of rows on all ranks together.
+            exact: A float sum depends on its order, so this sums fixed-point numbers, which doubles the traffic.
+                Their step is at most `total * 2**-50` of each tensor's largest entry.
         """
         if not stacks:
-            return []
-        chosen = chosen.to(self.device)
-        tables = [as_rows(stack) for stack in stacks]
-        wide = widest_float(self.device)
-        peaks = torch.stack([_peak(table, chosen).to(wide) for table in tables])
+            return
+        chosen, tables, wide = chosen.to(self.device), [as_rows(stack) for stack in stacks], widest_float(self.device)
+        scales = self._scales(tables, chosen, total) if exact else None
+        is_double = any(table.dtype == torch.float64 for table in tables)
+        dtype = torch.int64 if exact else torch.float64 if is_double else torch.float32
+        for bucket in buckets([table.shape[1] for table in tables]):
+            sizes = lengths(bucket)
+            packed = torch.empty(sum(sizes) + 1, dtype=dtype, device=self.device)
+            sums = packed[:-1].split(sizes)
+            for (place, span), target in zip(bucket, sums, strict=True):
+                if scales is None:
+                    _sum_floats(target, tables[place][:, span], chosen)
+                else:
+                    _sum_fixed_point(target, tables[place][:, span], chosen, scales[place])
+            packed[-1] = chosen.sum()
+            count = self.all_reduce(packed)[-1].clamp(min=1)
+            for (place, span), summed in zip(bucket, sums, strict=True):
+                if span.start == 0:
+                    mean = stacks[place].new_empty(stacks[place].shape[1:])
+                values = summed.div_(count) if scales is None else summed.to(wide).div_(scales[place] * count)
+                as_real(mean).view(-1)[span].copy_(values)
+                if span.stop == tables[place].shape[1]:
+                    yield mean
+
+    def _scales(self, tables: Sequence[Tensor], chosen: Tensor, total: int) -> Tensor:
+        """For each table, the power of two that makes its sum fill a whole number."""
+        peaks = torch.stack([_peak(table, chosen).to(widest_float(self.device)) for table in tables])
         exponents = self.all_reduce(peaks, dist.ReduceOp.MAX).clamp(min=2.0**-60).log2().ceil()
         widths = [52 if _sums_in_float64(table) else 61 for table in tables]
         bits = exponents.new_tensor(widths) if exponents.is_cpu else max(widths)  # a copy would wait for the device
-        scales = torch.exp2(bits - math.ceil(math.log2(total)) - exponents)
-        sizes = [table.shape[1] for table in tables]
-        packed = torch.zeros(sum(sizes) + 1, dtype=torch.int64, device=self.device)
-        sums = packed[:-1].split(sizes)
-        for table, scale, target in zip(tables, scales, sums, strict=True):
-            _add_fixed_point(target, table, chosen, scale)
-        packed[-1] = chosen.sum()
-        count = self.all_reduce(packed)[-1].clamp(min=1)
-        means = [stack.new_empty(stack.shape[1:]) for stack in stacks]
-        for mean, summed, scale in zip(means, sums, scales, strict=True):
-            as_real(mean).view(-1).copy_(summed.to(wide).div_(scale * count))
-        return means
+        return torch.exp2(bits - math.ceil(math.log2(total)) - exponents)
+
+
+def _transfer(tensors: Sequence[Tensor], sends: bool, device: torch.device, move: Callable[[Tensor], object]) -> None:
+    """Pass the bytes of contiguous tensors through `move`, which takes them on that device."""
+    parts = [as_real(tensor).view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+    for bucket in buckets([len(part) for part in parts]):
+        pieces, sizes = [parts[place][span] for place, span in bucket], lengths(bucket)
+        if len(pieces) == 1 and pieces[0].device == device:
+            move(pieces[0])
+        elif sends:
+            move(torch.cat([piece.to(device) for piece in pieces]))
+        else:
+            move(packed := torch.empty(sum(sizes), dtype=torch.uint8, device=device))
+            for piece, values in zip(pieces, packed.split(sizes), strict=True):
+                piece.copy_(values)
 
 
 def _peak(table: Tensor, chosen: Tensor) -> Tensor:
@@ -180,7 +223,12 @@ def _peak(table: Tensor, chosen: Tensor) -> Tensor:
     return torch.where(chosen, torch.maximum(table.amax(1), -table.amin(1)), 0).amax()
 
 
-def _add_fixed_point(target: Tensor, table: Tensor, chosen: Tensor, scale: Tensor) -> None:
+def _sum_floats(target: Tensor, table: Tensor, chosen: Tensor) -> None:
+    complete = table.is_cpu and bool(chosen.all())
+    torch.sum(table if complete else table.where(chosen[:, None], 0), 0, dtype=target.dtype, out=target)
+
+
+def _sum_fixed_point(target: Tensor, table: Tensor, chosen: Tensor, scale: Tensor) -> None:
     dtype = torch.promote_types(table.dtype, torch.float32)
     factors = (chosen * scale.to(dtype))[:, None]
     width = max(1, min(table.shape[1], (_CHUNK if table.is_cpu else _CHUNK << 7) // max(1, len(table))))

@@ -29,20 +29,22 @@ def average(island: IslandBetweenSteps) -> None:
     own = distances_from(origins, tables) + island.nan_if_dead()
     distances[shard.span][shard.replicas :] = own[shard.replicas :]
     sound = within_reach(world.all_reduce(distances))
-    means: dict[str, Tensor] = {}
-    for pack, mean in zip(packs, world.mean(tables, shard.owned(sound[shard.span]), shard.total), strict=True):
-        means.update(zip(pack, mean.split([starts[name].numel() for name in pack]), strict=True))
-    any_sound = sound.any()
-    for rows, trained in island.trained_by_rows():
-        for name in stacks.keys() & trained:
-            own = stacks[name][rows]
-            torch.where(any_sound, means[name].view(own.shape[1:]), own, out=own)
+    any_sound, trained_by_rows = sound.any(), list(island.trained_by_rows())
+    means = world.means(tables, shard.owned(sound[shard.span]), shard.total)
+    for pack, joined in zip(packs, means, strict=True):
+        for name, mean in zip(pack, joined.split([starts[name].numel() for name in pack]), strict=True):
+            for own in (stacks[name][rows] for rows, trained in trained_by_rows if name in trained):
+                if not own.is_cpu:
+                    torch.where(any_sound, mean.view(own.shape[1:]), own, out=own)
+                elif any_sound:
+                    own.copy_(mean.view(own.shape[1:]))
     island.keep_in_bounds()
 
 
 def distances_from(starts: Sequence[Tensor], stacks: Sequence[Tensor]) -> Tensor:
     """Each row's largest change of a weight. Unlike a sum, it has the same bits on any shard."""
-    changes = ((as_rows(stack) - start.reshape(-1)).abs_() for start, stack in zip(starts, stacks, strict=True))
+    pairs = zip(starts, stacks, strict=True)
+    changes = ((as_rows(stack) - start.reshape(-1).to(stack.device)).abs_() for start, stack in pairs)
     return torch.stack([each.amax(1).float() for each in changes]).amax(0)
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_particles.population.candidate import Candidate
 from lightning_particles.rules import averaging, targets
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.pso import PSO, anchors, fly
@@ -31,10 +30,10 @@ class SearchPSO(PSO):
 
     momentum: Coefficient | None = 0.7
 
-    def _centre(self, swarm: SwarmView) -> Candidate:
+    def _in_mean(self, swarm: SwarmView) -> Tensor | None:
         """A small island spares only its worst."""
         size = len(swarm.cost)
-        return swarm.mean(swarm.fittest(max(1, size // 2, min(size - 1, 3))))
+        return swarm.fittest(max(1, size // 2, min(size - 1, 3)))
 
     def _search_target(self, swarm: SwarmView) -> Tensor:
         return targets.target(swarm)
@@ -59,8 +58,8 @@ class AveragingPSO(SearchPSO):
             averaging.average(island)
         return is_due
 
-    def _centre(self, swarm: SwarmView) -> Candidate:
-        return super()._centre(swarm) if swarm.step < _OPENING else swarm.mean(~_astray(swarm))
+    def _in_mean(self, swarm: SwarmView) -> Tensor | None:
+        return super()._in_mean(swarm) if swarm.step < _OPENING else ~_astray(swarm)
 
     def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
         """Values outside the optimizer are drawn anew. Flying, they would close in while the rate hides them."""

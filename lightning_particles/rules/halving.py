@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.rules import averaging, default_search
+from lightning_particles.rules import averaging, default_search, plateau
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.default_search import AveragingPSO
-from lightning_particles.rules.pso import PSO
+from lightning_particles.rules.pso import PSO, set_anchors
 from lightning_particles.rules.schedule import Coefficient
 from lightning_particles.rules.view import AVERAGE, SEARCH, UNSCALED, Clock, IslandBetweenSteps, SwarmView
 
@@ -50,7 +50,10 @@ class Halving(SwarmRule):
             raise ValueError(f"teams={self.teams} is too few; use teams>=1.")
 
     def begin(self, swarm: SwarmView) -> None:
-        _BETWEEN_TEAMS.begin(swarm)
+        if len(swarm.cost) <= self.teams:
+            _BETWEEN_TEAMS.begin(swarm)
+        else:  # no mean is needed yet
+            plateau.note_start(swarm)
 
     def propose(self, swarm: SwarmView) -> list[Candidate]:
         """A mean of teams with very different rates is no good model."""
@@ -61,11 +64,11 @@ class Halving(SwarmRule):
             if len(swarm.cost) > 1:
                 _BETWEEN_TEAMS.move(swarm)
             return
-        for block in swarm.blocks:
-            if block.trained:
-                swarm.memory[f"anchor/{block.name}"] = block.of(swarm.best_particle)
-            elif block.searched and self.teams > 1:
-                default_search.redraw(swarm, block)
+        if self.teams > 1:
+            set_anchors(swarm, [block for block in swarm.blocks if block.trained], swarm.best_particle)
+            for block in swarm.blocks:
+                if block.searched:
+                    default_search.redraw(swarm, block)
         if swarm_only := [block for block in swarm.blocks if not block.trained and not block.searched]:
             PSO().move(replace(swarm, blocks=swarm_only, best=swarm.best_particle))
 
@@ -118,8 +121,8 @@ class _BetweenTeams(AveragingPSO):
 
     momentum: Coefficient | None = 0.0
 
-    def _centre(self, swarm: SwarmView) -> Candidate:
-        return swarm.mean()
+    def _in_mean(self, swarm: SwarmView) -> Tensor | None:
+        return None
 
 
 _BETWEEN_TEAMS = _BetweenTeams()

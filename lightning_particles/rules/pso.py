@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_particles.population.candidate import Candidate
-from lightning_particles.population.world import as_rows
+from lightning_particles.population.candidate import Candidate, is_worth_deferring
+from lightning_particles.population.world import as_real, as_rows
 from lightning_particles.rules import plateau, targets
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.schedule import Coefficient, Coefficients, check_coefficient
-from lightning_particles.rules.view import Block, SwarmView
+from lightning_particles.rules.view import Block, SwarmView, in_form_of
+from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.trees import as_python
 
 # How far ahead of the mean the proposals lie, in units of its momentum.
@@ -79,16 +81,31 @@ class PSO(SwarmRule):
         blocks = self._weights(swarm)
         if not blocks or len(swarm.cost) == 1:
             return []
-        centre = self._centre(swarm)
-        momenta = {block.name: self._travel(swarm, block, centre)[1] for block in blocks}
-        return [centre] + [
-            swarm.moved(
-                centre, {each.name: each.of(centre) + reach * momenta[each.name] for each in blocks}, "mean ahead"
-            )
-            for reach in _REACHES[1:]
-        ]
+        centre, memory, kept = swarm.mean(self._in_mean(swarm)), swarm.memory, self._kept(swarm)
+        large = [block for block in blocks if is_worth_deferring(block.position)]
+        small = [block for block in blocks if not is_worth_deferring(block.position)]
+        momenta = [_travel(memory, kept, block, centre)[1] for block in small]
+
+        def pushed(block: Block, reach: float) -> Tensor:
+            return in_form_of(centre, block.name, block.of(centre) + reach * _travel(memory, kept, block, centre)[1])
+
+        def ahead(reach: float) -> Candidate:
+            values = {each.name: each.of(centre) + reach * way for each, way in zip(small, momenta, strict=True)}
+            makers = {each.name: partial(pushed, each, reach) for each in large}
+            return swarm.moved(centre, values, "mean ahead").deferring(makers)
+
+        return [centre, *map(ahead, _REACHES[1:])]
 
     def move(self, swarm: SwarmView) -> None:
+        self._fly_all(swarm)
+        if swarm.proposals:
+            if type(self).__module__.startswith(FRAMEWORKS):  # a subclass may still want them
+                swarm.proposals.clear()
+            self._anchor(swarm)
+        for block, explorers in plateau.explore(swarm):
+            swarm.state(f"velocity/{block.name}", block.position, 0)[explorers] = 0
+
+    def _fly_all(self, swarm: SwarmView) -> None:
         cost = swarm.cost[swarm.rows]
         own_cost = swarm.state("best cost", cost, torch.inf)
         improved = cost < own_cost
@@ -106,34 +123,30 @@ class PSO(SwarmRule):
                 fly(swarm, block, improved, self.explore, block.of(guide))
             elif swarm.proposals:
                 centre = swarm.proposals[0]
-                travel, momentum = self._travel(swarm, block, centre)
+                travel, momentum = _travel(swarm.memory, self._kept(swarm), block, centre)
                 push = reach * momentum
                 fly(swarm, block, improved, mild, block.of(leader), (travel + push, push))
-                swarm.memory[f"momentum/{block.name}"] = momentum
-        if swarm.proposals:
-            self._anchor(swarm)
-        for block, explorers in plateau.explore(swarm):
-            swarm.state(f"velocity/{block.name}", block.position, 0)[explorers] = 0
+                if self.momentum != 0:
+                    swarm.memory[f"momentum/{block.name}"] = momentum.to(centre.tensors[block.name].device)
 
     def _anchor(self, swarm: SwarmView) -> None:
         """Note where the mean is. Guessing it would save a collective, but let the pulls leak into the momentum."""
-        if blocks := self._weights(swarm):
-            centre = self._centre(swarm)
-            swarm.memory.update({f"anchor/{block.name}": block.of(centre) for block in blocks})
+        blocks = self._weights(swarm)
+        if blocks and len(swarm.cost) > 1:
+            mask = self._in_mean(swarm)
+            for block in blocks:
+                swarm.memory.pop(f"anchor/{block.name}", None)
+            set_anchors(swarm, blocks, swarm.mean(mask))
 
     def _weights(self, swarm: SwarmView) -> list[Block]:
         return [] if self.textbook else [block for block in swarm.blocks if block.trained]
 
-    def _travel(self, swarm: SwarmView, block: Block, centre: Candidate) -> tuple[Tensor, Tensor]:
-        """How far the mean went since the last move, and its momentum with that added."""
-        travel = block.of(centre) - swarm.memory.get(f"anchor/{block.name}", block.of(centre))
-        earlier = swarm.memory.get(f"momentum/{block.name}")
-        kept = _MOMENTUM if self.momentum is None else swarm.coefficient(self.momentum)
-        return travel, travel if earlier is None else kept * earlier + travel
+    def _kept(self, swarm: SwarmView) -> float:
+        return _MOMENTUM if self.momentum is None else swarm.coefficient(self.momentum)
 
-    def _centre(self, swarm: SwarmView) -> Candidate:
-        """In a search, hopeless values would spoil the mean, so it takes the fitter half."""
-        return swarm.mean(swarm.fittest(max(1, len(swarm.cost) // 2)) if swarm.searched else None)
+    def _in_mean(self, swarm: SwarmView) -> Tensor | None:
+        """A mask, or None for all. In a search, hopeless values would spoil the mean, so it takes the fitter half."""
+        return swarm.fittest(max(1, len(swarm.cost) // 2)) if swarm.searched else None
 
     def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
         mild = (self.inertia, self.cognitive, self.social)
@@ -157,6 +170,19 @@ def anchors(memory: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Where the mean of each trained weight was after the latest move that had it."""
     keys = sorted(key for key in memory if key.startswith("anchor/") and memory[key].numel())
     return {key.removeprefix("anchor/"): memory[key] for key in keys}
+
+
+def set_anchors(swarm: SwarmView, blocks: Sequence[Block], candidate: Candidate) -> None:
+    for block in blocks:
+        swarm.memory[f"anchor/{block.name}"] = as_real(candidate.tensors[block.name])
+
+
+def _travel(memory: Mapping[str, Tensor], kept: float, block: Block, centre: Candidate) -> tuple[Tensor, Tensor]:
+    """How far the mean went since the last move, and its momentum with that added."""
+    now = block.of(centre)
+    travel = now - memory.get(f"anchor/{block.name}", now).to(now.device)
+    earlier = memory.get(f"momentum/{block.name}")
+    return travel, travel if earlier is None else kept * earlier.to(now.device) + travel
 
 
 def _boldest(swarm: SwarmView) -> tuple[Candidate, float]:
@@ -209,6 +235,7 @@ def fly(
         if block.config.bounds:
             # A particle that hits a wall stops there, or its velocity would keep it pressed against it.
             velocity.masked_fill_(torch.clamp(x, *block.config.bounds, out=gap) != x, 0)
+    swarm._put_away(f"velocity/{block.name}", f"best/{block.name}")
 
 
 def _pull(velocity: Tensor, gap: Tensor, draws: Tensor, strength: float) -> None:

@@ -43,8 +43,8 @@ class Block:
         return self.name == SEARCH
 
     def of(self, candidate: Candidate) -> Tensor:
-        """A candidate's value for this block. It is a view."""
-        return as_real(candidate.tensors[self.name])
+        """A candidate's value for this block, on the block's device. It may be a view."""
+        return as_real(candidate.tensors[self.name]).to(self.position.device)
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,7 @@ class SwarmView:
     proposals: list[Candidate] = field(default_factory=list)
     peers: list[tuple[Tensor, dict[str, Tensor]]] = field(default_factory=list)
     settings: dict[str, str] = field(default_factory=dict)
+    _on_host: bool = False
 
     @property
     def rows(self) -> slice:
@@ -157,6 +158,11 @@ class SwarmView:
         self._state[name] = self._state[name].to(like.device)  # a checkpoint restores it on the CPU
         return self._state[name]
 
+    def _put_away(self, *names: str) -> None:
+        """Move this state to the host until its next use, if the device is short of memory."""
+        if self._on_host:
+            self._state.update({name: self._state[name].cpu() for name in names if name in self._state})
+
     def uniform(self, purpose: str, shape: Sequence[int] = (), rows: slice = slice(None)) -> Tensor:
         """`[local particles, *shape]` numbers in [0, 1). They depend on the seed, step, purpose and particle alone."""
         device = self.blocks[0].position.device if self.blocks else torch.device("cpu")
@@ -174,14 +180,17 @@ class SwarmView:
 
     def moved(self, candidate: Candidate, values: dict[str, Tensor], label: str) -> Candidate:
         """A new candidate that has these values for the named blocks."""
-        tensors = dict(candidate.tensors)
-        for name, value in values.items():
-            tensors[name] = torch.view_as_complex(value) if tensors[name].is_complex() else value
-        return replace(candidate, tensors=tensors, label=label)
+        tensors = {name: in_form_of(candidate, name, value) for name, value in values.items()}
+        return replace(candidate, tensors=candidate.tensors | tensors, label=label)
 
     def replace(self, mask: Tensor) -> None:
         """Make the particles in the mask copies of the leader, with the best particle's optimizer and rule state."""
         self._replace(mask)
+
+
+def in_form_of(candidate: Candidate, name: str, value: Tensor) -> Tensor:
+    """A block has pairs where a candidate has complex numbers."""
+    return torch.view_as_complex(value) if candidate.tensors[name].is_complex() else value
 
 
 def lowest(cost: Tensor, count: int) -> Tensor:

@@ -79,7 +79,11 @@ class Buckets:
         self.trainable = trainable(module)
         self.failure: Exception | None = None
         self._ddp = DistributedDataParallel(
-            _Identity(module), process_group=world.group, find_unused_parameters=True, init_sync=False
+            _Identity(module),
+            process_group=world.group,
+            find_unused_parameters=True,
+            init_sync=False,
+            gradient_as_bucket_view=True,
         )
         self._has_sent = False
 

@@ -201,6 +201,7 @@ def traffic(islands):
 
     with (
         patch.object(dist, "all_reduce", counted(dist.all_reduce, lambda tensor, *_: tensor.nbytes)),
+        patch.object(dist, "broadcast", counted(dist.broadcast, lambda tensor, *_: tensor.nbytes)),
         patch.object(dist, "all_gather_object", counted(dist.all_gather_object, lambda _, own: len(pickle.dumps(own)))),
     ):
         swarm = fitted(built(Net, 5000), 4, ranks.trainer(max_epochs=1), islands=islands, every_n_steps=1, rule=PSO())

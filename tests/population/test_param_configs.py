@@ -100,11 +100,12 @@ def test_a_shared_parameter_steps_on_the_mean_gradient_of_the_healthy_particles(
 
 def traffic(particle_count, backbone_width):
     sizes = []
-    real = torch.distributed.all_reduce
-    torch.distributed.all_reduce = lambda tensor, *args, **kwargs: (
-        sizes.append(tensor.nbytes),
-        real(tensor, *args, **kwargs),
-    )[1]
+
+    def counted(collective):
+        return lambda tensor, *args, **kwargs: (sizes.append(tensor.nbytes), collective(tensor, *args, **kwargs))[1]
+
+    torch.distributed.all_reduce = counted(torch.distributed.all_reduce)
+    torch.distributed.broadcast = counted(torch.distributed.broadcast)
     model = built(Net, 2000)
     model.body = nn.Sequential(nn.Linear(6, backbone_width), nn.Linear(backbone_width, 2000)).requires_grad_(False)
     trainer(max_steps=4).fit(SwarmModule(model, particle_count, every_n_steps=4, seed=0), loader(), val_loader())
