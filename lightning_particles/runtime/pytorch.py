@@ -14,7 +14,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_sum
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
@@ -199,6 +199,23 @@ def metric_defaults(metric: Metric) -> dict[str, Any]:
 
 def states_are_sums(metric: Metric) -> bool:
     return all(reduction is dim_zero_sum for reduction in metric._reductions.values())
+
+
+def metric_reductions(metric: Metric) -> dict[str, str]:
+    """How each state is put together over ranks."""
+    kinds = {dim_zero_sum: "sum", dim_zero_max: "max", dim_zero_min: "min", dim_zero_cat: "cat", None: "none"}
+    return {name: kinds.get(reduction, "other") for name, reduction in metric._reductions.items()}
+
+
+def metric_settings(metric: Metric) -> dict[str, Any]:
+    """The numbers and strings that it holds beside its states."""
+    plain = {name: each for name, each in vars(metric).items() if isinstance(each, int | float | str)}
+    return {name: each for name, each in plain.items() if name not in ("_update_count", "training")}
+
+
+def has_computed(metric: Metric) -> bool:
+    """Whether `compute` was called after the last update."""
+    return metric._computed is not None
 
 
 def count_updates(metric: Metric, updates: int) -> None:

@@ -27,7 +27,7 @@ ModuleT = TypeVar("ModuleT", bound=LightningModule)
 
 
 class Relay:
-    """Every rank runs all batches on the same weights, so every rank logs the same values.
+    """Every rank logs the same values: it runs all batches on the same weights, or `split_evaluation` joins them.
 
     Attributes:
         evaluated: The main model that is being validated, tested or asked for predictions.
@@ -84,9 +84,20 @@ class Relay:
 
     def step(self, hook: str, batch: Any, batch_idx: int, *loader: int) -> Any:
         assert self.evaluated is not None
-        self._batches.add((loader[0] if loader else None, batch_idx))
+        self.note_batch(loader[0] if loader else None, batch_idx)
         index = (batch_idx,) if takes_batch_idx(getattr(self.evaluated.module, hook)) else ()
         return self.on_evaluated(hook, batch, *index, *loader)
+
+    def note_batch(self, loader: int | None, batch_idx: int) -> None:
+        self._batches.add((loader, batch_idx))
+
+    def note_metric(self, metric: Metric) -> None:
+        """It is being logged. Lightning computes it later, outside `alone`."""
+        for part in metric.modules():
+            if hasattr(part, "distributed_available_fn"):
+                vars(part)["distributed_available_fn"] = never_distributed
+        if not any(each is metric for each in self._metrics):
+            self._metrics.append(metric)
 
     def end(self, hook: str) -> None:
         """What the hooks changed on the main model, such as a history or a loss weight, is for every particle."""
@@ -128,12 +139,7 @@ class Relay:
             rates = group and group.followed.logged_rates(group.shown.optimizers, entry.name, entry.value)
             self._swarm.log(entry.name, rates[0] if rates else entry.value, **entry.options)
             return
-        # Lightning computes it later, outside `alone`.
-        for part in entry.metric.modules():
-            if hasattr(part, "distributed_available_fn"):
-                vars(part)["distributed_available_fn"] = never_distributed
-        if not any(each is entry.metric for each in self._metrics):
-            self._metrics.append(entry.metric)
+        self.note_metric(entry.metric)
         self._swarm.log(entry.name, entry.metric, metric_attribute=entry.metric_path, **entry.options)
 
 
