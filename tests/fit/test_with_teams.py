@@ -179,7 +179,8 @@ class Spare(Usual):
 @pytest.mark.parametrize("how", ["noise taken back", "another fitness", "second fit"])
 def test_a_rate_that_is_being_warmed_up_is_not_lowered_again_when_the_rule_begins_anew(how):
     def new_swarm(**options):
-        return SwarmModule(built(Spare), 4, rule=Halving(), search=RATE, every_n_steps=4, seed=0, **options)
+        particles = 4 if "islands" in options else 8  # four teams in an island would close in on a new rate
+        return SwarmModule(built(Spare), particles, rule=Halving(), search=RATE, every_n_steps=4, seed=0, **options)
 
     class Stops(L.Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -190,7 +191,7 @@ def test_a_rate_that_is_being_warmed_up_is_not_lowered_again_when_the_rule_begin
             starts[:] = starts or [pytest.approx(row["learning_rate"]) for row in swarm.results]
 
     starts = []
-    swarm, resume = new_swarm(islands=2 if how == "noise taken back" else 1), None
+    swarm, resume = new_swarm(islands=2) if how == "noise taken back" else new_swarm(), None
     if how != "noise taken back":
         fit(swarm, max_steps=17, callbacks=[Starts(), Stops()]).save_checkpoint("early.ckpt")
     if how == "another fitness":

@@ -91,7 +91,7 @@ def test_a_rule_respects_configs_and_bounds(rule):
         # Halving moves weights once its teams have joined, if more than one is left.
         moves_weights = not isinstance(rule, Halving) or 1 < len(before["offset"]) <= rule.teams
         assert torch.equal(before["body.0.weight"], after["body.0.weight"]) != moves_weights
-        assert torch.equal(before["offset"], after["offset"]) != moves_weights
+        assert torch.equal(before["offset"], after["offset"]) == (len(before["offset"]) == 1)
         # PBT replaces whole particles, so a row may become another's, but it is never computed.
         assert all(any(torch.equal(row, old) for old in before["head.bias"]) for row in after["head.bias"])
         assert isinstance(rule, PBT) or torch.equal(before["head.bias"], after["head.bias"])

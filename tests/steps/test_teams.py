@@ -223,29 +223,35 @@ def fitted(name, execution, ckpt_path=None, saves=None):
     return own, dict(swarm.best_module().state_dict()), swarm.best_fitness, swarm.best_schedule
 
 
-def every_swarm(execution, saves=None):
-    return {name: fitted(name, execution, saves=saves) for name in SWARMS}
+def every_swarm(names, execution, saves=None):
+    return {name: fitted(name, execution, saves=saves) for name in names}
 
 
-def every_resume(execution, saves, step):
-    return {name: fitted(name, execution, f"{saves}/{name}step={step}.ckpt") for name in SWARMS}
+def every_resume(names, execution, saves, step):
+    return {name: fitted(name, execution, f"{saves}/{name}step={step}.ckpt") for name in names}
 
 
 def joined(by_rank):
     return {
         name: ({index: state for each in by_rank for index, state in each[name][0].items()}, *by_rank[-1][name][1:])
-        for name in SWARMS
+        for name in by_rank[0]
     }
 
 
-def test_looped_teams_have_the_same_bits_on_any_ranks_and_after_a_resume(tmp_path):
-    alone = every_swarm("loop")
-    assert_same(joined(ranks.succeeding(4, every_swarm, "loop", tmp_path)), alone)
-    assert_same(joined(ranks.succeeding(2, every_resume, "loop", tmp_path, 2)), alone)
-    assert_same(every_resume("loop", tmp_path, 7), alone)
+_USUAL = ["halving", "no search"]
+_OTHERS = pytest.param([name for name in SWARMS if name not in _USUAL], marks=pytest.mark.long)
 
 
-def test_vectorized_teams_that_straddle_ranks_differ_by_rounding_and_resume_exactly(tmp_path):
-    whole = joined(ranks.succeeding(2, every_swarm, "auto", tmp_path))
-    assert_same(whole, every_swarm("auto"), exact=False, tolerance=2e-3)
-    assert_same(joined(ranks.succeeding(2, every_resume, "auto", tmp_path, 5)), whole)
+@pytest.mark.parametrize("names", [_USUAL, _OTHERS])
+def test_looped_teams_have_the_same_bits_on_any_ranks_and_after_a_resume(tmp_path, names):
+    alone = every_swarm(names, "loop")
+    assert_same(joined(ranks.succeeding(4, every_swarm, names, "loop", tmp_path)), alone)
+    assert_same(joined(ranks.succeeding(2, every_resume, names, "loop", tmp_path, 2)), alone)
+    assert_same(every_resume(names, "loop", tmp_path, 7), alone)
+
+
+@pytest.mark.parametrize("names", [_USUAL, _OTHERS])
+def test_vectorized_teams_that_straddle_ranks_differ_by_rounding_and_resume_exactly(tmp_path, names):
+    whole = joined(ranks.succeeding(2, every_swarm, names, "auto", tmp_path))
+    assert_same(whole, every_swarm(names, "auto"), exact=False, tolerance=2e-3)
+    assert_same(joined(ranks.succeeding(2, every_resume, names, "auto", tmp_path, 5)), whole)

@@ -74,7 +74,8 @@ def zoo_member(name):
     swarm, fit = SwarmModule(built(zoo.ZOO[name]), 3, every_n_steps=4, seed=0), trainer()
     sampler = WeightedRandomSampler(torch.arange(1.0, 41), 40)
     fit.fit(swarm, loader(sampler=sampler), val_loader())
-    return outcome(swarm, fit)
+    # A rank that holds a single team can vectorize what two teams with different attributes could not.
+    return outcome(swarm, fit) | {"path": None}
 
 
 @pytest.mark.parametrize(
