@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from lightning_particles.data.batches import Batches
+from lightning_particles.fit import exchange, history
 from lightning_particles.fit.islands import Islands
 from lightning_particles.fit.joining import join
 from lightning_particles.fit.report import Reporter
+from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.settings import Settings
 from lightning_particles.rules.view import Clock
 from lightning_particles.steps.group import Group
@@ -14,8 +16,16 @@ from lightning_particles.steps.group import Group
 class Algorithm:
     """`fit/fit.py` calls it from Lightning's hooks, and keeps the main models and the user's hooks in step with it."""
 
-    def __init__(self, groups: Sequence[Group], islands: Islands, reporter: Reporter, settings: Settings) -> None:
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        islands: Islands,
+        results: Sequence[IslandResult],
+        reporter: Reporter,
+        settings: Settings,
+    ) -> None:
         self._groups, self._islands, self._reporter, self._settings = groups, islands, reporter, settings
+        self._results = results
 
     def train_batch(self, batches: Sequence[Batches], batch_idx: int, will_update: bool) -> None:
         for group, own in zip(self._groups, batches, strict=True):
@@ -36,11 +46,13 @@ class Algorithm:
 
     def swarm_step(self) -> None:
         self._islands.accept(self._islands.score(), scheduled=True)
+        history.record(self._results, self._islands[0].moves + 1)
         self._reporter.log_scoring()
         self._reporter.tell("on_before_move")
         for island in self._islands:
             island.restart_dead()
             island.move()
+        exchange.share_parents(self._islands)
         self._apply_values()
         # A gradient fit validates the leader that it just found. Without gradients, the move itself is the progress.
         if not self._settings.gradient:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from lightning_particles.fit import auto, layout, saved
+from lightning_particles.fit import auto, history, layout, saved
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.joining import join
@@ -153,6 +153,7 @@ def _score_start(fit: Fit) -> None:
     for group in fit.groups:
         group.particles.record_values()
     fit.islands.score_anew()
+    history.record(fit.results, swarm_steps=0)
     fit.reporter.log_scoring()
 
 

@@ -26,7 +26,7 @@ from lightning_particles.steps.group import Group
 def score_particles(
     group: Group, scorer: Scorer, rows: slice = slice(None), weights: Mapping[str, Tensor] | None = None
 ) -> tuple[Tensor, dict[int, Exception]]:
-    """The fitness of teams of this rank, which is NaN for a dead one, and what they raised by global index.
+    """The scorer's rows for teams of this rank, which are NaN for a dead one, and what they raised by global index.
 
     `weights` take the place of some of their own.
     """
@@ -38,9 +38,9 @@ def score_particles(
     searched = [particles.searched.attributes_of(row) for row in range(storage.count)[rows]]
     # One model runs faster by itself than under vmap. Lone particles keep the rounding that they have in a stack.
     together = group.together and not (particles.is_pooled and len(modules) == 1)
-    fitness, errors = scorer.score(modules, tensors, searched, together)
-    fitness = fitness.where(particles.healthy()[rows] & fitness.isfinite(), torch.nan)
-    return fitness, {teams[row].index: error for row, error in errors.items()}
+    table, errors = scorer.score(modules, tensors, searched, together)
+    table = table.where((particles.healthy()[rows] & table[:, 0].isfinite())[:, None], torch.nan)
+    return table, {teams[row].index: error for row, error in errors.items()}
 
 
 def cost_of(fitness: Tensor, sign: float) -> Tensor:
@@ -71,18 +71,21 @@ class Candidates:
             attributes=changes,
             particle=index,
             trail=self._history(scores, [row]),
+            step=scores.step,
+            team=self._shard.bounds[row + 1] - self._shard.bounds[row],
+            logged={name: column[row] for name, column in scores.logged.items()},
         )
         return self._with_values(candidate), trained
 
-    def of_average(self, scores: IslandScores, averages: Mapping[str, Tensor]) -> Candidate:
-        """The best moving average. `averages` has this rank's rows."""
+    def of_average(self, scores: IslandScores, averages: Mapping[str, Tensor], table: Tensor) -> Candidate:
+        """The best moving average. `averages` has this rank's rows, and `table` the scorer's rows of all."""
         row, shard = int(scores.ranking_cost.argmin()), self._shard
         candidate, _ = self.of_particle(scores, row, float(scores.ranking_cost[row]))
         if shard.owner(row) == self._world.rank:
             for name, stack in averages.items():
                 candidate.tensors[name].copy_(stack[row - shard.rows.start])
         self._world.share([candidate.tensors[name] for name in averages], shard.owner(row))
-        return replace(candidate, label="moving average")
+        return replace(candidate, label="moving average", logged=self._logged(table[row]))
 
     def mean(self, scores: IslandScores, mask: Tensor) -> Candidate:
         """The mean of the particles in the mask. All that has no mean is the best particle's."""
@@ -110,9 +113,11 @@ class Candidates:
         stacked = {name: torch.stack([each.tensors[name] for each in own]) for name in own[0].tensors} if own else {}
         changes = [main.attributes_for(each.attributes) for each in own]
         together = self._group.together and len(own) > 1
-        fitness, _ = self._scorer.score([main.module] * len(own), stacked, changes, together)
-        costs = cost_of(self._world.gather_rows(fitness, share), self._sign).tolist()
-        return [replace(candidate, cost=cost) for candidate, cost in zip(ready, costs, strict=True)]
+        table, _ = self._scorer.score([main.module] * len(own), stacked, changes, together)
+        return [
+            replace(candidate, cost=float(cost_of(row[0], self._sign)), logged=self._logged(row))
+            for candidate, row in zip(ready, self._world.gather_rows(table, share), strict=True)
+        ]
 
     def from_earlier_fit(self, earlier: Candidate) -> Candidate:
         """Scored anew. The configs may have changed which tensors a candidate holds; the main model fills the gaps."""
@@ -152,6 +157,9 @@ class Candidates:
         if candidate is None or all(each.device == device for each in candidate.tensors.values()):
             return candidate
         return replace(candidate, tensors={name: each.to(device) for name, each in candidate.tensors.items()})
+
+    def _logged(self, row: Tensor) -> dict[str, float]:
+        return dict(zip(self._scorer.fitness.logged, row[1:].tolist(), strict=True))
 
     def _differing(self, numbers: dict[str, Any], buffers: dict[str, Tensor]) -> set[str]:
         """The searched attributes, and those of these that some particle has otherwise."""

@@ -1,5 +1,6 @@
 """An island that lies within one rank works alone. This tells the other ranks, at first without the weights."""
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cache
 
@@ -26,6 +27,15 @@ def shared_scores(scores: dict[Island, IslandScores]) -> dict[Island, IslandScor
             own[island.name] = candidates | {"trained": scores[island].trained}
     told = {name: each for message in alone[0].group.world.gather_objects(own) for name, each in message.items()}
     return scores | {island: replace(scores[island], **told[island.name]) for island in alone if not island.is_here}
+
+
+def share_parents(islands: Sequence[Island]) -> None:
+    """Tell every rank which teams a swarm step replaced by copies. This is collective."""
+    if alone := [island for island in islands if island.owner_rank is not None]:
+        own = {island.name: island.result.parents for island in alone if island.is_here}
+        told = {name: each for message in alone[0].group.world.gather_objects(own) for name, each in message.items()}
+        for island in alone:
+            island.result.parents = told[island.name]
 
 
 def publish(island: Island, result: IslandResult) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.fit import auto, layout, plan, pruning, saved, unused
+from lightning_particles.fit import auto, layout, plan, pruning, saved, training_record, unused
 from lightning_particles.fit.algorithm import Algorithm
 from lightning_particles.fit.feed import Feed, Position
 from lightning_particles.fit.island import Island
@@ -67,7 +67,8 @@ class Fit:
         self.sync = Sync(self.groups)
         self.hooks = UserHooks(self.groups, self.islands, feed, self._log, self._signals)
         self.reporter = Reporter(self.trainer, self.islands)
-        self._algorithm = Algorithm(self.groups, self.islands, self.reporter, settings)
+        self._algorithm = Algorithm(self.groups, self.islands, results, self.reporter, settings)
+        self._rates = training_record.RateRecorder(self.islands)
         self.started = False
         self.scattering: Scattering | None = None
         self.resume_point: Saved | None = None
@@ -108,6 +109,7 @@ class Fit:
                 self.fitness_digest += f" {scorer.fitness.describe()}"
             group.particles.may_pool |= isinstance(self._rules[species], Halving)
             self.islands.extend(Island(group, shards[each.name], scorer, each, settled) for each in results)
+        training_record.begin(self.islands, self.feed, self._pace)
         self._last_step = self.trainer.global_step
         self._kept_files = lightning.monitored_files(self.trainer)
 
@@ -133,6 +135,7 @@ class Fit:
         """Take a gradient step with every particle, and return their mean loss."""
         automatic, device_type = self.trainer.lightning_module.automatic_optimization, self.world.device.type
         will_update = not (automatic and lightning.is_accumulating(self.trainer))
+        self._rates.note(self.trainer.global_step)
         # Lightning has autocast on, but only the user's step belongs under it.
         with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
             if not self._names_checked:
@@ -205,6 +208,7 @@ class Fit:
         if not self.started:
             return self.groups[0].main
         self.islands.refresh(scheduled=lightning.validation_is_due(self.trainer))
+        self.reporter.show_scoring()
         return self.show_leader()
 
     def show_leader(self) -> MainModel:

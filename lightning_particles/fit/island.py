@@ -149,7 +149,15 @@ class Island:
         result.bests = replace(result.bests, best=best, leader=scores.leader, override=None)
         if self.shard.is_pooled:
             scores = scores.of([row for row, size in enumerate(self.shard.sizes) for _ in range(size)])
-        result.scores = {"first": self.shard.first_index, "fitness": scores.fitness, "values": scores.values}
+        result.scores = {
+            "first": self.shard.first_index,
+            "fitness": scores.fitness,
+            "values": scores.values,
+            "step": scores.step,
+            "teams": [self.shard.index(row) for row in range(self.shard.total)],
+            "parents": result.parents,
+            "logged": scores.logged,
+        }
         if scheduled:
             result.ranking = scores.fitness
 
@@ -201,6 +209,7 @@ class Island:
 
     def set_teams(self, shard: Teams, sources: Sequence[int]) -> None:
         """Each new team takes over from the one in that row. Every one must be written afterwards."""
+        self._inherit_parents(sources, shard)
         self.shard, self.rows = shard, shard.within(self.group.shard)
         self.result.teams = shard.total
         self.candidates = Candidates(self.group, shard, self.world, self.scorer, self.sign)
@@ -306,11 +315,18 @@ class Island:
         table = self.main.table
         return [name for name, config in zip(table.names, table.configs, strict=True) if config.operational]
 
+    def _inherit_parents(self, sources: Sequence[int], shard: Teams) -> None:
+        """Each team of that shard is about to become a copy of the present team in that row."""
+        if parents := self.result.parents:
+            pairs = zip(sources, shard.sizes, strict=True)
+            self.result.parents = [parents[self.shard.bounds[row]] for row, size in pairs for _ in range(size)]
+
     def _replace(self, mask: Tensor) -> None:
         """Make these particles copies of the leader, with all else from the best particle."""
         assert self.view is not None
         if not mask.any():
             return
+        self._inherit_parents(torch.arange(len(mask)).masked_fill(mask.cpu(), self.leading).tolist(), self.shard)
         owner, state = self.shard.owner(self.leading), None
         with self.group.as_particles():
             if owner == self.world.rank:

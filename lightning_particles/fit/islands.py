@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from lightning_particles.fit import exchange, scoring
+from lightning_particles.fit import exchange, scoring, training_record
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.result import Bests, IslandResult, fittest
 from lightning_particles.fit.scores import Scoring
@@ -58,7 +58,8 @@ class Islands(list[Island]):
         self._accepted, self._on_schedule = self._version, True
 
     def score(self) -> Scoring:
-        """This changes nothing."""
+        """This changes no particle, rule or best."""
+        training_record.share_rates(self)
         return Scoring(self._version, {island.name: scores for island, scores in scoring.score(self).items()})
 
     def accept(self, scored: Scoring, scheduled: bool) -> None:
@@ -102,9 +103,9 @@ class Islands(list[Island]):
 
     def refreshed_results(self) -> dict[str, IslandResult]:
         """Copies of the results that are up to date, by name. Saving a checkpoint thus changes nothing."""
+        scored = None if self.are_scored else self.score()
         results = {island.name: copy.copy(island.result) for island in self}
-        if not self.are_scored:
-            scored = self.score()
+        if scored:
             if not self._can_revive(scored):
                 self._check_survivors(scored)
             for island in self:

@@ -58,6 +58,7 @@ def successors(
         result = replace(parent.result, count=len(rows))
         if parent in parents[:place]:
             result = replace(result, name=island_name(result.species, number), number=number, bests=Bests(), scores={})
+            result.history = ()
             number += 1
         grows = isinstance(parent.rule, Halving) and result.count > parent.shard.total
         if parent.shard.is_pooled or grows:  # its teams grow, and no new ones form
@@ -65,6 +66,8 @@ def successors(
             copied = [row for row, size in enumerate(result.team_sizes) for _ in range(size)]
         else:
             result.teams, copied = None, _copied_rows(parent, len(rows))
+        if parents_before := parent.result.parents:
+            result.parents = [parents_before[parent.shard.bounds[row]] for row in copied]
         found.append((result, [parent.shard.index(row) for row in copied]))
     return found
 

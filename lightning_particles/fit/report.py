@@ -40,8 +40,8 @@ class Report:
     def fitness_now(self) -> Tensor:
         """Score every particle again, with no effect on the fit. This is collective."""
         island = self._island
-        fitness, _ = score_particles(island.group, island.scorer, island.rows)
-        return self.world.gather_rows(fitness, self.shard)
+        table, _ = score_particles(island.group, island.scorer, island.rows)
+        return self.world.gather_rows(table[:, 0], self.shard)
 
 
 class SwarmObserver(EitherCallback):
@@ -72,10 +72,20 @@ class Reporter:
 
     def log_scoring(self) -> None:
         """It goes straight to the loggers, since `log_every_n_steps` would drop most swarm steps."""
+        trainer, metrics = self._trainer, self.show_scoring()
+        if trainer.loggers:
+            metrics |= self._searched_values()
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=trainer.global_step)
+
+    def show_scoring(self) -> dict[str, float]:
+        """Give callbacks and the progress bar the numbers of the latest scoring, and return them."""
         trainer, islands = self._trainer, self._islands
         best_fitness = islands[0].sign * fittest(*(each.result.bests.winner for each in islands)).cost
-        fitness = torch.cat([each.fitness for each in islands])
-        costs = torch.cat([each.cost(each.fitness) for each in islands])
+        # A resumed island has its results, but no scores of its own yet.
+        by_team = [each.fitness if each.scores else each.result.scores.get("fitness", each.fitness) for each in islands]
+        fitness = torch.cat(by_team)
+        costs = islands[0].cost(fitness)
         metrics = {
             "swarm/best_fitness": best_fitness,
             "swarm/mean_fitness": float(fitness.nanmean()),
@@ -84,10 +94,7 @@ class Reporter:
         }
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         trainer.progress_bar_metrics["swarm/best_fitness"] = best_fitness
-        if trainer.loggers:
-            metrics |= self._searched_values()
-        for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=trainer.global_step)
+        return metrics
 
     def _searched_values(self) -> dict[str, float]:
         return {

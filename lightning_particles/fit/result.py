@@ -13,6 +13,12 @@ from lightning_particles.runtime.trees import on_cpu
 
 # The fields of `Bests`, and their keys in a checkpoint.
 _KEYS = {"best": "best", "leader": "leader", "override": "verdict"}
+# The fields of `IslandResult` that a checkpoint of format 1 or 2 lacks.
+_SINCE_FORMAT_3 = ("history", "parents", "earlier_steps", "training", "rates")
+
+Record = dict[str, Any]
+# Steps, each with the settings that changed before it, by the place of their parameter group and their name.
+Rates = tuple[tuple[int, dict[tuple[int, str], Any]], ...]
 
 
 def fittest(*candidates: Candidate | None) -> Any:
@@ -60,8 +66,13 @@ class IslandResult:
         bests: For an island that lies within another rank, these come without weights.
         published: The latest `bests` whose weights every rank has. Users get their models from these.
         scores: The latest scoring: the `first` index, and each particle's `fitness` and searched `values`.
+            Since format 3 also its `step`, the first members of the `teams`, the `parents`, and what was `logged`.
         ranking: Each particle's fitness at the latest scoring on the schedule. Only that may steer a fit.
         compared_cost: The best cost when the architectures were last compared, after `compared_at` swarm steps.
+        history: Earlier scorings. See `fit/history.py`.
+        parents: For each particle, the one in the last of those whose weights it has.
+        earlier_steps: The optimizer steps of earlier fits that the Trainer does not count.
+        training: The Trainer's settings and, in `rates`, the optimizer's. See `fit/training_record.py`.
     """
 
     name: str
@@ -75,6 +86,11 @@ class IslandResult:
     compared_cost: float | None = None
     compared_at: int = 0
     teams: int | None = None
+    history: tuple[Record, ...] = ()
+    parents: list[int] | None = None
+    earlier_steps: int = 0
+    training: dict[str, Any] = field(default_factory=dict)
+    rates: Rates = ()
     published: Bests = field(init=False)
 
     def __post_init__(self) -> None:
@@ -106,6 +122,7 @@ class IslandResult:
             "mark": self.compared_cost,
             "judged": self.compared_at,
             "teams": self.teams,
+            **{name: getattr(self, name) for name in _SINCE_FORMAT_3},
         }
 
     @classmethod
@@ -122,6 +139,7 @@ class IslandResult:
             compared_cost=saved.get("mark"),
             compared_at=saved.get("judged", 0),
             teams=saved.get("teams"),
+            **{name: saved[name] for name in _SINCE_FORMAT_3 if name in saved},
         )
 
 

@@ -20,6 +20,8 @@ class IslandScores:
         positions: Those of the names that evolve, on the range from 0 to 1.
         histories: `[particles, steps, names]`, the positions with which their ancestries trained.
         trained: The parameters that the best particle trains.
+        step: The optimizer step, counted on over earlier fits.
+        logged: Every particle's value of each name that its validation logged.
         best_particle: None if all are dead.
         proposals: The points that the rule wanted scored beside the particles.
         average_cost: That of each moving average of the weights, if the rule keeps those.
@@ -34,6 +36,8 @@ class IslandScores:
     positions: dict[str, Tensor]
     histories: Tensor
     trained: set[str]
+    step: int
+    logged: dict[str, list[float]]
     best_particle: Candidate | None = None
     proposals: tuple[Candidate, ...] = ()
     average_cost: Tensor | None = None
@@ -59,6 +63,7 @@ class IslandScores:
             fitness=self.fitness[taken],
             cost=self.cost[taken],
             values={name: [column[row] for row in rows] for name, column in self.values.items()},
+            logged={name: [column[row] for row in rows] for name, column in self.logged.items()},
             positions={name: column[taken] for name, column in self.positions.items()},
             histories=self.histories[taken] if len(self.histories) else self.histories,
             average_cost=None,

@@ -47,11 +47,11 @@ def score(islands: Sequence[Island]) -> Scores:
     return exchange.shared_scores(scores)
 
 
-def _gathered(island: Island, fitness_of_group: Tensor, errors: Mapping[int, Exception]) -> IslandScores:
+def _gathered(island: Island, table_of_group: Tensor, errors: Mapping[int, Exception]) -> IslandScores:
     """All ranks learn the fitness and values of every particle."""
     group, shard, space = island.group, island.shard, island.space
-    own = fitness_of_group[island.rows]
-    fitness = group.world.gather_rows(own, shard)
+    own, scored = table_of_group[island.rows, 0], group.world.gather_rows(table_of_group[island.rows], shard)
+    fitness, logged = scored[:, 0].clone(), dict(zip(island.scorer.fitness.logged, scored.T[1:].tolist(), strict=True))
     if fitness.isnan().any():
         errors = {index: error for index, error in errors.items() if index in shard.indices}
         group.faults.agree(errors, bool(own.isfinite().any()), group.particles.trainer.current_epoch)
@@ -65,7 +65,8 @@ def _gathered(island: Island, fitness_of_group: Tensor, errors: Mapping[int, Exc
             histories = island.world.gather_rows(history.positions[island.rows], shard).float()
     values = {name: values[name] for name in space.names}
     cost = island.cost(fitness)
-    return IslandScores(fitness, cost, values, positions, histories, island.trained, best=island.result.bests.best)
+    step, best = group.particles.trainer.global_step + island.result.earlier_steps, island.result.bests.best
+    return IslandScores(fitness, cost, values, positions, histories, island.trained, step, logged, best=best)
 
 
 def _with_best_particle(island: Island, scores: IslandScores) -> IslandScores:
@@ -78,7 +79,9 @@ def _with_best_particle(island: Island, scores: IslandScores) -> IslandScores:
 
 def _proposals(island: Island, scores: IslandScores) -> list[Candidate]:
     rule, view = island.acting_rule(scores.trained), island.view_of(scores)
-    return rule.propose(view) if rule and view else []
+    if not (rule and view):
+        return []
+    return [replace(each, step=scores.step, team=view.best_particle.team) for each in rule.propose(view)]
 
 
 def _with_averages(island: Island, scores: IslandScores) -> IslandScores:
@@ -86,10 +89,11 @@ def _with_averages(island: Island, scores: IslandScores) -> IslandScores:
         return scores
     averages = island.moving_averages(scores.trained)
     own, _ = score_particles(island.group, island.scorer, island.rows, averages)
-    scores = replace(scores, average_cost=island.cost(island.group.world.gather_rows(own, island.shard)))
+    table = island.group.world.gather_rows(own, island.shard)
+    scores = replace(scores, average_cost=island.cost(table[:, 0]))
     if scores.leader is None or scores.ranking_cost.min() >= scores.leader.cost:
         return scores
-    leader = island.candidates.of_average(scores, averages)
+    leader = island.candidates.of_average(scores, averages, table)
     return replace(scores, leader=leader, best=fittest(scores.best, leader))
 
 

@@ -68,19 +68,21 @@ class Scorer:
         changes: Sequence[Changes],
         together: bool,
     ) -> tuple[Tensor, dict[int, Exception]]:
-        """The fitness of each module with its row of `stacked` and its changes of attributes, in float64 on the CPU.
+        """A row for each module with its row of `stacked` and its changes of attributes, in float64 on the CPU.
 
-        A row that raises scores NaN, and its exception is returned too.
+        The first column is the fitness, and the others are `fitness.logged`. A row that raises scores NaN, and its
+        exception is returned too.
         """
         if modules and together and not self._refused:
             size = self.chunk_size or len(modules)
             spans = [slice(start, start + size) for start in range(0, len(modules), size)]
             with self._noting_refusal():
                 return torch.cat([self._many(modules[0], _row(stacked, span), changes[span]) for span in spans]), {}
-        scores, errors = torch.full((len(modules),), math.nan, dtype=torch.float64), {}
+        scores, errors = torch.full((len(modules), 1 + len(self.fitness.logged)), math.nan, dtype=torch.float64), {}
         for row, (module, own) in enumerate(zip(modules, changes, strict=True)):
             try:
-                scores[row] = self._one(self.fitness, module, _row(stacked, row), own).cpu()
+                numbers = self._one(self.fitness.with_logged, module, _row(stacked, row), own)
+                scores[row] = torch.stack([each.cpu().double() for each in numbers])
             except Exception as error:
                 errors[row] = error
         return scores, errors
@@ -106,8 +108,12 @@ class Scorer:
             if not attributes.same(stacked, before):
                 raise NotVectorizable("evaluating the model changes its parameters")
             relative = 10 * tolerance(str(self._trainer.precision), self._device)
-            if not torch.allclose(found, expected, relative, 1e-7, equal_nan=True):
+            if not torch.allclose(found[:, 0], expected[:, 0], relative, 1e-7, equal_nan=True):
                 raise NotVectorizable("a trial under vmap did not reproduce the fitness")
+            # Rounding can tip a count such as an accuracy, so the values of the other numbers do not compare.
+            for name, lost in zip(self.fitness.logged, (found.isnan() != expected.isnan()).any(0)[1:], strict=True):
+                if lost:
+                    raise NotVectorizable(f"the logged {name!r} cannot be computed under vmap")
 
     @contextmanager
     def _noting_refusal(self) -> Iterator[None]:
@@ -137,10 +143,11 @@ class Scorer:
             tensors = {name: stack.detach() for name, stack in stacked.items()}
             tensors |= {name: stacked[name].clone() for name, _ in proxy.model.named_buffers()}
             try:
-                scores, _ = batched.call(lambda _: self.fitness(proxy.model, proxy), None, tensors, lambda _: self._key)
+                measure = partial(self.fitness.with_logged, proxy.model, proxy)
+                columns, _ = batched.call(lambda _: measure(), None, tensors, lambda _: self._key)
             except Exception as error:
                 raise NotVectorizable(reason_for(error, "the fitness")) from error
-        return scores.detach().reshape(size).cpu().double()
+        return torch.stack([each.detach().reshape(size).cpu().double() for each in columns], 1)
 
     @contextmanager
     def _scratch(

@@ -1,6 +1,7 @@
 """Where the fitness comes from: a function, a logged name or a loss."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -32,13 +33,18 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"sum": torch.sum, "max": t
 
 @dataclass(frozen=True)
 class Fitness:
-    """Called with a scratch module in eval mode, it gives a scalar tensor. It runs as well under vmap."""
+    """Called with a scratch module in eval mode, it gives a scalar tensor. It runs as well under vmap.
+
+    Attributes:
+        logged: The names that the hooks which it runs have logged.
+    """
 
     source: Literal["function", "step log", "epoch log", "validation loss", "training loss"]
     batches: list[FitnessBatch]
     name: str = ""
     function: FitnessFunction | None = None
     usual_mode: str | None = None
+    logged: tuple[str, ...] = ()
 
     def describe(self) -> str:
         if self.source == "function":
@@ -46,19 +52,27 @@ class Fitness:
         return f"the logged {self.name!r}" if self.name else f"the {self.source}"
 
     def __call__(self, module: LightningModule, proxy: TrainerProxy) -> Tensor:
+        return self._measure(module, proxy)[0]
+
+    def with_logged(self, module: LightningModule, proxy: TrainerProxy) -> list[Tensor]:
+        """The fitness, and then the value of each logged name."""
+        fitness, logs = self._measure(module, proxy)
+        return [fitness, *(fitness if name == self.name else _or_nan(logs, name, module) for name in self.logged)]
+
+    def _measure(self, module: LightningModule, proxy: TrainerProxy) -> tuple[Tensor, "Logs"]:
         if self.source in ("step log", "epoch log"):
             logs, _ = validate(module, proxy, self.batches, epoch_end=self.source == "epoch log")
             if self.name not in logs:
                 raise RuntimeError(f"The model stopped logging the fitness {self.name!r}; log it in every validation.")
-            return _reduce(logs[self.name], module)
+            return _reduce(logs[self.name], module), logs
         if self.source == "validation loss":
-            values = validate(module, proxy, self.batches, epoch_end=False)[1]
+            logs, values = validate(module, proxy, self.batches, epoch_end=False)
         else:
-            values = [self._value(module, proxy, batch) for batch in self.batches]
+            logs, values = {}, [self._value(module, proxy, batch) for batch in self.batches]
         pairs = [(value, batch.size) for value, batch in zip(values, self.batches, strict=True) if value is not None]
         if not pairs:
             raise ValueError(f"The fitness, {self.describe()}, is None on every batch; pass fitness=fn(module, batch).")
-        return _weighted_mean(pairs)
+        return _weighted_mean(pairs), logs
 
     def _value(self, module: LightningModule, proxy: TrainerProxy, batch: FitnessBatch) -> Any:
         with proxy.real.precision_plugin.val_step_context():
@@ -83,10 +97,12 @@ def resolve(
     logged: list[str] = []
     if overrides(module, "validation_step") and (validated or wanted):
         logs, losses = validate(module, proxy, batches, epoch_end=False)
+        in_steps = tuple(logs)
         if name := _find(wanted, logs):
             loaders = {batch.loader for _, batch in logs[name] if batch}
             used = [batch for batch in batches if batch.loader in loaders]
-            return Fitness("step log", used, name, None, _direction(name, logs[name][0][0]))
+            names = tuple(each for each in logs if all(batch and batch.loader in loaders for _, batch in logs[each]))
+            return Fitness("step log", used, name, None, _direction(name, logs[name][0][0]), names)
         try:
             _close_epoch(module, proxy, logs)
         except Exception as error:
@@ -95,9 +111,10 @@ def resolve(
                 error.add_note(f"Raised while looking for fitness={wanted!r}; validation_step logs {list(logs)}.")
                 raise
         if name := _find(wanted, logs):
-            return Fitness("epoch log", batches, name, None, _direction(name, logs[name][0][0]))
+            return Fitness("epoch log", batches, name, None, _direction(name, logs[name][0][0]), tuple(logs))
         if wanted is None and isinstance(losses[0], Tensor) and losses[0].numel() == 1 and not _is_score(losses, logs):
-            return Fitness("validation loss", first)
+            names = tuple(each for each in in_steps if not any(batch and batch.loader for _, batch in logs[each]))
+            return Fitness("validation loss", first, logged=names)
         logged = list(logs)
     if wanted is not None:
         near = difflib.get_close_matches(wanted, logged) or logged
@@ -189,6 +206,14 @@ def _reduce(records: list[tuple[Entry, FitnessBatch | None]], module: LightningM
     return _weighted_mean(
         [(entry.value, entry.options.get("batch_size") or (batch.size if batch else 1)) for entry, batch in records]
     )
+
+
+def _or_nan(logs: Logs, name: str, module: LightningModule) -> Tensor:
+    """A number that is only reported must not kill a particle."""
+    try:
+        return _reduce(logs[name], module)
+    except Exception:
+        return torch.tensor(math.nan)
 
 
 def _weighted_mean(pairs: list[tuple[Any, int]]) -> Tensor:

@@ -54,6 +54,9 @@ class Candidate:
         hyperparameters: Its searched values.
         particle: The global index that it had or, for a point that a rule built, that the best particle had.
         trail: The `steps` at which its ancestry's searched `names` changed, and their `positions` from then on.
+        step: The optimizer step at which it was scored. Checkpoints of formats 1 and 2 do not have it.
+        team: The size of the team that it, or the best particle, was.
+        logged: What its validation logged.
     """
 
     tensors: dict[str, Tensor] | Deferred
@@ -63,6 +66,9 @@ class Candidate:
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     particle: int = 0
     trail: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    team: int = 1
+    logged: dict[str, float] = field(default_factory=dict)
 
     def deferring(self, makers: Mapping[str, Maker]) -> "Candidate":
         """With these in place of some of its tensors."""

@@ -41,8 +41,8 @@ from lightning_particles.search.distributions import Distribution
 from lightning_particles.search.factory import Finish
 from lightning_particles.search.history import schedule
 from lightning_particles.swarm import refusals
-from lightning_particles.swarm.ensemble import Ensemble
 from lightning_particles.swarm.facades import facades
+from lightning_particles.swarm.findings import YIELDING_NAMES, Findings
 from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
 from lightning_particles.swarm.search_board import SearchBoard
@@ -64,13 +64,13 @@ class _PSOArguments(TypedDict):
 _Rule: TypeAlias = Literal["auto"] | SwarmRule | None
 Rules: TypeAlias = _Rule | PSO | Mapping[str, _Rule] | _PSOArguments
 # A species may be called so, since it could before the swarm had these members.
-_LATER_NAMES = ("results", "best_schedule", "ensemble")
+_LATER_NAMES = ("results", "best_schedule", "ensemble", *YIELDING_NAMES)
 _NEVER_PASSED_ON = lightning.FRAMEWORK_ATTRIBUTES | {lightning.HPARAMS}
 let_wrapped_models_keep_their_hparams()
 
 
 @relays_evaluation
-class SwarmModule(EitherModule):
+class SwarmModule(Findings, EitherModule):
     """Trains a population of copies of an unmodified LightningModule, with gradient steps and swarm steps in turn.
 
     Args:
@@ -225,14 +225,6 @@ class SwarmModule(EitherModule):
         main, candidate = self._state.best(species)
         return main.copy(candidate.tensors, candidate.attributes)
 
-    def ensemble(self, combine: Callable[[list[Any]], Any] | None = None) -> Ensemble:
-        """An independent module, in eval mode, that averages the outputs of every island's best.
-
-        It needs no collective. `combine(outputs)` takes the place of the mean.
-        """
-        self._state.best()
-        return Ensemble((main.copy(best.tensors, best.attributes) for main, best in self._state.bests()), combine)
-
     def particle(self, index: int) -> Any:
         """A copy of one particle's model, which is its team's, in eval mode, by global index, on its rank."""
         return self._state.particle(index)
@@ -284,6 +276,7 @@ class SwarmModule(EitherModule):
         relay.attach_proxies()
         relay.on_all("setup", stage)
         if stage == "fit":
+            self._keep_validation_data(lightning.validation_source(trainer).instance)
             seed = _global_seed() if self._seed is None else self._seed
             seed = world_of(trainer).share_object(int(torch.randint(2**62, ())) if seed is None else seed, 0)
             seed = derive(seed, "fit", self._state.fits) if self._state.fits else seed
@@ -438,7 +431,7 @@ class SwarmModule(EitherModule):
         if self._set_up and self.trainer.state.status == "running":
             raise RuntimeError("A SwarmModule cannot be copied while it runs; use best_module() or particle(i).")
         self._leave_fit()
-        return super().__getstate__()
+        return super().__getstate__() | {"_validation_data": None}
 
     def __getattr__(self, name: str) -> Any:
         """A callback that was written for the model finds its members. The swarm's own names win."""
@@ -464,7 +457,8 @@ class SwarmModule(EitherModule):
             super().__setattr__(name, value)
 
     def _is_foreign(self, name: str) -> bool:
-        own = name in vars(self) or hasattr(type(self), name) or name in _NEVER_PASSED_ON
+        own = name in vars(self) or (hasattr(type(self), name) and name not in YIELDING_NAMES)
+        own = own or name in _NEVER_PASSED_ON
         return (
             "_late_configs" in vars(self) and not own and not name.startswith("__") and name not in self._state.sources
         )

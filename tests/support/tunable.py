@@ -53,7 +53,7 @@ class Weighted(Net):
 def row_of(swarm, index):
     """A particle's searched values, where they never moved."""
     row = next(row for row in reversed(swarm.results) if row["particle"] == index)
-    return {name: value for name, value in row.items() if name not in ("particle", "species", "island", "fitness")}
+    return {name: row[name] for name in swarm.best_hyperparameters}
 
 
 class Starts(L.Callback):

@@ -1,0 +1,97 @@
+"""What users ask of a swarm after a search. None of it needs a collective."""
+
+from typing import Any, Literal
+
+from lightning_particles.fit.settings import check_count
+from lightning_particles.fit.state import SwarmState
+from lightning_particles.fit.table import over_time
+from lightning_particles.runtime.lightning import overrides
+from lightning_particles.swarm.ensemble import Combine, Ensemble
+from lightning_particles.swarm.greedy import greedy_counts
+
+
+class Findings:
+    """A part of `SwarmModule`."""
+
+    _state: SwarmState
+    _validation_data: Any = None
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A row for each team at the start, at each swarm step and at the end. A long fit keeps fewer steps.
+
+        Example:
+            `pandas.DataFrame(swarm.history).groupby("step").fitness.min()`
+        """
+        self._state.best()
+        return over_time(self._state.results)
+
+    @property
+    def best_step(self) -> int | None:
+        """The optimizer step at which the best was scored. None if it comes from a checkpoint that did not keep it.
+
+        Example:
+            `[row for row in swarm.history if row["step"] == swarm.best_step]`
+        """
+        return self._state.best()[1].step
+
+    def ensemble(
+        self,
+        combine: Combine | None = None,
+        *,
+        size: int | None = None,
+        weights: Literal["equal", "greedy"] = "equal",
+        data: Any = None,
+    ) -> Ensemble:
+        """An independent LightningModule, in eval mode, that averages the outputs of the islands' bests.
+
+        Args:
+            combine: `combine(outputs)` takes the place of the mean. A member's weight repeats its output in that list.
+            size: Only this many members, the fittest.
+            weights: "greedy" finds the weights that give the best fitness.
+            data: The validation loaders or the data module for that. The default is that of the fit, which a
+                checkpoint does not hold.
+
+        Example:
+            `Trainer().test(swarm.ensemble(size=4, weights="greedy"), test_loader)`
+        """
+        state = self._state
+        if size is not None:
+            check_count("size", size)
+        if weights not in ("equal", "greedy"):
+            raise ValueError(f"weights must be 'equal' or 'greedy', got {weights!r}.")
+        state.best()
+        members = [main.copy(best.tensors, best.attributes) for main, best in state.bests()[:size]]
+        if weights == "equal" or len(members) == 1:
+            return Ensemble(members, combine)
+        data = self._validation_data if data is None else data
+        if data is None and not overrides(members[0], "val_dataloader"):
+            raise ValueError(
+                "weights='greedy' needs validation data, and this swarm was loaded or fitted without any; pass "
+                "data=val_loader, or your data module."
+            )
+        return Ensemble(
+            members, combine, greedy_counts(members, combine, state.settings, state.results[0].training, data)
+        )
+
+    def _keep_validation_data(self, data: Any) -> None:
+        vars(self)["_validation_data"] = None if data is self else data
+
+
+class _UnlessTheModelHasIt:
+    """Callbacks reach a model's own `history` through the swarm, as they did before the swarm had one."""
+
+    def __init__(self, name: str, member: Any) -> None:
+        self._name, self._member = name, member
+
+    def __get__(self, swarm: Findings | None, kind: type) -> Any:
+        state = None if swarm is None else vars(swarm).get("_state")
+        if state and (self._name in state.sources or any(hasattr(each, self._name) for each in state.modules)):
+            raise AttributeError(self._name)  # so `SwarmModule.__getattr__` answers
+        return self._member.__get__(swarm, kind)
+
+
+# A model's member or a species of one of these names wins over the swarm's.
+YIELDING_NAMES = ("history", "best_step")
+for _name in YIELDING_NAMES:
+    setattr(Findings, _name, _UnlessTheModelHasIt(_name, vars(Findings)[_name]))
