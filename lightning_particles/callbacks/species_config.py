@@ -30,7 +30,7 @@ Description = dict[str, Any]
 class SpeciesConfigLogger(SwarmCallback):
     """Logs each species' parameter configs, rule and teams when a fit starts, and at a swarm step if they changed.
 
-    The tables go to TensorBoard's Text tab and, whatever the logger, to `species_config.json` in `trainer.log_dir`.
+    The tables go to TensorBoard's Text tab and, whatever the logger, to `species_config.json` in the run's folder.
     """
 
     def __init__(self) -> None:
@@ -39,8 +39,7 @@ class SpeciesConfigLogger(SwarmCallback):
 
     @override
     def on_swarm_start(self, trainer: Trainer, species: Sequence[Report]) -> None:
-        # `log_dir` is a collective, so every rank asks.
-        self._path = os.path.join(trainer.log_dir or trainer.default_root_dir, _FILE_NAME)
+        self._path = os.path.join(_folder_of_run(trainer), _FILE_NAME)
         self._logged = {}
         self._log_changes(trainer, species)
 
@@ -67,6 +66,15 @@ class SpeciesConfigLogger(SwarmCallback):
         for writer in writers(trainer):
             for record in changed:
                 writer.add_text(tag(record["species"], "config"), _as_markdown(record), step)
+
+
+def _folder_of_run(trainer: Trainer) -> str:
+    """All ranks call this. With W&B or MLflow all runs share `log_dir`, so this goes beside the run's checkpoints."""
+    folder, logger = trainer.log_dir or trainer.default_root_dir, trainer.logger
+    if logger is None or logger.log_dir == folder or not trainer.is_global_zero:
+        return folder
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return os.path.join(folder, str(logger.name), version)
 
 
 def _describe(islands: Sequence[Report], is_auto: bool) -> Description:

@@ -32,6 +32,14 @@ def join_job(device: torch.device, timeout: timedelta | None) -> None:
         _HOST_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
 
 
+def leave_job() -> None:
+    """After a failure: close the host's connections, so that ranks which wait on them fail too."""
+    subgroups = _SUBGROUPS.pop(dist.group.WORLD, {}).values()
+    for group in (_HOST_GROUPS.pop(dist.group.WORLD, None), *(on_host for _, on_host in subgroups)):
+        if isinstance(group, dist.ProcessGroup):
+            dist.destroy_process_group(group)
+
+
 def _process_groups(ranks: tuple[int, ...]) -> tuple[Any, Any]:
     """For the device and for the host. They are made once, since each holds connections until the job ends."""
     known = _SUBGROUPS.setdefault(dist.group.WORLD, {})

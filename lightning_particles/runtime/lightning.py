@@ -4,8 +4,10 @@
 """
 
 # ruff: noqa: F401
+import atexit
 import inspect
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
@@ -270,6 +272,12 @@ def stop_polling_for_sigterm(trainer: Trainer) -> Callable[[], Any]:
     own = vars(trainer.fit_loop.epoch_loop)
     own["_broadcast_sigterm_tensor"] = bool  # It does nothing, and can be pickled.
     return lambda: own.pop("_broadcast_sigterm_tensor", None)
+
+
+def exit_without_destroying_groups() -> None:
+    """Under NCCL Lightning does that at exit, which never returns while other ranks are in a collective."""
+    for package in ("lightning.fabric", "lightning_fabric"):
+        atexit.unregister(import_module(f"{package}.utilities.distributed")._destroy_dist_connection)
 
 
 def uncompile(module: LightningModule) -> None:

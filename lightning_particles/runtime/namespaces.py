@@ -22,9 +22,20 @@ ClassT = TypeVar("ClassT", bound=type)
 
 
 def both(kind: ClassT) -> tuple[ClassT, ...]:
-    """A class of `lightning.pytorch` and its twin, for `isinstance`."""
-    twin = getattr(importlib.import_module(kind.__module__.replace(NEW, OLD, 1)), kind.__name__, None)
-    return (kind,) if twin is None else (kind, twin)
+    """A class of `lightning.pytorch` and its twin, for `isinstance`. An older `pytorch_lightning` may lack that."""
+    try:
+        return kind, getattr(importlib.import_module(kind.__module__.replace(NEW, OLD, 1)), kind.__name__)
+    except (ModuleNotFoundError, AttributeError):
+        return (kind,)
+
+
+def check_versions(trainer: object) -> None:
+    """Our classes run the code of `lightning.pytorch`, which suits a Trainer of the same release alone."""
+    if namespace_of(trainer) == OLD and old.__version__.split(".")[:2] != new.__version__.split(".")[:2]:
+        raise RuntimeError(
+            f"The Trainer comes from pytorch-lightning {old.__version__}, but lightning is {new.__version__}; install "
+            f"'pytorch-lightning=={new.__version__}', or write `from {NEW} import Trainer`."
+        )
 
 
 def namespace_of(item: object) -> str | None:

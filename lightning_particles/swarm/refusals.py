@@ -17,7 +17,7 @@ from lightning_particles.runtime.lightning import (
     overrides,
     rank_zero_warn,
 )
-from lightning_particles.runtime.namespaces import DATA_MODULES, OLD, both, namespace_of
+from lightning_particles.runtime.namespaces import DATA_MODULES, OLD, both, check_versions, namespace_of
 
 # They edit the weights or the data of the one model that they expect.
 _REFUSED_CALLBACKS = tuple(
@@ -34,6 +34,7 @@ _GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimiz
 
 def check_namespaces(trainer: Any, modules: Sequence[LightningModule]) -> None:
     """A model of `pytorch_lightning` runs under either Trainer, since libraries leave their users no choice."""
+    check_versions(trainer)
     own, sources = namespace_of(trainer), (lightning.train_source(trainer), *lightning.evaluation_sources(trainer))
     data = [each.instance for each in sources if isinstance(each.instance, DATA_MODULES)]
     for item in [*data, *modules] if own == OLD else data:

@@ -18,6 +18,7 @@ def trial_process(folder: Path) -> Iterator[Callable[[], int | None]]:
     """Start the trial in `folder`. What is yielded gives its exit code, or None while it runs."""
     command = [sys.executable, "-m", "lightning_particles.cli.sweep.trial", str(folder)]
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    environment.pop("SLURM_NTASKS", None)  # or Lightning would leave it to SLURM to start the trial's ranks
     with (
         (folder / LOG).open("wb") as log,
         subprocess.Popen(
