@@ -14,7 +14,7 @@ from lightning_particles.data.split import Split, SplitOrders
 from lightning_particles.population.keys import derive, seed_all
 
 _CPU = torch.device("cpu")
-_WORKER_OPTIONS = (
+WORKER_OPTIONS = (
     "num_workers",
     "pin_memory",
     "timeout",
@@ -59,11 +59,7 @@ class IndexedBatches:
 
     def steps(self, epoch: int, steps: Sequence[int], streams: Sequence[int] | None) -> Iterator[Batches]:
         keys = self._keys(epoch, streams)
-        order: Any
-        if self._split and streams:
-            order = SplitOrders(self.loader, self._split, streams, self.seed, epoch)
-        else:
-            order = orders(self.loader, keys, epoch)
+        order = self._orders(keys, epoch, streams)
         memory = _InMemory(self.loader)
         if order.has_table and memory.applies():
             for done, step in enumerate(steps):
@@ -92,6 +88,11 @@ class IndexedBatches:
         requests = [[indices[step][row] for step, row in group] for group in groups]
         return list(self._fetch((derive(key, "regrouped", place), each) for place, each in enumerate(requests)))
 
+    def _orders(self, keys: Sequence[int], epoch: int, streams: Sequence[int] | None) -> Any:
+        if self._split and streams:
+            return SplitOrders(self.loader, self._split, streams, self.seed, epoch)
+        return orders(self.loader, keys, epoch)
+
     def _keys(self, epoch: int, streams: Sequence[int] | None) -> list[int]:
         return [derive(self.seed, "data", epoch, stream) for stream in streams or [-1]]
 
@@ -107,7 +108,7 @@ class IndexedBatches:
                 sampler=self._requests,
                 collate_fn=_unchanged,
                 generator=torch.Generator().manual_seed(self.seed),
-                **{name: getattr(loader, name) for name in _WORKER_OPTIONS},
+                **{name: getattr(loader, name) for name in WORKER_OPTIONS},
             )
         self._requests.items = requests
         return iter(self._workers)

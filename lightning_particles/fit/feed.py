@@ -12,6 +12,7 @@ from lightning_particles.data.loader import STEPS_WITHOUT_DATA, KeyedLoader
 from lightning_particles.data.ranks import as_only_rank, as_real_rank
 from lightning_particles.data.sample import spread
 from lightning_particles.data.split import Split
+from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.batches import FitnessBatch, digest, prepared, validation_batches
 from lightning_particles.population.keys import derive, keyed
@@ -75,15 +76,15 @@ class Feed:
             self._source.instance = module
         self._module = module
 
+    def assign(self, results: Sequence[IslandResult]) -> None:
+        """The particles form these islands from here on. Only under folds does that change their batches."""
+
     def new_feed(self) -> KeyedLoader:
         trainer, settings = self.trainer, self._settings
-        with as_only_rank(trainer):
-            loader = as_new(self._source.dataloader()) if self.has_data else range(STEPS_WITHOUT_DATA)
+        loader = self._users_loader()
         if self.split and self.world.size > 1 and obstacle(loader):
             with self._as_real_rank(trainer):  # a stream that can shard itself is then read only in part
                 loader = as_new(self._source.dataloader())
-        owners = [self._module, trainer.datamodule]  # type: ignore[attr-defined]
-        transforms = any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
         own_batches = settings.batches != "shared" and settings.gradient
         streams = [index for shard in self.shards.values() for index in shard.indices] if own_batches else None
         is_first = self.loader is None
@@ -93,7 +94,7 @@ class Feed:
             self.seed,
             streams,
             self._start,
-            transforms,
+            self._transforms(),
             settings.fitness_batches,
             self.split,
             self._as_real_rank,
@@ -131,6 +132,14 @@ class Feed:
         """The Trainer keeps the feed, which must not keep the population alive or stop a later spawn from pickling."""
         if self.loader is not None:
             self.loader.close()
+
+    def _users_loader(self) -> Any:
+        with as_only_rank(self.trainer):
+            return as_new(self._source.dataloader()) if self.has_data else range(STEPS_WITHOUT_DATA)
+
+    def _transforms(self) -> bool:
+        owners = [self._module, self.trainer.datamodule]  # type: ignore[attr-defined]
+        return any(overrides(owner, hook) for owner in owners if owner is not None for hook in TRANSFER_HOOKS)
 
     def _as_real_rank(self, trainer: Trainer) -> AbstractContextManager[None]:
         return as_real_rank(trainer, [self._module])

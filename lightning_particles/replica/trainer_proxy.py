@@ -67,11 +67,12 @@ class TrainerProxy:
 
     Attributes:
         edits: What the copy's latest isolated call did to its shared objects, before that was undone.
+        fold: In a cross-validation, the one whose rows the copy finds in `train_dataloader`.
     """
 
     world_size = num_devices = num_nodes = 1
-    node_rank = 0
-    _OWN = frozenset({"optimization", "publish", "entries", "edits", "is_global_zero", "_in_call", "_watch"})
+    node_rank = fold = 0
+    _OWN = frozenset({"optimization", "publish", "entries", "edits", "fold", "is_global_zero", "_in_call", "_watch"})
 
     def __init__(
         self,
@@ -97,7 +98,8 @@ class TrainerProxy:
             raise AttributeError(name)
         if name in _SHARED_OBJECTS and self._in_call and self._watch is None:
             self._watch = self.shared_objects()
-        return getattr(self.real, name)
+        value = getattr(self.real, name)
+        return value.of_fold(self.fold) if name == "train_dataloader" and hasattr(type(value), "of_fold") else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._OWN or self._trial:
