@@ -309,7 +309,9 @@ class Island:
         self.leading, self._rule_has_begun = saved["leading"], not saved["unbegun"]
         self.rate_factor = saved.get("rate_factor")
         if self.is_here:
-            self.memory.update({name: each.to(self.world.device, copy=True) for name, each in saved["memory"].items()})
+            for name, each in saved["memory"].items():  # a rule keeps on the CPU what MPS has no dtype for
+                fits = each.dtype != torch.float64 or self.world.device.type != "mps"
+                self.memory[name] = each.to(self.world.device if fits else "cpu", copy=True)
 
     def _operational(self) -> list[str]:
         table = self.main.table

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_particles.checkpoint import files, saving
-from lightning_particles.data.ranks import evaluating_on_all_data
+from lightning_particles.data.ranks import as_real_rank, evaluating_on_all_data
 from lightning_particles.fit import architectures
 from lightning_particles.fit.beginning import AtTrainStart, begin
 from lightning_particles.fit.feed import Feed, world_of
@@ -46,6 +46,7 @@ from lightning_particles.swarm.findings import YIELDING_NAMES, Findings
 from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
 from lightning_particles.swarm.search_board import SearchBoard
+from lightning_particles.swarm.split_evaluation import split_evaluation
 
 Builder = Callable[..., Any]
 if TYPE_CHECKING:
@@ -89,7 +90,8 @@ class SwarmModule(Findings, EitherModule):
         fitness_batches: How many batches a scoring uses; None for all.
         gradient: False takes swarm steps alone, which need no optimizer and no data.
         init: How particles start: "perturb", "copy", "reset", "uniform", or ``fn(module, index)`` editing in place.
-        batches: Whether each particle has its own shuffle of the training set.
+        batches: "own" gives each particle its own shuffle of the training set, and "shared" gives all the same
+            batches. With "split" they divide each epoch, and the ranks divide validation and test, as under DDP.
         search: Hyperparameters that each particle carries: the model's arguments or attributes, or settings of its
             optimizer. A list stands for a `Choice`.
         param_config: Switches and tags by parameter name or glob, as for ``set_param_config``.
@@ -113,7 +115,7 @@ class SwarmModule(Findings, EitherModule):
         fitness_batches: int | None = 16,
         gradient: bool = True,
         init: Literal["perturb", "copy", "reset", "uniform"] | Callable[[Any, int], object] = "perturb",
-        batches: Literal["own", "shared"] = "own",
+        batches: Literal["own", "shared", "split"] = "own",
         search: Mapping[str, Distribution | list[Any]] | None = None,
         param_config: Mapping[str, Mapping[str, Any]] | None = None,
         execution: Literal["auto", "compiled", "vectorized", "loop"] = "auto",
@@ -274,7 +276,11 @@ class SwarmModule(Findings, EitherModule):
         self._on_leaving.enter_context(evaluating_on_all_data(trainer))
         lightning.uncompile(self)
         relay.attach_proxies()
-        relay.on_all("setup", stage)
+        is_split = self._settings.batches == "split"
+        if is_split:
+            self._on_leaving.enter_context(split_evaluation(trainer, relay))
+        with as_real_rank(trainer, self._state.modules if is_split and trainer.world_size > 1 else []):
+            relay.on_all("setup", stage)
         if stage == "fit":
             self._keep_validation_data(lightning.validation_source(trainer).instance)
             seed = _global_seed() if self._seed is None else self._seed
