@@ -1,0 +1,38 @@
+"""Peak resident memory, on Linux: `python -m benchmarks.memory`. A copy is the size of the model's weights."""
+
+import argparse
+
+from benchmarks.memory import against_ddp, announced
+from benchmarks.speed.machine import describe_machine
+
+_TABLES = ("ddp", "ranks", "announced")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_TABLES, default=_TABLES)
+    parser.add_argument("--contenders", nargs="+", choices=against_ddp.CONTENDERS, default=[*against_ddp.CONTENDERS])
+    parser.add_argument("--quick", action="store_true", help="a quarter of the weights, and too few steps to time")
+    parser.add_argument("--interval", type=int, help="the steps between swarm steps (default: 50, or 3 if quick)")
+    parser.add_argument("--live", action="store_true", help="with the collector off, and without glibc's free heap")
+    parser.add_argument("--distributed", action="store_true", help="save distributed checkpoints")
+    parser.add_argument("--verbose", action="store_true", help="print each rank's peak in and after every step")
+    options = parser.parse_args()
+    options.width, options.fitness_batches = (184, 2) if options.quick else (384, 16)
+    options.interval = options.interval or (3 if options.quick else 50)
+    print(describe_machine("cpu"), flush=True)
+    if "ddp" in options.only:
+        print("\nOne GPT on each of two ranks")
+        against_ddp.show({name: against_ddp.measure(name, 2, options) for name in options.contenders})
+    if "ranks" in options.only:
+        print("\nA distributed checkpoint under PSO(), with one particle on each rank")
+        short = argparse.Namespace(**vars(options) | {"distributed": True, "interval": 3, "fitness_batches": 2})
+        columns = {f"{ranks} ranks": against_ddp.measure("PSO()", ranks, short) for ranks in (2, 4)}
+        against_ddp.show({name: {key: each[key] for key in each if "copies" in key} for name, each in columns.items()})
+    if "announced" in options.only:
+        print("\nOne device, under PSO() unless it says otherwise")
+        announced.show(options.live, 2 if options.quick else 1)
+
+
+if __name__ == "__main__":
+    main()
