@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheck
 FORMAT = 3
 KEY = "swarm"
 SUMMARY = "_extra_state"
+# The file in a distributed checkpoint that has all but the particles.
+COMMON = "common.pt"
 # A key of the state dict. `MyModel.load_from_checkpoint` prints it among the keys that it did not expect.
 SIGNPOST = "(This is a SwarmModule's checkpoint: use lightning_particles.load_best(path, model), or the export command)"
 
@@ -30,6 +33,44 @@ def check_format(checkpoint: Mapping[str, Any]) -> None:
         )
 
 
+def is_distributed(path: Path) -> bool:
+    return (path / COMMON).is_file()
+
+
+def partial_path(target: Path) -> Path:
+    """Where a checkpoint is written, until it is whole."""
+    return target.with_name(f".{target.name}.partial")
+
+
+def check_replaceable(target: Path) -> None:
+    if target.is_dir() and not target.is_symlink() and not is_distributed(target) and any(target.iterdir()):
+        raise IsADirectoryError(f"{str(target)!r} is a folder with other files; name a checkpoint inside it.")
+
+
+def write(checkpoint: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
+        torch.save(checkpoint, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def replace(new: Path, target: Path) -> None:
+    """No system replaces a folder in one step, or a file by a folder. There the old one is first moved aside."""
+    aside = target.with_name(f".{target.name}.earlier")
+    if os.path.lexists(target) and (new.is_dir() or target.is_dir()):
+        remove(aside)
+        target.rename(aside)
+    new.replace(target)
+    remove(aside)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 class SafeCheckpointIO(TorchCheckpointIO):
     """Replaces a local file in one step, so that a kill leaves the old one whole, and explains a damaged one."""
 
@@ -42,27 +83,28 @@ class SafeCheckpointIO(TorchCheckpointIO):
         if "://" in str(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        target = Path(path)
+        target = Path(path).expanduser()
+        check_replaceable(target)
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.partial")
+        remove(partial := partial_path(target))
         try:
-            with partial.open("wb") as file:
-                torch.save(checkpoint, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
+            write(checkpoint, partial)
+            replace(partial, target)
         finally:
-            partial.unlink(missing_ok=True)
+            remove(partial)
 
     @override
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
         weights_only = self._weights_only if weights_only is None else weights_only
-        if "://" in str(path) or not Path(path).is_file():
+        if "://" in str(path) or not isinstance(path, str | os.PathLike) or not Path(path).expanduser().exists():
             load: Any = super().load_checkpoint if TAKES_WEIGHTS_ONLY else load_file
             return load(path, map_location, weights_only)
+        path = Path(path).expanduser()
+        if path.is_dir() and not (path := path / COMMON).is_file():
+            raise ValueError(f"{str(path.parent)!r} is no distributed checkpoint, or its part {COMMON!r} is missing.")
         try:
             # Mapped, so that a rank reads only its own particles. Windows could not replace a mapped file.
-            return torch.load(path, map_location=map_location, weights_only=weights_only, mmap=os.name != "nt")
+            checkpoint = torch.load(path, map_location=map_location, weights_only=weights_only, mmap=os.name != "nt")
         except PermissionError:
             raise
         except (RuntimeError, OSError, EOFError) as error:
@@ -73,6 +115,10 @@ class SafeCheckpointIO(TorchCheckpointIO):
                 "pass weights_only=False."
             )
             raise
+        saved = checkpoint.get(KEY, {}).get("population") if isinstance(checkpoint, Mapping) else None
+        if saved and "parts" in saved:
+            saved["parts"] |= {"root": str(path.parent.resolve()), "weights_only": weights_only is not False}
+        return checkpoint
 
 
 def read(path: str | os.PathLike[str], weights_only: bool | None = True) -> dict[str, Any]:

@@ -1,22 +1,28 @@
 """The particles in a checkpoint: how they are gathered and stored, and whether a swarm can resume from them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
+from lightning_particles.checkpoint import parts
 from lightning_particles.checkpoint.columns import join, split
 from lightning_particles.data.ranks import digest_of
 from lightning_particles.fit.saved import OF_A_TEAM, Saved, as_member
 from lightning_particles.fit.settings import AUTO, Settings, Unsaved, decode
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
-from lightning_particles.runtime.trees import on_cpu
 
 # A group with more particles is stored by columns.
 _MOST_ROWS = 64
 
 
-def stored(population: Saved, world: World) -> Saved:
-    """As it goes into the file, which rank 0 writes. This is collective."""
+def stored(population: Saved, world: World, distributed: bool) -> Saved:
+    """As it goes into the file, which rank 0 writes. For a distributed checkpoint, what this rank is to write.
+
+    This is collective.
+    """
+    population = in_memory(population)
     # Other objects can pass between copies only in a running process.
     particles = {
         index: each | {"attributes": attributes.only_plain(each["attributes"])}
@@ -24,12 +30,38 @@ def stored(population: Saved, world: World) -> Saved:
     }
     groups, columns = population["species"], {}
     if world.size > 1:
-        particles = _gathered(_without_replicas(particles, world), world)
-        groups = {name: _with_memories(each, world) for name, each in groups.items()}
+        particles = _written_here(_without_replicas(particles, world), world, distributed)
+        memories = _written_here(_memories(groups), world, distributed)
+        groups = _with_memories(groups, {place: {} for place in _memories(groups)} | memories)
+    if distributed:
+        return population | {"particles": particles, "species": groups}
     for name, indices in _indices(groups):
         if len(indices) > _MOST_ROWS and all(index in particles for index in indices):
             columns[name] = join([particles.pop(index) for index in indices])
     return population | {"particles": particles, "species": groups, "columns": columns}
+
+
+def take_parts(population: Saved, rank: int) -> tuple[Saved, dict[str, tuple[Any, Any]]]:
+    """What rank 0 puts into the common file and, by name, the place and content of each part that this rank writes."""
+    particles, own = population["particles"], {}
+    for _, indices in _indices(population["species"]):
+        here = [index for index in particles if index in indices]
+        for together in [here] if len(here) > _MOST_ROWS else [[index] for index in here]:
+            rows = [particles[index] for index in together]
+            own[f"particle-{together[0]}"] = together, join(rows) if len(rows) > 1 else ("each", rows)
+    if rank > 0:
+        for number, (place, memory) in enumerate(_memories(population["species"]).items()):
+            own[f"memory-{rank}-{number}"] = place, memory
+    return population | {"particles": {}}, own
+
+
+def in_memory(population: Saved) -> Saved:
+    """With all its parts read, so that it outlives the checkpoint's folder."""
+    groups = population["species"]
+    return population | {
+        "particles": {index: dict(each) for index, each in population["particles"].items()},
+        "species": _with_memories(groups, {place: dict(each) for place, each in _memories(groups).items()}),
+    }
 
 
 def read(saved: Mapping[str, Any]) -> Saved | None:
@@ -37,6 +69,8 @@ def read(saved: Mapping[str, Any]) -> Saved | None:
     population = saved["population"]
     if population is None:
         return None
+    if "parts" in population:
+        population = _with_parts(population)
     particles, groups = dict(population["particles"]), population["species"]
     for name, indices in _indices(groups):
         if name in population.get("columns", ()):
@@ -98,26 +132,54 @@ def _without_replicas(own: dict[int, Saved], world: World) -> dict[int, Saved]:
     return particles
 
 
-def _gathered(own: dict[int, Saved], world: World) -> dict[int, Saved]:
-    """All particles on rank 0, on the CPU. They pass through a device one at a time."""
-    holdings, particles = world.gather_objects(sorted(own)), dict(own)
-    for index in sorted(set().union(*holdings) - set(holdings[0])):
-        owner = next(rank for rank, indices in enumerate(holdings) if index in indices)
-        # Pickling a view would send its whole storage.
-        received = world.share_object(on_cpu(particles[index], copy=True) if owner == world.rank else None, owner)
-        if world.rank == 0:
-            particles[index] = received
-    return dict(sorted(particles.items()))
+def _written_here(own: dict[Any, Any], world: World, distributed: bool) -> dict[Any, Any]:
+    """Each entry that some rank holds is written once: by the first such rank, or else by rank 0, which collects it."""
+    written: dict[Any, Any] = {}
+    seen: set[Any] = set()
+    for rank, keys in enumerate(world.gather_objects(list(own))):
+        if new := set(keys) - seen:
+            seen |= new
+            theirs = {key: each for key, each in own.items() if key in new} if rank == world.rank else None
+            written |= (theirs if distributed else world.send(theirs, rank, [0])) or {}
+    return dict(sorted(written.items()))
 
 
-def _with_memories(group: Saved, world: World) -> Saved:
-    """An island that lies within one rank has its rule's memory there alone."""
-    if "islands" not in group:
-        return group
-    islands = dict(group["islands"])
-    holdings = world.gather_objects([name for name, each in islands.items() if each["memory"]])
-    for name, island in group["islands"].items():
-        owner = next((rank for rank, names in enumerate(holdings) if name in names), 0)
-        if owner != 0:
-            islands[name] = island | {"memory": world.share_object(on_cpu(island["memory"], copy=True), owner)}
-    return group | {"islands": islands}
+def _memories(groups: Mapping[str, Saved]) -> dict[tuple[str, str], Any]:
+    """By group and island, where a species has several. An island within one rank has its memory only there."""
+    islands = (((group, name), each) for group, own in groups.items() for name, each in own.get("islands", {}).items())
+    return {place: island["memory"] for place, island in islands if island["memory"]}
+
+
+def _with_memories(groups: Mapping[str, Saved], memories: Mapping[tuple[str, str], Any]) -> dict[str, Saved]:
+    groups = dict(groups)
+    for (group, name), memory in memories.items():
+        islands = groups[group]["islands"]
+        groups[group] = groups[group] | {"islands": islands | {name: islands[name] | {"memory": memory}}}
+    return groups
+
+
+def _with_parts(population: Saved) -> Saved:
+    """Each part is read when it is first used. Its place is the indices of its particles, or a group and an island."""
+    index = population["parts"]
+    if "root" not in index:
+        raise ValueError("The checkpoint's particles are in the folder around its file; load it by that folder's path.")
+    folder = Path(index["root"], index["folder"])
+    parts.check(folder, index["sizes"])
+    particles, memories = {}, {}
+    for name, place in index["places"].items():
+        load = partial(parts.read, folder / name, index["weights_only"])
+        if isinstance(place, tuple):
+            memories[place] = parts.Unread(load)
+        else:
+            rows = cache(partial(_rows, load, len(place)))
+            particles |= {each: parts.Unread(partial(_row, rows, row)) for row, each in enumerate(place)}
+    rest = {key: value for key, value in population.items() if key != "parts"}
+    return rest | {"particles": particles, "species": _with_memories(population["species"], memories)}
+
+
+def _rows(load: Callable[[], Any], count: int) -> list[Saved]:
+    return split(load(), count)
+
+
+def _row(rows: Callable[[], list[Saved]], row: int) -> Saved:
+    return rows()[row]

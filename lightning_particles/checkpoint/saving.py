@@ -133,7 +133,8 @@ def save(state: SwarmState, swarm: LightningModule, checkpoint: dict[str, Any]) 
         own, arguments = bests[state.best()[0].name if state.scored else next(iter(bests))]
     particles = state.population() if "optimizer_states" in checkpoint else None
     if particles is not None:
-        particles = population.stored(particles, world_of(trainer))
+        distributed = isinstance(trainer.strategy, ShardsParticles) and trainer.strategy.save_distributed_checkpoint
+        particles = population.stored(particles, world_of(trainer), distributed)
         if fit:
             particles["split"] = fit.feed.export_split()
         lightning.write_position(checkpoint["loops"], **particles["position"])
@@ -161,6 +162,8 @@ def load(state: SwarmState, checkpoint: Mapping[str, Any], feed: Feed | None, by
     files.check_format(checkpoint)
     saved = checkpoint[files.KEY]
     particles = population.read(saved)
+    if particles and by_hand:
+        particles = population.in_memory(particles)
     load_summary(state, checkpoint["state_dict"][files.SUMMARY], by_hand, finish)
     if feed:
         feed.resume(population.resumable(particles, state.settings))

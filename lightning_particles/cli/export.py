@@ -28,7 +28,7 @@ def run(command: str, args: list[str]) -> None:
     )
     options = parser.parse_args(args)
     source, output = options.checkpoint, options.output
-    if not source.is_file():
+    if not source.is_file() and not files.is_distributed(source):
         raise UsageError(f"{str(source)!r} is not a file; pass a .ckpt that a fit wrote.")
     if output.is_dir():
         raise UsageError(f"The output {str(output)!r} is a folder; name a new file.")
@@ -42,7 +42,8 @@ def run(command: str, args: list[str]) -> None:
         members = {output.with_stem(f"{output.stem}-{place}"): best for place, best in enumerate(bests)}
     else:
         members = {output: bests[0]}
-    if any(path.is_dir() or (path.exists() and path.samefile(source)) for path in members):
+    own_file = source / files.COMMON if source.is_dir() else source
+    if any(path.is_dir() or (path.exists() and path.samefile(own_file)) for path in members):
         raise UsageError(f"The output {str(output)!r} is a folder or the swarm's own checkpoint; name a new file.")
     notes = []
     for path, best in members.items():

@@ -56,6 +56,8 @@ class Shard:
 class ShardsParticles(ABC):
     """Marks a strategy under which every rank holds other particles."""
 
+    save_distributed_checkpoint: bool
+
     @abstractmethod
     def ranks_are_together(self) -> bool:
         """False after an exception that did not strike all ranks at once, when a collective would hang."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from copy import copy as shallow_copy
 from typing import Any
 
@@ -109,31 +109,32 @@ def on_cpu(tree: Any, copy: bool = False) -> Any:
     return tree_map_only((Tensor, np.generic), lambda leaf: on_cpu(leaf, copy), tree)
 
 
-def take_out(tree: Any) -> tuple[Any, list[Tensor]]:
-    """An outline of the tree that can be stored or sent without its dense tensors, and those."""
+def take_out(tree: Any, smallest_bytes: int = 0) -> tuple[Any, list[Tensor]]:
+    """An outline of the tree that can be stored or sent without its dense tensors from that size on, and those."""
     tensors: list[Tensor] = []
     are_taken: list[bool] = []
 
     def take(tensor: Tensor) -> Tensor:
         is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_quantized
-        are_taken.append(is_dense and not (tensor.is_meta or tensor.is_nested))
+        is_dense = is_dense and not (tensor.is_meta or tensor.is_nested)
+        are_taken.append(is_dense and tensor.nbytes >= smallest_bytes)
         if not are_taken[-1]:
-            return tensor
+            return tensor.clone() if is_dense else tensor  # a view would bring its whole storage
         tensors.append(tensor.detach().resolve_conj().resolve_neg())
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     return (map_tensors(take, tree), are_taken), tensors
 
 
-def put_back(outline: Any) -> tuple[Any, list[Tensor]]:
-    """The tree of an outline from `take_out`, and its new tensors on the CPU, which have yet to be filled."""
+def put_back(outline: Any, given: Iterator[Tensor] | None = None) -> tuple[Any, list[Tensor]]:
+    """The tree of an outline from `take_out`, and its tensors. Unless given, they are new and have yet to be filled."""
     tensors: list[Tensor] = []
     tree, are_taken = outline[0], iter(outline[1])
 
     def put(tensor: Tensor) -> Tensor:
         if not next(are_taken):
             return tensor
-        tensors.append(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
+        tensors.append(next(given) if given else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
         return tensors[-1]
 
     return map_tensors(put, tree), tensors

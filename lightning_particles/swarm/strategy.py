@@ -10,6 +10,8 @@ from typing import Any
 import torch.distributed as dist
 from typing_extensions import override
 
+from lightning_particles.checkpoint import files, folders
+from lightning_particles.fit.feed import world_of
 from lightning_particles.population.shard import ShardsParticles
 from lightning_particles.population.world import join_job
 from lightning_particles.runtime import lightning, pytorch
@@ -22,10 +24,24 @@ _ROLL_CALL_SECONDS = 3.0
 
 
 class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
-    """Gives each rank a shard of the particles and all of the data. It takes the arguments of `DDPStrategy`."""
+    """Gives each rank a shard of the particles and all of the data. It takes the arguments of `DDPStrategy` too.
+
+    Args:
+        save_distributed_checkpoint: Whether a checkpoint is a folder to which each rank writes its own particles.
+            Otherwise it is a file, for which rank 0 collects them.
+
+    Example:
+        `Trainer(strategy=ParticleDDPStrategy(save_distributed_checkpoint=True), devices=4)`
+    """
 
     strategy_name = "particle_ddp"
     _together: bool | None = None
+
+    def __init__(self, *args: Any, save_distributed_checkpoint: bool = False, **kwargs: Any) -> None:
+        if not isinstance(save_distributed_checkpoint, bool):
+            raise TypeError(f"save_distributed_checkpoint must be True or False, got {save_distributed_checkpoint!r}.")
+        super().__init__(*args, **kwargs)
+        self.save_distributed_checkpoint = save_distributed_checkpoint
 
     @property
     @override
@@ -52,6 +68,8 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
     def setup(self, trainer: Trainer) -> None:
         """As for one device: DDP would wrap the model, and outside a fit overwrite it with rank 0's."""
         assert self.accelerator is not None and self.model is not None
+        if self.save_distributed_checkpoint:
+            self._check_distributed_checkpoints(trainer)
         lightning.keep_samplers(trainer)
         # Logged values are already equal on all ranks.
         warnings.filterwarnings("ignore", message=r"It is recommended to use `self\.log\(.*sync_dist=True")
@@ -92,12 +110,17 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self.ranks_are_together():
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-        else:
+        if not self.ranks_are_together():
             warnings.warn(
                 f"{filepath} was not written, because the other ranks' particles cannot be reached.", stacklevel=1
             )
+        elif self.save_distributed_checkpoint:
+            assert self.lightning_module is not None
+            if storage_options is not None:
+                raise TypeError("save_distributed_checkpoint=True takes no storage_options; leave them out.")
+            folders.write(checkpoint, filepath, world_of(self.lightning_module.trainer))
+        else:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -105,6 +128,15 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
         if dist.is_initialized() and dist.get_backend() == "gloo" and not self.ranks_are_together():
             with suppress(Exception):
                 dist.destroy_process_group()
+
+    def _check_distributed_checkpoints(self, trainer: Trainer) -> None:
+        if not isinstance(self.checkpoint_io, files.SafeCheckpointIO):
+            raise ValueError(
+                f"save_distributed_checkpoint=True writes its own files, so it cannot use the plugin "
+                f"{type(self.checkpoint_io).__name__}; leave out one of the two."
+            )
+        for callback in trainer.checkpoint_callbacks:
+            folders.check_path(getattr(callback, "dirpath", ""))
 
     def _roll_call(self, key: str) -> bool:
         """A collective would hang if some rank is still training, so ask through the store."""
