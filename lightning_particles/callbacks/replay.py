@@ -13,14 +13,16 @@ from typing_extensions import override
 
 from lightning_particles.fit import architectures
 from lightning_particles.replica import attributes, items
+from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime.lightning import LightningModule, Trainer, callbacks
 from lightning_particles.runtime.namespaces import EitherCallback, both
 from lightning_particles.runtime.trees import as_python
 from lightning_particles.search.analysis import Analysis, ArchitecturePlan
-from lightning_particles.search.distributions import Choice, distinct, is_number
-from lightning_particles.search.factory import ModelFactory
+from lightning_particles.search.distributions import Choice, Distribution, LogUniform, Uniform, distinct, is_number
+from lightning_particles.search.factory import ModelFactory, set_values
 from lightning_particles.search.space import SearchSpace
+from lightning_particles.search.surroundings import Surroundings
 from lightning_particles.search.values import SearchedValues
 from lightning_particles.swarm.module import SwarmModule
 
@@ -93,7 +95,7 @@ class ScheduleReplay(EitherCallback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         """For the update alone, as in a swarm, so that a scheduler never sees the searched values."""
         self._for_step.close()
-        apply = self._for_step.enter_context(self._searched.applied(trainer.optimizers, 0))
+        apply = self._for_step.enter_context(self._scheduled(trainer).applied(trainer.optimizers, 0))
         apply()
 
     @override
@@ -136,30 +138,36 @@ class ScheduleReplay(EitherCallback):
             self._place = place
             values = self._values[place]
             self._searched = self._space.values_for({name: [values[name]] for name in self._space.search})
-            attributes.assign(module, self._searched.attributes_of(0), module.device)
+            set_values(module, self._searched.in_module(0))
+
+    def _scheduled(self, trainer: Trainer) -> SearchedValues:
+        if self._space is None:
+            return self._searched
+        self._space.lift_floors(optimization := Optimization(trainer.optimizers, trainer.lr_scheduler_configs))
+        return self._space.scheduled(self._searched, optimization)
 
     def _with_settings(self, hook: Callable[..., None], trainer: Trainer, module: LightningModule, *args: Any) -> None:
         self._advance(trainer, module)
-        with self._searched.applied(trainer.optimizers, 0) as apply:
+        with self._scheduled(trainer).applied(trainer.optimizers, 0) as apply:
             apply()
             hook(trainer, module, *args)
 
     def _analyse(self, trainer: Trainer, module: LightningModule) -> SearchSpace:
         factory = ModelFactory(module, None, partial(architectures.set_up, trainer, "fit"), 0)
-        search = {}
+        search: dict[str, Distribution] = {}
         for name in self._values[0]:
             values = distinct(Choice([each[name] for each in self._values]).values)
             own = factory.current(name)
-            if len(values) == 1 and own is not None and attributes.same(Choice([own]).values[0], values[0]):
+            if len(values) == 1 and own is not None and Choice(values).holds(own):
                 continue
             if not all(map(is_number, values)) or (own is not None and len(values) == 1 and type(values[0]) is int):
                 if values == [None] and own is None:
                     continue
                 raise _needs_building(module, name, values[-1])
-            # The analysis compares two builds, so a constant needs a second value.
-            search[name] = Choice([float(values[0]), *(values[1:] or [values[0] / 2 or 0.1])])
-        analysis = Analysis(factory, search, architectures.optimizer_trial(trainer, module), trainer.datamodule)  # type: ignore[attr-defined]
-        (plan,) = analysis.plan(1, 0, [ArchitecturePlan({}, None)])
+            # The analysis compares builds, so a constant needs a second value.
+            low, *_, high = sorted([*values, *([] if values[1:] else [values[0] / 2 or 0.1])])
+            search[name] = (LogUniform if low > 0 else Uniform)(float(low), float(high))
+        (plan,) = Analysis(factory, search, Surroundings(trainer, module)).replan([ArchitecturePlan({}, None)])
         if plan.needs_building:
             name = plan.needs_building[0]
             raise _needs_building(module, name, self._values[-1][name])

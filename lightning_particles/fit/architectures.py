@@ -11,21 +11,17 @@ from lightning_particles.fit import layout
 from lightning_particles.fit.feed import Feed
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.population.keys import derive
-from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.trainer_proxy import TrainerProxy, detach_proxy
-from lightning_particles.runtime.lightning import Trainer, overrides
+from lightning_particles.runtime.lightning import Trainer, overrides, rank_zero_warn
 from lightning_particles.runtime.patches import alone, as_rank_zero
 from lightning_particles.runtime.process import console
-from lightning_particles.search import readers
 from lightning_particles.search.analysis import Analysis, ArchitecturePlan
 from lightning_particles.search.architectures import combinations
+from lightning_particles.search.distributions import shown
 from lightning_particles.search.factory import ModelFactory, Recipe
 from lightning_particles.search.source import Architecture
 from lightning_particles.search.space import SearchSpace
-
-# What a trial of `configure_optimizers` is told, unless the model's code shows that it needs the real number.
-_SOME_STEPS = 100_000
-_STEPS = "estimated_stepping_batches"
+from lightning_particles.search.surroundings import Surroundings
 
 
 def set_up(trainer: Trainer | None, stage: str, module: Any) -> None:
@@ -49,7 +45,7 @@ def plan(state: SwarmState, feed: Feed) -> dict[str, SearchSpace]:
         if settings.search:
             spaces |= _analyse(state, species, feed)
         else:
-            spaces |= {name: _space(state, name, {}) for name in state.groups_of(species)}
+            spaces |= {name: _space(state, name, ArchitecturePlan({}, None)) for name in state.groups_of(species)}
         own, wanted = state.results_of(species), (settings.particles[species], settings.islands)
         if feed.resumed and not layout.is_arranged(own, *wanted):
             raise ValueError(f"The checkpoint has other islands than islands={settings.islands}; resume as before.")
@@ -92,13 +88,24 @@ def _analyse(state: SwarmState, species: str, feed: Feed) -> dict[str, SearchSpa
     settings, source, trainer = state.settings, state.sources[species], feed.trainer
     source.main.show_start()
     factory, names = _factory(state, species, feed), state.groups_of(species)
-    optimize = optimizer_trial(trainer, source.main.module) if settings.gradient else lambda module: Optimization()
     given = [ArchitecturePlan(each.fixed, each.values) for name in names if (each := state.architectures.get(name))]
     # A checkpoint's particles are what they are, even if they would be given architectures today.
     given = given or ([ArchitecturePlan({}, None)] if feed.resumed else [])
+    teams = settings.particles[species] // (settings.team_size or 1)
     with alone(trainer), as_rank_zero(feed.world.rank == 0):
-        analysis = Analysis(factory, settings.search, optimize, trainer.datamodule)  # type: ignore[attr-defined]
-        found = analysis.plan(settings.particles[species], factory.key, given)
+        analysis = Analysis(
+            factory, settings.search, Surroundings(trainer, factory.module, settings.gradient, feed.source)
+        )
+        found = analysis.replan(given) if given else analysis.plan(teams, factory.key)
+    # Rounding, or data that is not seeded, could lead the ranks to different plans.
+    found, factory.aliases = feed.world.share_object((found, factory.aliases), 0)
+    for warning in analysis.warnings:
+        rank_zero_warn(warning)
+    for name, reason in analysis.reasons.items():
+        if given:
+            rank_zero_warn(f"The searched {name!r} goes on evolving as in the checkpoint, although {reason}.")
+        elif feed.world.rank == 0:
+            console.info(f"The searched {name!r} stays with its particle, which is built with it, because {reason}.")
     if not given and found[0].values is not None:
         names = [f"{species}#{number}" for number in range(len(found))]
         recipes = {name: factory.make(each.values or {})[1] for name, each in zip(names, found, strict=True)}
@@ -115,35 +122,17 @@ def _analyse(state: SwarmState, species: str, feed: Feed) -> dict[str, SearchSpa
             console.info(
                 _describe(species, found, combinations({name: settings.search[name] for name in found[0].fixed}))
             )
-    return {name: _space(state, name, each.bindings) for name, each in zip(names, found, strict=True)}
+    return {name: _space(state, name, each) for name, each in zip(names, found, strict=True)}
 
 
-def _space(state: SwarmState, main: str, bindings: dict[str, Any]) -> SearchSpace:
-    architecture = state.architectures.get(main)
-    state.mains[main].from_arguments = [path for each in bindings.values() if each.built for path in each.paths]
+def _space(state: SwarmState, main: str, found: ArchitecturePlan) -> SearchSpace:
+    architecture, bindings = state.architectures.get(main), found.bindings
+    state.mains[main].from_arguments = [path for each in bindings.values() if each.built for path in each.attributes]
     fixed, assigned = (architecture.fixed, architecture.recipe["attributes"]) if architecture else ({}, {})
-    return SearchSpace(state.settings.search, bindings, fixed, assigned)
-
-
-def optimizer_trial(trainer: Trainer, model: Any) -> Callable[[Any], Optimization]:
-    """Gives the optimizers of a module like this one, silently. This is collective, since counting steps is."""
-    steps = getattr(trainer, _STEPS) if readers.methods_naming(model, [_STEPS], bool) else _SOME_STEPS
-
-    def optimize(module: Any) -> Optimization:
-        setattr(TrainerProxy(trainer, module, False, trial=True), _STEPS, steps)
-        with as_rank_zero(False):
-            return Optimization.of(module)
-
-    return optimize
+    return SearchSpace(state.settings.search, bindings, fixed, assigned, found.starts)
 
 
 def _describe(species: str, found: list[ArchitecturePlan], possible: float) -> str:
-    listed = "; ".join(
-        f"#{number} "
-        + ", ".join(
-            f"{name}={value:.4g}" if type(value) is float else f"{name}={value!r}" for name, value in each.fixed.items()
-        )
-        for number, each in enumerate(found)
-    )
-    rest = "" if len(found) >= possible else " More particles would try more of them."
+    listed = "; ".join(f"#{number} {shown(each.fixed)}" for number, each in enumerate(found))
+    rest = "" if len(found) >= possible else " To try more of them, pass architectures=, or more particles."
     return f"The architectures of {species!r} are {listed}.{rest}"

@@ -185,7 +185,8 @@ class Candidates:
         if not space.names or (position is None and space.search):
             return candidate
         changes = candidate.attributes | space.attributes(position)
-        return replace(candidate, attributes=changes, hyperparameters=space.values(position))
+        tensors = candidate.tensors | space.buffers(position, candidate.tensors)
+        return replace(candidate, tensors=tensors, attributes=changes, hyperparameters=space.values(position))
 
 
 def _is_single(value: Any) -> bool:

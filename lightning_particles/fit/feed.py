@@ -62,6 +62,11 @@ class Feed:
         self.split = Split(sum(settings.particles.values()), settings.team_size or 1) if is_split else None
         self._saved_split: dict[str, Any] | None = None
 
+    @property
+    def source(self) -> Any:
+        """Where the user's training loader comes from."""
+        return self._source
+
     def resume(self, saved: Mapping[str, Any]) -> None:
         self.seed, self.position, self.resumed = saved["seed"], Position(**saved["position"]), True
         self._saved_split = saved.get("split")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.fit import auto, layout, plan, pruning, saved, training_record, unused
+from lightning_particles.fit import auto, layout, plan, pruning, saved, training_record
 from lightning_particles.fit.algorithm import Algorithm
 from lightning_particles.fit.feed import Feed, Position
 from lightning_particles.fit.island import Island
@@ -78,7 +78,6 @@ class Fit:
         self._last_step = 0
         self._rules: dict[str, SwarmRule | None] = {}
         self._pace = Pace(1)
-        self._names_checked = False
         self._closing_epoch = False
         self._kept_files: set[tuple[str, str, str]] = set()
 
@@ -138,8 +137,6 @@ class Fit:
         self._rates.note(self.trainer.global_step)
         # Lightning has autocast on, but only the user's step belongs under it.
         with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
-            if not self._names_checked:
-                self._check_names(batch_idx)
             self._algorithm.train_batch(self._batches, batch_idx, will_update)
         loss = self.hooks.finish("step")
         if not automatic:
@@ -306,14 +303,6 @@ class Fit:
     def _find_frequency(self) -> None:
         self.sync.find_frequency(self.feed.loader)
         self.islands.watched = self.sync[0].frequency.asks_for_best
-
-    def _check_names(self, batch_idx: int) -> None:
-        self._names_checked = True
-        batches = dict(zip(self.groups, self._batches, strict=True))
-        for islands in self.islands.by_species():
-            groups = list({each.group: batches[each.group] for each in islands}.items())
-            for name, values in self.settings.search.items():
-                unused.check_name(name, values, groups, batch_idx, refuses=not self.feed.resumed)
 
     def _prune(self) -> None:
         needed = self.groups[0].name if self.sync.first_is_needed else None

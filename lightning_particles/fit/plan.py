@@ -27,7 +27,7 @@ from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import console, ranks_on_device
-from lightning_particles.search import readers
+from lightning_particles.search.direct import moves_the_optimizer
 from lightning_particles.search.history import History
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.group import Group
@@ -128,23 +128,25 @@ def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin
 
     module, find = particles.main.module, partial(resolve, settings.fitness, batches, origin == "validation")
     tensors = {name: tensor.detach() for name, tensor in named_tensors(module) if name not in particles.frozen}
-    samples = {
-        name: [dict.fromkeys(paths, at) for at in space.search[name].samples()[:2]]
-        for name, paths in space.paths.items()
-    }
-    low, high = ({path: at for each in samples.values() for path, at in each[end].items()} for end in range(2))
-    result = Scorer(particles.trainer, derive(particles.seed, "fitness"), find, module, tensors, list(low), on_refusal)
+    middle = {name: [space.search[name].samples()[0]] for name in space.read}
+    low = space.values_for(middle)
+    high = space.values_for({name: [space.search[name].samples()[1]] for name in space.read})
+    result = Scorer(
+        particles.trainer, derive(particles.seed, "fitness"), find, module, tensors, list(low.attributes), on_refusal
+    )
     fitness = result.fitness
     if fitness.usual_mode not in (None, settings.mode):
         rank_zero_warn(
             f"With mode={settings.mode!r} the swarm will {settings.mode}imise {fitness.describe()}, for which the "
             f"other way is usually better. Unless you mean that, pass mode={fitness.usual_mode!r}."
         )
-    for name, ends in samples.items():
-        _check_searched(name, result.depends_on(*ends), group, fitness.describe(), settings.gradient)
+    for name in space.read:
+        other = space.values_for(middle | {name: [space.search[name].samples()[1]]})
+        changes_fitness = result.depends_on(low.in_module(0), other.in_module(0))
+        _check_searched(name, changes_fitness, group, fitness.describe(), settings.gradient)
     result.chunk_size = settings.chunk_size
     if group.together:
-        result.try_together(low, high)
+        result.try_together(low.attributes_of(0), high.attributes_of(0))
     if is_rank_zero and species:
         count, goal = len(fitness.batches), "lower" if settings.mode == "min" else "higher"
         on = f" on {count} {origin} {'batch' if count == 1 else 'batches'}" if origin else ""
@@ -161,9 +163,7 @@ def _check_searched(name: str, changes_fitness: bool, group: Group, fitness: str
             "read it."
         )
     elif not gradient and not changes_fitness:
-        paths = group.space.paths[name]
-        methods = readers.methods_naming(group.main.module, paths, lambda method: method != "__init__")
-        if methods == ["configure_optimizers"]:
+        if moves_the_optimizer(group.main.module, group.space.bindings[name].paths, group.space.search[name]):
             raise ValueError(
                 f"search has {name!r}, which only the optimizer reads, and gradient=False has none; remove it."
             )

@@ -193,6 +193,8 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if isinstance(value, Mapping):
         return {"items": {key: encode(item) for key, item in value.items()}}
+    if type(value) is Choice:
+        return {"class": "Choice", "fields": {"values": {"plain": value.plain}}}
     if _KNOWN.get(type(value).__name__) is type(value):
         return {"class": type(value).__name__, "fields": {key: encode(item) for key, item in vars(value).items()}}
     return {"unsaved": value.name if isinstance(value, Unsaved) else getattr(value, "__name__", type(value).__name__)}
@@ -203,6 +205,8 @@ def decode(value: Any) -> Any:
         return [decode(item) for item in value]
     if not isinstance(value, dict):
         return value
+    if "plain" in value:
+        return value["plain"]
     if "unsaved" in value:
         return Unsaved(value["unsaved"])
     items = {key: decode(item) for key, item in value["fields" if "class" in value else "items"].items()}

@@ -88,7 +88,14 @@ class Scorer:
         return scores, errors
 
     def depends_on(self, one: Changes, other: Changes) -> bool:
-        first, second = (self._one(self.fitness, self._module, self._tensors, each) for each in (one, other))
+        """The changes may also fill buffers."""
+
+        def score(changes: Changes) -> Any:
+            filled = {name: changes[name].to(each) for name, each in self._tensors.items() if name in changes}
+            others = {path: each for path, each in changes.items() if path not in filled}
+            return self._one(self.fitness, self._module, {**self._tensors, **filled}, others)
+
+        first, second = (score(each) for each in (one, other))
         return bool(first.isfinite() and first != second)
 
     def try_together(self, one: Changes, other: Changes) -> None:

@@ -1,22 +1,24 @@
 """Works out, before a fit, which searched names evolve, which set the architecture, and the architectures to try."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
-from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.runtime.lightning import rank_zero_warn
-from lightning_particles.search import direct, readers, refusals
-from lightning_particles.search.architectures import design
-from lightning_particles.search.bindings import Binding, binding_of
-from lightning_particles.search.distributions import Choice, Distribution, IntUniform, all_numbers, is_number
+from lightning_particles.search import direct, refusals
+from lightning_particles.search.architectures import design, spares, with_those_of
+from lightning_particles.search.bindings import Binding
+from lightning_particles.search.builds import Builds, CannotBuild, Snapshot
+from lightning_particles.search.distributions import Choice, Distribution, all_numbers, is_number
 from lightning_particles.search.factory import ModelFactory
-from lightning_particles.search.snapshots import LAYER, SCHEDULER, TENSOR, Key, differing, snapshot
+from lightning_particles.search.rehearsal import SHARED, timeline
+from lightning_particles.search.snapshots import COMMON, GROUP, OPTIMIZER, SCHEDULER, differing
+from lightning_particles.search.starts import Start, within
+from lightning_particles.search.surroundings import Surroundings
+from lightning_particles.search.verification import Verdict, Verification, ends
 
-# The lowest position of a name for whose value 0 the model leaves out a layer.
-_ABOVE_ZERO = 1e-6
-_NAMES_A_FLOOR = re.compile("eta_min|min_lr")
+_OPTIMIZATION = (GROUP, OPTIMIZER, SCHEDULER)
 
 
 @dataclass(frozen=True)
@@ -28,199 +30,312 @@ class ArchitecturePlan:
         values: The values with which to build its model. None if the model as it was passed will do.
         bindings: What each name does in it.
         needs_building: For a model that must stay as it is: the names that do not fully reach it.
+        starts: The values with which some of its teams begin.
     """
 
     fixed: dict[str, Any]
     values: dict[str, Any] | None
     bindings: dict[str, Binding] = field(default_factory=dict)
     needs_building: tuple[str, ...] = ()
+    starts: tuple[Start, ...] = ()
+
+
+class _Again(Exception):
+    """A name has turned out to be of another kind, so the architectures are chosen again."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    plan: ArchitecturePlan
+    verdict: Verdict
+    verification: Verification
 
 
 class Analysis:
-    """Analyses one species' search. Every rank does the same, with no collective.
+    """Analyses one species' search, with no collective.
 
-    Args:
-        optimize: Gives a module's optimizers, without side effects.
-        data: The data module, if there is one.
+    Attributes:
+        reasons: For each real number that cannot evolve, why.
+        warnings: What the user should hear.
     """
 
-    def __init__(
-        self, factory: ModelFactory, search: Mapping[str, Distribution], optimize: direct.Optimize, data: Any
-    ) -> None:
-        self._factory = factory
-        self._search = search
-        self._optimize = optimize
-        self._data = data
+    def __init__(self, factory: ModelFactory, search: Mapping[str, Distribution], surroundings: Surroundings) -> None:
+        self._factory, self._search, self._surroundings = factory, search, surroundings
         self._model = factory.module
-        self._settings = direct.numeric_settings(optimize(factory.light_copy()))
-        # These are set in the optimizer itself, whatever the model calls them.
-        self._direct = {name for name, each in search.items() if name in self._settings and all_numbers(each)}
-        # The snapshot of a build with the model's own arguments. It is empty if the model cannot be built again.
-        self._as_passed: dict[Key, Any] | None = None
-        # The entries in which even two builds with equal values differ.
-        self._noise: set[Key] | None = None
+        self._builds = Builds(factory, surroundings)
+        self._settings = direct.numeric_settings(surroundings.optimize(factory.light_copy()))
+        # These are set in the optimizer itself, since the model has no name for them.
+        self._direct: set[str] = set()
+        self._fixed: set[str] = set()
+        # The names that a build has shown to change the architecture.
+        self._confirmed: set[str] = set()
+        self._is_given = False
+        self.reasons: dict[str, str] = {}
+        self.warnings: list[str] = []
 
-    def plan(self, particles: int, key: int, given: Sequence[ArchitecturePlan] = ()) -> list[ArchitecturePlan]:
-        """With `given`, the architectures exist already, and only their bindings are found."""
-        search = self._search
-        fixed_names = {name for name, each in search.items() if name not in self._direct and not _can_evolve(each)}
-        if given:
-            self._check_given(given, fixed_names)
-            fixed_names = set(given[0].fixed)
-        # Building may show that more names set the architecture. The architectures are then chosen again.
+    def plan(
+        self, teams: int, key: int, count: int | None = None, starts: Sequence[Mapping[str, Any]] = ()
+    ) -> list[ArchitecturePlan]:
+        """For that many teams, and `count` architectures if that is given."""
+        self._resolve_names()
+        self._fixed = {name for name, each in self._search.items() if name not in self._direct and not _is_real(each)}
+        first = self._starts(starts)
         while True:
-            if fixed_names or not self._factory.is_instance:
-                self._direct -= fixed_names
-                self._direct -= {name for name in self._direct if self._constructor_decides(name)}
-            self._check_names(fixed_names)
-            varied = {name: each for name, each in search.items() if name in fixed_names}
-            tried = given or [ArchitecturePlan(fixed, {}) for fixed in design(varied, particles, key)]
-            confirmed: set[str] = set()
-            plans = [self._analyse(each, confirmed) for each in tried]
-            found = {name for each in plans for name, binding in each.bindings.items() if binding.sets_architecture}
-            if found <= fixed_names:
-                return plans
-            if given:
-                raise refusals.other_architectures(min(found - fixed_names))
-            fixed_names |= found
+            varied = {name: each for name, each in self._search.items() if name in self._fixed}
+            designed, homes = with_those_of(first, design(varied, teams, key, count), varied, count or teams)
+            try:
+                plans = self._settle(map(_new, designed), map(_new, spares(varied, key, designed)), len(designed))
+            except _Again:
+                continue
+            own = {repr(each.fixed): [] for each in plans}  # type: ignore[var-annotated]
+            for home, start in homes:
+                own.get(repr(home), []).append(start)
+            return [replace(each, starts=tuple(own[repr(each.fixed)])) for each in plans]
 
-    def _check_given(self, given: Sequence[ArchitecturePlan], fixed_names: set[str]) -> None:
+    def replan(
+        self, given: Sequence[ArchitecturePlan], starts: Sequence[Mapping[str, Any]] = ()
+    ) -> list[ArchitecturePlan]:
+        """For architectures that exist already: their bindings."""
+        self._is_given = True
+        self._resolve_names()
+        self._fixed = set(given[0].fixed)
+        self._direct -= self._fixed
+        self._check_given(given)
+        while True:
+            try:
+                plans = self._settle(given, (), len(given))
+            except _Again:
+                continue
+            return [replace(each, starts=tuple(self._starts(starts))) for each in plans]
+
+    # What the names stand for
+
+    def _resolve_names(self) -> None:
+        factory, data = self._factory, self._surroundings.data
+        for name, range_ in self._search.items():
+            is_setting = name in self._settings and all_numbers(range_)
+            if factory.argument_paths(name) or (
+                not is_setting and any(map(_is_on_root, factory.attribute_paths(name)))
+            ):
+                self._builds.try_rebuilding()
+            if is_setting and not factory.has_argument(name):
+                source = direct.source_of(name, self._model, self._surroundings.optimize)
+                if source is None or not _is_real(range_):
+                    self._direct.add(name)
+                    continue
+                factory.aliases[name] = source
+            elif not factory.argument_paths(name) and (source := factory.argument_behind(name)):
+                factory.aliases[name] = source
+            if factory.argument_paths(name):
+                self._builds.try_rebuilding()
+            if not factory.argument_paths(name) and not factory.attribute_paths(name):
+                raise refusals.unknown(name, factory, self._settings, data)
+            if name.rpartition(".")[2] == "batch_size":
+                raise refusals.shared_by_all(name, "the data")
+            if data is not None and name in inspect.signature(type(data)).parameters:
+                ours = factory.current(name) if factory.is_instance else None
+                if ours is None or getattr(data, name, data.hparams.get(name, ours)) == ours:
+                    raise refusals.also_the_datas(name, data)
+
+    def _check_given(self, given: Sequence[ArchitecturePlan]) -> None:
         """Refuse a search that could not have led to these architectures."""
-        earlier = given[0].fixed.keys()
-        if changed := (fixed_names - earlier) | (earlier - self._search.keys()):
+        search = self._search
+        lasting = {name for name, each in search.items() if not _is_real(each) and name not in self._settings}
+        if changed := (lasting - self._fixed) | (self._fixed - search.keys()):
             raise refusals.other_architectures(min(changed))
         for plan in given:
             for name, value in plan.fixed.items():
-                if not self._search[name].holds(value):
+                if not search[name].holds(value):
                     raise refusals.other_architectures(name)
 
-    def _constructor_decides(self, name: str) -> bool:
-        """Once the model is built anew, an argument that it uses means what the model makes of it."""
-        factory = self._factory
-        return bool(factory.argument_paths(name)) and (
-            readers.uses_in_constructor(self._model, name)
-            or (not factory.is_instance and bool(factory.constructor and factory.constructor.paths(name)))
-            or bool(readers.methods_naming(self._model, [name], lambda method: method != "__init__"))
-        )
-
-    def _check_names(self, fixed_names: Collection[str]) -> None:
-        factory = self._factory
-        names = [name for name in self._search if name not in self._direct]
-        arguments = [name for name in names if factory.argument_paths(name)]
-        if arguments and factory.is_instance and self._as_passed is None:
-            self._try_rebuilding()
-        for name in names:
-            paths = factory.argument_paths(name) or factory.attribute_paths(name)
-            if name in arguments and factory.constructor is None and readers.uses_in_constructor(self._model, name):
-                if name in fixed_names or not readers.methods_naming(self._model, paths, readers.runs_in_training):
-                    raise refusals.not_rebuilt(name, factory)
-                rank_zero_warn(f"{refusals.not_rebuilt(name, factory)} Until then, only the attribute is set.")
-            if not paths:
-                raise refusals.unknown(name, factory, self._settings, self._data)
-            loaders = readers.methods_naming(self._model, filter(readers.is_on_root, paths), _builds_a_loader)
-            if loaders or readers.key_of(name) == "batch_size":
-                raise refusals.shared_by_all(name, f"the loader of {loaders[0]}" if loaders else "the data")
-
-    def _try_rebuilding(self) -> None:
-        factory = self._factory
-        try:
-            again = factory.construct({})
-            self._as_passed = self._snapshot(again)
-        except Exception as error:
-            factory.obstacle = f"its saved hyperparameters raise {type(error).__name__}: {error}"
-        else:
-            ours, theirs = (_structure(each) for each in (self._model, again))
-            if other := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-                factory.obstacle = f"its saved hyperparameters give another {other[0]!r}"
-        if factory.obstacle:
-            factory.constructor = None
-            self._as_passed = {}
-
-    def _analyse(self, plan: ArchitecturePlan, confirmed: set[str]) -> ArchitecturePlan:
-        """Find the bindings in one architecture.
-
-        Args:
-            confirmed: The names that an earlier call saw change the architecture. This call adds to them.
-        """
-        search, fixed = self._search, plan.fixed
-        values = {name: each.samples()[0] for name, each in search.items() if name not in self._direct}
-        values |= {name: value for name, value in ((plan.values or {}) | fixed).items() if name in values}
-        reference = self._snapshot_with(values) if values else {}
-        if self._noise is None:
-            self._noise = differing(reference, self._snapshot_with(values)) if values else set()
-        bindings = {}
-        for name in values:
-            if name in confirmed:
-                bindings[name] = Binding(sets_architecture=True)
+    def _starts(self, asked: Sequence[Mapping[str, Any]]) -> list[Start]:
+        found = [Start(dict(each)) for each in asked]
+        own = {}
+        for name, range_ in self._search.items():
+            if name in self._direct:
+                values = [direct.written(name, self._surroundings.optimize(self._factory.light_copy()))]
             else:
-                bindings[name] = self._binding(name, values, reference, is_fixed=name in fixed)
-        confirmed.update(name for name in fixed if bindings[name].sets_architecture)
+                values = self._factory.own_values(name)
+            if len(values) != 1 or not (matching := within(range_, values[0])):
+                return found
+            own[name] = matching[0]
+        return found if own in asked else [*found, Start(own, is_explicit=False)]
 
-        current = {name: self._current(name) for name in values}
-        out_of_reach = self._out_of_reach(reference, bindings, current)
-        if plan.values is None:  # the model must stay as it is
-            rebuilds = False
-            needs_building = out_of_reach
-            bindings |= {name: Binding(tuple(self._factory.attribute_paths(name))) for name in out_of_reach}
-        else:
-            rebuilds = bool(fixed or plan.values or out_of_reach)
-            needs_building = ()
+    def _set_directly(self, name: str) -> None:
+        self._direct.add(name)
+        self._fixed.discard(name)
+        self._factory.aliases.pop(name, None)
+        raise _Again
+
+    def _keep_with_particles(self, reasons: Mapping[str, str]) -> None:
+        """These names cannot evolve. If the particles exist already, they go on as well as can be done."""
+        if self._is_given:
+            for name in reasons.keys() & self._settings.keys():
+                self._set_directly(name)
+            self.reasons |= reasons
+        elif reasons:
+            self.reasons |= reasons
+            self._fixed |= reasons.keys()
+            raise _Again
+
+    # Trying architectures
+
+    def _settle(
+        self, plans: Iterable[ArchitecturePlan], others: Iterable[ArchitecturePlan], count: int
+    ) -> list[ArchitecturePlan]:
+        """That many of the `plans`. One that cannot be built or run gives its place to one of the `others`."""
+        self.warnings = []
+        working: list[_Trial] = []
+        failing: list[_Trial] = []
+        unbuilt: list[tuple[dict[str, Any], CannotBuild]] = []
+        for plan in chain(plans, others):
+            if len(working) == count or len(failing) > 2 * count:
+                break
+            try:
+                trial = self._try(plan, is_first=not (working or failing))
+            except CannotBuild as error:
+                if self._is_given:
+                    raise
+                unbuilt.append((plan.fixed, error))
+            else:
+                (failing if trial.verdict.early_error and not self._is_given else working).append(trial)
+        dropped = [(fixed, f"cannot be built ({error.cause})") for fixed, error in unbuilt]
+        if working:
+            dropped += [(each.plan.fixed, f"cannot run (in a trial, {each.verdict.early_error})") for each in failing]
+        elif not failing:
+            raise unbuilt[0][1]
+        # What strikes all architectures is a fault of the trial, or a bug that the fit will raise.
+        trials = working or failing[:count]
+        if len({repr([seen.value for seen in each.verdict.built if seen.kind == SHARED]) for each in trials}) > 1:
+            raise refusals.put_into_the_data(min(self._fixed))
+        if all(each.verdict.doubt for each in trials):
+            unsure = [name for name, each in trials[0].verdict.bindings.items() if not each.settings]
+            why = f"what the model does with it cannot be checked ({trials[0].verdict.doubt})"
+            self._keep_with_particles({} if self._is_given else dict.fromkeys(unsure, why))
+        elif self._surroundings.gradient:
+            self._check_effects(trials)
+        self._warn_of_attributes(trials[0].plan.bindings)
+        self.warnings += [refusals.dropped(fixed, why) for fixed, why in dropped]
+        found = [self._with_direct(each.plan) for each in trials]
+        self._builds.free()
+        return found
+
+    def _try(self, plan: ArchitecturePlan, is_first: bool) -> _Trial:
+        search, fixed, builds = self._search, plan.fixed, self._builds
+        names = [name for name in search if name not in self._direct]
+        current = {name: self._current(name) for name in names}
+        values = {name: search[name].samples()[0] for name in names}
+        if self._is_given:  # an older checkpoint set these in the optimizer
+            values |= {
+                name: each for name, each in current.items() if name in self._settings and is_number(each) and each
+            }
+        values |= {name: value for name, value in ((plan.values or {}) | fixed).items() if name in values}
+        reference = builds.snapshot(values, with_common=is_first) if values else {}
+        bindings, reasons = {}, {}
+        for name in names:
+            if name in self._confirmed:
+                bindings[name] = Binding(sets_architecture=True)
+                continue
+            bindings[name], reason = builds.binding(name, search[name], values, reference, name in fixed)
+            if is_first and self._means_the_setting(name, bindings[name], values):
+                self._set_directly(name)
+            if bindings[name].sets_architecture and name not in fixed:
+                reasons[name] = reason
+        self._confirmed.update(name for name, each in bindings.items() if each.sets_architecture and not self._is_given)
+        self._keep_with_particles(reasons)
+
+        out_of_reach = self._out_of_reach(values, reference, bindings, current)
+        rebuilds = plan.values is not None and bool(fixed or plan.values or out_of_reach)
+        needs_building = out_of_reach if plan.values is None else tuple(reasons)
+        for name in needs_building:
+            if name in self._settings:
+                self._set_directly(name)
+            bindings[name] = Binding(tuple(self._factory.attribute_paths(name)))
         bases = values if rebuilds else current
         bindings = {name: replace(each, base=bases[name]) for name, each in bindings.items()}
 
-        module = self._factory.make(values)[0] if rebuilds and self._direct else self._model
-        bindings |= {name: direct.binding_of_setting(name, module, bindings, self._optimize) for name in self._direct}
-        in_order = {name: bindings[name] for name in search}
-        return ArchitecturePlan(fixed, values if rebuilds else None, in_order, needs_building)
+        verification = Verification(self._surroundings, builds.independent, search, values)
+        evolving = {name: each for name, each in bindings.items() if name not in fixed and name not in needs_building}
+        verdict = verification.verdict(evolving) if values else Verdict()
+        self._keep_with_particles(verdict.reasons)
+        found = ArchitecturePlan(fixed, values if rebuilds else None, bindings | verdict.bindings, needs_building)
+        return _Trial(found, verdict, verification)
 
-    def _binding(self, name: str, values: dict[str, Any], reference: dict[Key, Any], is_fixed: bool) -> Binding:
-        """Build the model with other values of one name, and compare it with the `reference`."""
-        distribution, value = self._search[name], values[name]
-        others = [each for each in distribution.samples() if repr(each) != repr(value)]
-        if not isinstance(distribution, Choice | IntUniform):
-            others = [others[0]]
-            if distribution.at(0) == 0:  # a model may leave out a layer for 0
-                others.append(0.0)
-        binding = None
-        for other in others:
-            try:
-                build = self._snapshot_with(values | {name: other})
-            except ValueError:
-                if not is_fixed:
-                    raise
-                continue  # no particle needs this combination
-            found = binding_of(reference, build, differing(reference, build) - (self._noise or set()), (value, other))
-            if binding and other == 0 and not isinstance(distribution, Choice):
-                binding = replace(binding, floor=_ABOVE_ZERO if found.sets_architecture else 0.0)
-            elif found.sets_architecture or (is_fixed and found.settings):
-                return replace(found, sets_architecture=True)
-            elif binding is None:
-                binding = found
-        if binding is None:
-            return Binding(sets_architecture=True)
-        # A hook that reads the value once would keep it, and one scheduler serves a whole stack.
-        paths = list(filter(readers.is_on_root, binding.paths))
-        read_once = readers.kept_at_the_start(self._model, paths) or readers.named_by_a_schedule(self._model, paths)
-        if binding.is_rate and (lowest := _lowest_rate(reference, binding)):
-            rank_zero_warn(
-                f"The scheduler's lowest rate, {lowest:.3g}, scales with the searched {name!r}, so a model built "
-                "with the winner's value has another one. Write it as a share of the rate, or leave it at 0."
+    def _means_the_setting(self, name: str, binding: Binding, values: Mapping[str, Any]) -> bool:
+        """Whether a setting of the optimizer is meant, although the model has an argument of that name."""
+        if (
+            name not in self._settings
+            or not all_numbers(self._search[name])
+            or (self._is_given and name in self._fixed)
+        ):
+            return False
+        if not binding.touched and binding.sets_architecture:  # it has one value, or no other can be built
+            return False
+        if any(key[0] in _OPTIMIZATION for key in binding.touched):
+            return False
+        if name == "lr":  # a hook may set the rate from it
+            verification = Verification(self._surroundings, self._builds.independent, self._search, values)
+            return not verification.matters(name, ends(self._search[name])[1])
+        return not self._fixed - {name} if self._factory.is_instance else not binding.touched
+
+    def _with_direct(self, plan: ArchitecturePlan) -> ArchitecturePlan:
+        bindings = dict(plan.bindings)
+        module = self._factory.make(plan.values)[0] if plan.values and self._direct else self._model
+        for name in self._direct:
+            bindings[name], warning = direct.binding_of_setting(
+                name, module, plan.bindings, self._surroundings.optimize
             )
-        is_argument = bool(self._factory.argument_paths(name))
-        return replace(binding, sets_architecture=read_once and not binding.settings, built=is_argument)
+            self.warnings += [warning] if warning and warning not in self.warnings else []
+        return replace(plan, bindings={name: bindings[name] for name in self._search})
+
+    def _check_effects(self, trials: Sequence[_Trial]) -> None:
+        """For the names that only stand in attributes: does training read them?"""
+        for name in trials[0].plan.bindings:
+            own = [(each, each.plan.bindings[name]) for each in trials]
+            acts = any(
+                each.sets_architecture or any(key[0] in _OPTIMIZATION for key in each.touched) for _, each in own
+            )
+            if acts or any(each.verification.matters_at_all(name) for each, _ in own):
+                continue
+            trial, paths = own[0][0], own[0][1].attributes
+            if self._factory.obstacle and any(map(_is_on_root, paths)) and not self._is_given:
+                raise refusals.not_rebuilt(name, self._factory)
+            # A callback may read it, and so may a step that the trial left out.
+            is_sure = timeline(self._surroundings)[1] and not self._surroundings.has_users_callbacks
+            is_sure = is_sure and not self._is_given and all(map(_is_on_root, paths)) and not own[0][1].buffers
+            if is_sure and not trial.verification.is_read(name, paths):
+                raise refusals.no_effect(name, self._model)
+            self.warnings.append(refusals.made_no_difference(name))
+
+    def _warn_of_attributes(self, bindings: Mapping[str, Binding]) -> None:
+        for name, binding in bindings.items():
+            if self._factory.obstacle and not binding.settings and any(map(_is_on_root, binding.paths)):
+                self.warnings.append(refusals.only_the_attribute(name, self._factory))
 
     def _out_of_reach(
-        self, reference: dict[Key, Any], bindings: Mapping[str, Binding], current: Mapping[str, Any]
+        self,
+        values: Mapping[str, Any],
+        reference: Snapshot,
+        bindings: Mapping[str, Binding],
+        current: Mapping[str, Any],
     ) -> tuple[str, ...]:
         """The names whose values cannot simply be put into the model as it was passed, which may lack their layer."""
-        passed = self._as_passed
+        passed = self._builds.as_passed if any(map(self._factory.argument_paths, values)) else {}
+        # An argument that was not saved may have reached the optimizer with another value than its default.
+        unsaved = {key for key in differing(passed, self._builds.own) if key[0] == GROUP} if passed else set()
         names = []
         for name, binding in bindings.items():
-            no_rate = binding.is_rate and not (is_number(current[name]) and current[name] > 0)
-            if binding.sets_architecture or no_rate or (passed and binding.touched - passed.keys()):
+            no_base = binding.settings and not (is_number(current[name]) and (current[name] > 0 or not binding.rate))
+            no_base = no_base or (binding.settings and binding.derived and not current[name])
+            is_missing = passed and (binding.touched - passed.keys() or (binding.rate and binding.touched & unsaved))
+            if binding.sets_architecture or no_base or is_missing:
                 names.append(name)
-        explained = set().union(self._noise or (), *(each.touched for each in bindings.values()))
-        if passed and not names and differing(passed, reference) - explained:
+        explained = {key for key in reference if key[0] == COMMON}.union(*(each.touched for each in bindings.values()))
+        if (
+            passed
+            and not names
+            and self._builds.beyond_noise(differing(passed, reference) - explained, values, reference)
+        ):
             # No binding explains the difference. The likeliest cause is an argument that was passed as 0 or None.
             unset = [name for name, binding in bindings.items() if binding.built and not current[name]]
             return tuple(unset or bindings)
@@ -230,36 +345,20 @@ class Analysis:
         """The name's value in the model as it was passed, or None if it has several."""
         factory = self._factory
         if not factory.is_instance and factory.argument_paths(name):
-            return self._search[name].samples()[0]
+            return factory.built_with(name)
         return factory.current(name)
 
-    def _snapshot_with(self, values: Mapping[str, Any]) -> dict[Key, Any]:
-        try:
-            return self._snapshot(self._factory.make(values)[0])
-        except Exception as error:
-            raise refusals.build_failed(values, type(self._model).__name__, error) from error
 
-    def _snapshot(self, module: Any) -> dict[Key, Any]:
-        return snapshot(module, self._optimize(module))
+def _new(fixed: dict[str, Any]) -> ArchitecturePlan:
+    return ArchitecturePlan(fixed, {})
 
 
-def _lowest_rate(build: dict[Key, Any], binding: Binding) -> float:
-    """The highest bound that a scheduler puts under the rate, whatever the searched value is."""
-    bounds = [key for key in build.keys() - binding.touched if key[0] == SCHEDULER and _NAMES_A_FLOOR.search(key[-1])]
-    return max((build[key] for key in bounds if is_number(build[key])), default=0.0)
-
-
-def _structure(module: Any) -> dict[str, Any]:
-    """The class of each layer and the shape of each tensor, by name."""
-    found = snapshot(module, Optimization())
-    layers = {key[1]: value[0] for key, value in found.items() if key[0] == LAYER}
-    return layers | {key[1]: value[0] for key, value in found.items() if key[0] == TENSOR}
-
-
-def _can_evolve(distribution: Distribution) -> bool:
-    values = distribution.values if isinstance(distribution, Choice) else distribution.samples()
+def _is_real(distribution: Distribution) -> bool:
+    """Whether it has several real numbers. Only such a name may evolve."""
+    values = distribution.plain if isinstance(distribution, Choice) else distribution.samples()
     return all_numbers(distribution) and distribution.size > 1 and any(isinstance(each, float) for each in values)
 
 
-def _builds_a_loader(method: str) -> bool:
-    return method.endswith("_dataloader")
+def _is_on_root(path: str) -> bool:
+    """Whether only the model's own code would read it, as opposed to that of a layer."""
+    return "." not in path.partition("[")[0].removeprefix("hparams.")

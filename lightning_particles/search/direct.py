@@ -1,28 +1,71 @@
 """Searched names that are settings of the optimizer itself, whatever the model calls them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
-from lightning_particles.replica import attributes
+from lightning_particles.population.storage import stand_ins
 from lightning_particles.replica.items import dotted, split, walk
 from lightning_particles.replica.optimizers import Optimization, settings_of
-from lightning_particles.runtime.lightning import rank_zero_warn
-from lightning_particles.search import readers
+from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
+from lightning_particles.runtime.patches import as_rank_zero
 from lightning_particles.search.bindings import Binding
-from lightning_particles.search.distributions import is_number
-from lightning_particles.search.factory import ModelFactory, attribute_values
+from lightning_particles.search.distributions import Distribution, is_number
+from lightning_particles.search.factory import ModelFactory, attribute_values, set_values
 from lightning_particles.search.values import Setting
 
 Optimize = Callable[[Any], Optimization]
 
 
-def binding_of_setting(name: str, module: Any, others: Mapping[str, Binding], optimize: Optimize) -> Binding:
-    """A setting of the optimizer, with the attributes that it came from."""
+def source_of(name: str, module: Any, optimize: Optimize) -> str | None:
+    """The model's own name for a setting of its optimizer, if searching that one would change the same groups."""
+    binding, _, is_alike = _traced(name, module, {}, optimize)
+    names = {dotted(path).removeprefix("hparams.") for path in binding.paths}
+    return names.pop() if is_alike and len(names) == 1 else None
+
+
+def moves_the_optimizer(module: Any, paths: Collection[str], values: Distribution) -> bool:
+    """Whether the optimizer's settings change with these attributes of a module that has a Trainer proxy."""
+    seen = []
+    for value in values.samples()[:2]:
+        copy = plain_copy(module, stand_ins(module, {}))
+        set_values(copy, dict.fromkeys(paths, value))
+        TrainerProxy(module.trainer.real, copy, False, trial=True)
+        with suppress(Exception), as_rank_zero(False):  # it may have none
+            seen.append(repr(Optimization.of(copy).settings()))
+    return len(set(seen)) > 1
+
+
+def written(name: str, optimization: Optimization) -> Any:
+    """The value that the user gave a setting."""
+    path = numeric_settings(optimization)[name]
+    return _written_setting(next(Setting(path).reached(optimization.optimizers)), path)
+
+
+def binding_of_setting(
+    name: str, module: Any, others: Mapping[str, Binding], optimize: Optimize
+) -> tuple[Binding, str | None]:
+    """A setting of the optimizer with the attributes that it came from, and a warning if the model means another."""
+    binding, named, is_alike = _traced(name, module, others, optimize)
+    if name == "lr" and binding.settings and not binding.base > 0:
+        raise ValueError("search['lr'] scales the optimizer's own rate, which is 0; give it any positive one.")
+    if not named or (is_alike and set(named) <= set(binding.paths)):
+        return binding, None
+    return binding, (
+        f"search[{name!r}] sets the optimizer's {name} in all its groups, which is not what "
+        f"{type(module).__name__} does with its own {name}. To search that, use the name 'hparams.{name}'."
+    )
+
+
+def _traced(
+    name: str, module: Any, others: Mapping[str, Binding], optimize: Optimize
+) -> tuple[Binding, list[str], bool]:
+    """The binding, the model's attributes of that name, and whether the binding's paths feed all that it reaches."""
     factory = ModelFactory(module, None, lambda module: None, 0)
     optimization = optimize(factory.light_copy())
     path = numeric_settings(optimization).get(name)
     if path is None:
-        return Binding()
+        return Binding(), [], False
     setting = Setting(path)
     first = next(setting.reached(optimization.optimizers))
     if name == "lr":
@@ -31,8 +74,6 @@ def binding_of_setting(name: str, module: Any, others: Mapping[str, Binding], op
         setting = Setting(path, spared=frozenset(claimed))
         first = next(setting.reached(optimization.optimizers), first)
         base = _written_rate(first)
-        if not base > 0:
-            raise ValueError("search['lr'] scales the optimizer's own rate, which is 0; give it any positive one.")
     else:
         base = _flat_settings(first)[path]
     # An attribute is the setting's source if it has the same value, and changing it changes the setting.
@@ -41,20 +82,20 @@ def binding_of_setting(name: str, module: Any, others: Mapping[str, Binding], op
     named = [each for each in factory.attribute_paths(name) if each in values]
     equal = [each for each in values if values[each] == base and split(each)[0].rpartition(".")[0] not in layers]
     followers = {each: _followers(factory, optimize, each, values[each], path) for each in (*equal, *named)}
-    keys = {readers.key_of(each) for each in equal if followers[each]}
-    paths = [each for each in equal if readers.key_of(each) in keys] or [each for each in named if each in equal]
+    keys = {_key_of(each) for each in equal if followers[each]}
+    paths = [each for each in equal if _key_of(each) in keys] or [each for each in named if each in equal]
     following = frozenset().union(*(followers[each] for each in paths))
     if following and not base:
         # With a default of 0, only this tells the groups that use the setting from those that opt out.
         setting = Setting(path, following)
     reached = {id(group) for group in setting.reached(optimization.optimizers)}
-    alike = not following or reached == {id(optimization.optimizers[i].param_groups[j]) for i, j in following}
-    if named and not (alike and set(named) <= set(paths)):
-        rank_zero_warn(
-            f"search[{name!r}] sets the optimizer's {name} in all its groups, which is not what "
-            f"{type(module).__name__} does with its own {name}. To search that, use the name 'hparams.{name}'."
-        )
-    return Binding(tuple(paths), (setting,), base=base, built=True)
+    is_alike = reached == {id(optimization.optimizers[i].param_groups[j]) for i, j in following}
+    return Binding(tuple(paths), (setting,), base=base, built=True), named, is_alike
+
+
+def _key_of(path: str) -> str:
+    """The word by which code reaches the path: `betas` for `hparams.betas[0]`."""
+    return next((part for part in reversed(dotted(path).split(".")) if not part.isdecimal()), path)
 
 
 def _followers(
@@ -64,7 +105,7 @@ def _followers(
     seen = []
     for each in (value, value / 2 or 0.5):
         copy = factory.light_copy()
-        attributes.assign(copy, {path: each}, copy.device)
+        set_values(copy, {path: each})
         try:
             optimizers = optimize(copy).optimizers
         except Exception:  # it is something else, such as a count

@@ -3,11 +3,15 @@
 import math
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import EnumType
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+from lightning_particles.search import labels
 
 _MOST_CHOICES = 100_000
 
@@ -44,6 +48,9 @@ class _Range(Distribution):
     def __post_init__(self) -> None:
         if not all(is_number(end) and math.isfinite(end) for end in (self.low, self.high)):
             raise TypeError(f"low and high must be finite numbers, got {self.low!r} and {self.high!r}.")
+        for name in ("low", "high"):
+            if type(end := getattr(self, name)) is not int:
+                object.__setattr__(self, name, int(end) if isinstance(end, numbers.Integral) else float(end))
         if not self.low < self.high:
             raise ValueError(f"low must be below high, got low={self.low} and high={self.high}.")
 
@@ -117,43 +124,107 @@ class IntUniform(Distribution):
 
 @dataclass(frozen=True)
 class Choice(Distribution):
-    """One of some numbers, strings, booleans, `None` or tuples of those.
+    """One of some values, which reach the model as they are given.
+
+    Args:
+        values: Numbers, strings, booleans, `None`, classes, functions, enum members, or lists and tuples of those.
+            An enum stands for all its members.
 
     >>> Choice(["relu", None, [8, 8]]).at(0.9)
-    (8, 8)
+    [8, 8]
     """
 
     values: Sequence[Any]
 
     def __post_init__(self) -> None:
-        if isinstance(self.values, str | bytes) or not isinstance(self.values, Sequence | np.ndarray):
+        if isinstance(self.values, str | bytes) or not isinstance(self.values, Sequence | np.ndarray | EnumType):
             raise TypeError(f"Choice needs a list of values, as in Choice([64, 128]); got {self.values!r}.")
         if not 0 < len(self.values) <= _MOST_CHOICES:
             raise ValueError(f"Choice needs from 1 to {_MOST_CHOICES:,} values; for a wide range, use IntUniform.")
-        object.__setattr__(self, "values", _plain(self.values))
+        object.__setattr__(self, "values", tuple(map(_checked, self.values)))
+        for text, value in self._objects.items():
+            labels.remember(text, value)
+
+    @cached_property
+    def _objects(self) -> dict[str, Any]:
+        """The classes, functions and enum members among the values, by label."""
+        found: dict[str, Any] = {}
+        for value in filter(labels.has_label, _leaves(self.values)):
+            number = 1
+            while found.setdefault(labels.label(value, number), value) is not value:
+                number += 1
+        return found
+
+    @cached_property
+    def plain(self) -> tuple[Any, ...]:
+        """The values, with labels in the place of objects. The package works with these."""
+        return self._as_plain(self.values)
 
     def at(self, position: float) -> Any:
-        return self.values[min(len(self.values) - 1, int(position * len(self.values)))]
+        return self.plain[min(len(self.values) - 1, int(position * len(self.values)))]
 
     @property
     def size(self) -> float:
-        return len(distinct(self.values))
+        return len(distinct(self.plain))
 
     def holds(self, value: Any) -> bool:
-        return value in self.values
+        return bool(self.matching(value))
+
+    def matching(self, value: Any) -> list[Any]:
+        """The plain values that equal this one. Older checkpoints hold a list as a tuple."""
+        wanted = self._as_plain(value)
+        equal = [each for each in self.plain if _as_tuples(each) == _as_tuples(wanted)]
+        return sorted(equal, key=lambda each: repr(each) != repr(wanted))
+
+    def given(self, value: Any) -> Any:
+        """One of the `plain` values as the user gave it."""
+        return map_leaves(lambda leaf: self._objects.get(leaf, leaf) if isinstance(leaf, str) else leaf, value)
 
     def samples(self) -> list[Any]:
-        return distinct([*super().samples(), *self.values[:4]])
+        return distinct([*super().samples(), *self.plain[:4]])
+
+    def _as_plain(self, value: Any) -> Any:
+        names = {id(each): text for text, each in self._objects.items()}
+        return map_leaves(lambda leaf: names.get(id(leaf), leaf), value)
+
+
+def as_given(search: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """With the classes, functions and enum members that the labels among these values stand for."""
+    ranges = {name: search.get(name, search.get(name.removeprefix("search/"))) for name in values}
+    return {
+        name: each.given(values[name]) if isinstance(each, Choice) else values[name] for name, each in ranges.items()
+    }
+
+
+def has_labels(value: Any) -> bool:
+    return any(map(labels.is_label, _leaves([value])))
+
+
+def has_objects(value: Any) -> bool:
+    return any(map(labels.has_label, _leaves([value])))
+
+
+def shown(values: Mapping[str, Any]) -> str:
+    """For a message, as in `hidden=32, activation=ReLU`."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(text, value))}]"
+        return (
+            f"{value:.4g}" if type(value) is float else labels.short(value) if labels.is_label(value) else repr(value)
+        )
+
+    return ", ".join(f"{name}={text(value)}" for name, value in values.items())
 
 
 def all_numbers(distribution: Distribution) -> bool:
-    return not isinstance(distribution, Choice) or all(map(is_number, distribution.values))
+    return not isinstance(distribution, Choice) or all(map(is_number, distribution.plain))
 
 
 def as_number(distribution: Distribution, value: Any) -> float:
     """For a logger. Unless all the values of a `Choice` are numbers, each is logged as its place in the list."""
     if isinstance(distribution, Choice) and not all_numbers(distribution):
-        return float(list(map(repr, distribution.values)).index(repr(value)))
+        return float(list(map(repr, distribution.plain)).index(repr(distribution.matching(value)[0])))
     return float(value)
 
 
@@ -162,18 +233,37 @@ def distinct(values: Sequence[Any]) -> list[Any]:
     return list({repr(value): value for value in values}.values())
 
 
-def _plain(value: Any) -> Any:
+def map_leaves(function: Any, value: Any) -> Any:
+    """New lists and tuples, with the function's results in the place of all else."""
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(function, each) for each in value)
+    return function(value)
+
+
+def _leaves(values: Iterable[Any]) -> Iterable[Any]:
+    for value in values:
+        yield from _leaves(value) if type(value) in (list, tuple) else [value]
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _checked(value: Any) -> Any:
+    """With Python's own numbers, strings, lists and tuples, since a checkpoint could not hold a subclass."""
+    if labels.has_label(value):
+        return value
     if isinstance(value, str):
-        return "".join(value)  # no subclass, which a checkpoint could not hold
+        return "".join(value)
     if isinstance(value, Sequence | np.ndarray):
-        return tuple(map(_plain, value))
+        return (tuple if isinstance(value, tuple | np.ndarray | range) else list)(map(_checked, value))
     if isinstance(value, np.generic):
         return value.item()
     if type(value) in (bool, int, type(None)) or (type(value) is float and math.isfinite(value)):
         return value
     raise TypeError(
-        f"Choice takes finite numbers, strings, booleans, None and tuples, which a checkpoint can hold; got {value!r}. "
-        "Search its name, and look that up in a function that you pass as model."
+        f"Choice takes finite numbers, strings, booleans, None, classes, functions, enum members and lists; got "
+        f"{value!r}. For an object, search its class, or a function that makes it."
     )
 
 

@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_particles.particles import copy_module
 from lightning_particles.population.keys import keyed
@@ -16,7 +16,8 @@ from lightning_particles.replica import attributes, items
 from lightning_particles.replica.trainer_proxy import plain_copy, without_proxy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.namespaces import MODULES
-from lightning_particles.search.distributions import is_number
+from lightning_particles.search import labels
+from lightning_particles.search.distributions import Choice, has_objects, is_number, map_leaves
 
 T = TypeVar("T")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -98,7 +99,7 @@ class Constructor:
         for path, value in values.items():
             name, keys = items.split(path)
             old = arguments.get(name, self.arguments.get(name))
-            arguments[name] = items.with_item(old, keys, value) if keys else _like(old, value)
+            arguments[name] = _with_argument(old, keys, as_object(value, self.function))
         if into is None:
             module = self.function(**arguments)
         else:
@@ -119,35 +120,77 @@ class ModelFactory:
     Args:
         constructor: The class or function that the user passed. None if they passed an instance.
         finish: Runs the hooks in which a new module may build its layers.
+        search: Has the objects that labels stand for.
+        given: The arguments, by path, with which a class or function gave `module`.
 
     Attributes:
         constructor: None if the model cannot be built again, for which `obstacle` gives the reason.
+        aliases: For a searched name that the model has under another one, that one.
     """
 
-    def __init__(self, module: Any, constructor: Constructor | None, finish: Finish, key: int) -> None:
+    def __init__(
+        self,
+        module: Any,
+        constructor: Constructor | None,
+        finish: Finish,
+        key: int,
+        search: Mapping[str, Any] | None = None,
+        given: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.given = dict(given or {})
         self.module = module
         self.is_instance = constructor is None
         self._finish = finish
         self.key = key
         self.constructor: Constructor | None = constructor or Constructor.of(module)
         self.obstacle = ""
+        self.aliases: dict[str, str] = {}
+        self._choices = {name: each for name, each in (search or {}).items() if isinstance(each, Choice)}
 
     def argument_paths(self, name: str) -> list[str]:
         if self.constructor is None:
             return []
+        name = self.aliases.get(name, name)
         return self.constructor.paths(name) if self.is_instance else self.constructor.accepted_paths(name)
 
     def attribute_paths(self, name: str, module: Any = None) -> list[str]:
-        return _matching(name, attribute_values(module or self.module), ("", "hparams.", f"{lightning.HPARAMS}."))
+        name, prefixes = self.aliases.get(name, name), ("", "hparams.", f"{lightning.HPARAMS}.")
+        return _matching(name, attribute_values(module or self.module), prefixes)
 
-    def current(self, name: str) -> Any:
-        """The name's value in the model, or None if it has none or several."""
+    def has_argument(self, name: str) -> bool:
+        """Whether the constructor names it, and the value that the model got for it is known."""
+        constructor = self.constructor
+        if constructor is None or not (paths := constructor.paths(name)):
+            return False
+        return not self.is_instance or all(items.split(path)[0] in constructor.given for path in paths)
+
+    def argument_behind(self, name: str) -> str | None:
+        """The item of an argument that the model keeps as this attribute, as in `self.depth = config["depth"]`."""
+        values = self.constructor.values() if self.constructor and name.isidentifier() else {}
+        found = [path for path in values if items.split(path)[1][-1:] == [name]]
+        own = [attribute_values(self.module)[path] for path in self.attribute_paths(name)] if found else []
+        is_copy = len(found) == 1 and own and attributes.same(own[0], values[found[0]])
+        return items.dotted(found[0]) if is_copy else None
+
+    def own_values(self, name: str) -> list[Any]:
+        """The different values that the name has in the model or, for a class or function, by default."""
         arguments = self.constructor.values() if self.constructor else {}
         values = attribute_values(self.module)
         found = [arguments[path] for path in self.argument_paths(name) if path in arguments]
-        found = found or [values[path] for path in self.attribute_paths(name)]
-        value = common_value(found)
-        return None if value is _EMPTY else value
+        if self.is_instance or not self.argument_paths(name):
+            found = found or [values[path] for path in self.attribute_paths(name)]
+        found = [each for each in found if each is not _EMPTY]
+        return found[:1] if all(attributes.same(each, found[0]) for each in found) else found
+
+    def current(self, name: str) -> Any:
+        """The name's value in the model, or None if it has none or several."""
+        values = self.own_values(name)
+        return values[0] if len(values) == 1 else None
+
+    def built_with(self, name: str) -> Any:
+        """For a class or function: the value of this argument in `module`."""
+        given = [self.given[path] for path in self.argument_paths(name) if path in self.given]
+        return given[0] if given else self.current(name)
 
     def make(self, values: Mapping[str, Any]) -> tuple[Any, Recipe]:
         """A module with these values of searched names. If none is an argument, it shares the model's tensors."""
@@ -157,28 +200,59 @@ class ModelFactory:
         for name, value in values.items():
             if not paths[name] or is_glob(name):
                 recipe.attributes.update(dict.fromkeys(self.attribute_paths(name, module), value))
-        attributes.assign(module, recipe.attributes, module.device)
+        set_values(module, self._objects(recipe.attributes))
         return module, recipe
 
     def build(self, recipe: Recipe) -> Any:
         module = self.construct(recipe.arguments) if recipe.arguments else self.light_copy()
-        attributes.assign(module, recipe.attributes, module.device)
+        set_values(module, self._objects(recipe.attributes))
         return module
 
-    def light_copy(self) -> Any:
-        return plain_copy(self.module, stand_ins(self.module, {}))
+    def light_copy(self, module: Any = None) -> Any:
+        """It shares the tensors of the model, or of that module."""
+        module = self.module if module is None else module
+        return plain_copy(module, stand_ins(module, {}))
 
     def construct(self, arguments: Mapping[str, Any], key: int | None = None) -> Any:
         """The same key gives the same random weights."""
         assert self.constructor is not None
         model, device = self.module, self.module.device
         with keyed(self.key if key is None else key, device), without_proxy(model), torch.inference_mode(False):
-            module = self.constructor(arguments)
+            module = self.constructor(self._objects(arguments))
             # A function may put one backbone into every module that it returns.
             if not inspect.isclass(self.constructor.function):
                 module = plain_copy(module)
             self._finish(module)
         return module.to(device) if module.dtype == model.dtype else module.to(device, model.dtype)
+
+    def _objects(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        found = dict(values)
+        for name, choice in self._choices.items():
+            if has_objects(choice.values):
+                paths = found.keys() & {*self.argument_paths(name), *self.attribute_paths(name)}
+                found |= {path: choice.given(values[path]) for path in paths}
+        return found
+
+
+def set_values(module: Any, values: Mapping[str, Any]) -> None:
+    """Set attributes by path, and fill buffers by name. A buffer is replaced, since another module may share it."""
+    buffers, plain = dict(module.named_buffers()), {}
+    for path, value in values.items():
+        base, keys = items.split(path)
+        prefix, dot, key = base.rpartition(".")
+        if path in buffers:
+            filled = torch.as_tensor(value).to(buffers[path]).expand_as(buffers[path]).clone()
+            setattr(module.get_submodule(prefix), key, filled)
+        elif not keys and has_objects(value := as_object(value, type(module))):
+            attributes.holders(module)[prefix + dot][key] = value
+        else:
+            plain[path] = as_object(value, type(module))
+    attributes.assign(module, plain, module.device)
+
+
+def as_object(value: Any, model: Any) -> Any:
+    """A copy of a value, in which no label is left."""
+    return map_leaves(lambda leaf: labels.found_again(leaf, model) if labels.is_label(leaf) else leaf, value)
 
 
 def built_by(
@@ -201,8 +275,10 @@ def built_by(
 
 
 def attribute_values(module: Any) -> dict[str, Any]:
-    """Every attribute, and all within it, by path."""
+    """Every attribute, and all within it, by path. A buffer counts if it holds one real number."""
     values = attributes.without_modes(attributes.values(module))
+    buffers: dict[str, Tensor] = dict(module.named_buffers())
+    values |= {name: float(each) for name, each in buffers.items() if each.numel() == 1 and each.is_floating_point()}
     found = (items.walk(path, value, attributes.is_record) for path, value in values.items())
     return {path: value for each in found for path, value, _ in each}
 
@@ -227,6 +303,14 @@ def _matching(name: str, values: Mapping[str, Any], prefixes: tuple[str, ...]) -
     return [path for path in single if any(fnmatchcase(items.dotted(path), pattern) for pattern in patterns)]
 
 
-def _like(old: Any, value: Any) -> Any:
-    """`Choice` holds lists as tuples, and the model may add another list to its argument."""
-    return list(value) if isinstance(old, list) and isinstance(value, tuple) else value
+def _with_argument(old: Any, keys: Sequence[str], value: Any) -> Any:
+    if not keys:
+        # A checkpoint of format 2 holds lists as tuples, and the model may add another list to its argument.
+        return list(value) if isinstance(old, list) and isinstance(value, tuple) else value
+    inner = {str(key): part for key, part in items.parts_of(old).items()}
+    if keys[0] not in inner:
+        return old
+    new = items.with_item(old, keys[:1], _with_argument(inner[keys[0]], keys[1:], value))
+    if is_dataclass(new) and hasattr(new, "__post_init__") and not all(each.init for each in fields(new)):
+        return replace(new)  # type: ignore[type-var]  # so that it computes those fields again
+    return new

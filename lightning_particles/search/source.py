@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import ref
 
@@ -17,7 +18,8 @@ from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.trainer_proxy import plain_copy
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search import provenance, refusals
-from lightning_particles.search.distributions import Distribution
+from lightning_particles.search.architectures import spares
+from lightning_particles.search.distributions import Distribution, as_given
 from lightning_particles.search.factory import Constructor, Finish, ModelFactory, Recipe, built_by
 from lightning_particles.search.user_edits import UserEdits, counterpart
 
@@ -48,15 +50,14 @@ class SourceModel:
         self._given: dict[str, Any] = {}
         if not isinstance(model, MODULES):
             self._constructor = Constructor(model, {})
-            values = {name: each.samples()[0] for name, each in search.items() if isinstance(each, Distribution)}
-            self._given = self._constructor.arguments_for(values)
-            model = built_by(self._constructor, values, partial(refusals.build_failed, values, self._constructor.name))
+            model, self._given = _first_model(self._constructor, search)
+        self._search = search
         self.main = MainModel(species, model)
         self._writes_at_first = provenance.writes(self.main.module)
         self._writes_before = None if self._constructor else provenance.writes(model)
 
     def factory(self, finish: Finish, key: int) -> ModelFactory:
-        return ModelFactory(self.main.module, self._constructor, finish, key)
+        return ModelFactory(self.main.module, self._constructor, finish, key, self._search, self._given)
 
     def _extra_writes(self, new: Any) -> dict[str, int]:
         """For each tensor: the user's writes beyond those of a `new` model, plus those to the main model since."""
@@ -118,3 +119,17 @@ class SourceModel:
                 if random and not edited & trainable:
                     return partial(draw, source, random)
         return None
+
+
+def _first_model(constructor: Constructor, search: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A model with some values of the search that it takes, and those as its arguments."""
+    ranges = {name: each for name, each in search.items() if isinstance(each, Distribution)}
+    usual = {name: each.samples()[0] for name, each in ranges.items()}
+    failures = []
+    for values in chain([usual], spares(ranges, 0, [usual])):
+        explain = partial(refusals.build_failed, values, constructor.name)
+        try:
+            return built_by(constructor, as_given(ranges, values), explain), constructor.arguments_for(values)
+        except ValueError as error:
+            failures.append(error)
+    raise failures[0]

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from lightning_particles.replica.items import split, with_item
@@ -23,11 +24,13 @@ class Setting:
     Attributes:
         groups: The parameter groups that it reaches, each as the places of its optimizer and of itself. None is all
             that use it, except those that are `spared`.
+        reaches_new_groups: Whether it also reaches the groups that a hook adds, which are in neither set.
     """
 
     key: str
     groups: frozenset[tuple[int, int]] | None = None
     spared: frozenset[tuple[int, int]] = frozenset()
+    reaches_new_groups: bool = False
 
     def reached(self, optimizers: Sequence[Optimizer]) -> Iterator[ParamGroup]:
         key = split(self.key)[0]
@@ -35,11 +38,9 @@ class Setting:
             # A group that opts out with 0, as biases do for decay, stays out.
             opting = key != "lr" and any(group.get(key) for group in optimizer.param_groups)
             for place, group in enumerate(optimizer.param_groups):
-                if self.groups is not None:
-                    is_reached = (position, place) in self.groups
-                else:
-                    is_reached = key in group and (not opting or group[key]) and (position, place) not in self.spared
-                if is_reached:
+                is_named = self.groups is not None and (position, place) in self.groups
+                uses_it = key in group and (not opting or group[key]) and (position, place) not in self.spared
+                if is_named or (uses_it and (self.groups is None or self.reaches_new_groups)):
                     yield group
 
 
@@ -52,11 +53,13 @@ class SearchedValues:
         attributes: Attributes of the module, by path.
         reported: Attributes that only a copy for the user gets. Code that sets the rate from one, as a warm-up does,
             would otherwise apply the searched value twice.
+        buffers: Buffers of the module, by name.
     """
 
     settings: dict[Setting, list[float]] = field(default_factory=dict)
     attributes: dict[str, list[Any]] = field(default_factory=dict)
     reported: dict[str, list[Any]] = field(default_factory=dict)
+    buffers: dict[str, list[Tensor]] = field(default_factory=dict)
 
     def of(self, rows: slice | Sequence[int]) -> "SearchedValues":
         def taken(table: dict[Any, list[Any]]) -> dict[Any, list[Any]]:
@@ -65,7 +68,14 @@ class SearchedValues:
                 for key, values in table.items()
             }
 
-        return SearchedValues(taken(self.settings), taken(self.attributes), taken(self.reported))
+        return SearchedValues(taken(self.settings), taken(self.attributes), taken(self.reported), taken(self.buffers))
+
+    def with_settings(self, settings: dict[Setting, list[float]]) -> "SearchedValues":
+        return replace(self, settings=self.settings | settings)
+
+    def in_module(self, row: int) -> dict[str, Any]:
+        """The attributes and buffers with which one particle trains."""
+        return self.attributes_of(row) | {name: values[row] for name, values in self.buffers.items()}
 
     def attributes_of(self, row: int) -> dict[str, Any]:
         return {path: values[row] for path, values in self.attributes.items()}

@@ -64,6 +64,8 @@ class Group:
         self._log = log
         self._outputs = Batches()
         self._values_of_all = SearchedValues()
+        # The values of this rank's teams and of all, before they are corrected for the schedule.
+        self._unscheduled = SearchedValues(), SearchedValues()
         # The hooks of every batch that have turned out not to run as one call for all particles.
         self._hooks_apart: set[str] = set()
 
@@ -85,6 +87,7 @@ class Group:
         if is_first:
             execution.choose(Batches(batches.of(0)) if batches.is_ragged and len(particles) else batches, batch_idx)
         self._sync_to_particles()
+        self._follow_schedule()
         if batches.is_ragged:
             execution.loop_for_one_step()
         if len(particles):
@@ -122,14 +125,32 @@ class Group:
             for module, optimization in owners:
                 module.lr_scheduler_step(optimization.schedulers[position].scheduler, metric)
             self._sync_to_main()
+        self._follow_schedule()
 
     def apply_bounds_and_values(self) -> None:
         """Call this after a rule or a checkpoint has changed the positions."""
         self.particles.keep_in_bounds()
         if self.space.search:
             positions = self.space.clamp(self.particles.storage.stacked[SEARCH])
-            self.particles.set_values(self.space.values_at(positions))
-            self._values_of_all = self.space.values_at(self.world.gather_rows(positions, self.shard))
+            of_all = self.world.gather_rows(positions, self.shard)
+            self._unscheduled = self.space.values_at(positions), self.space.values_at(of_all)
+            own, self._values_of_all = (self.space.scheduled(each, self.shown) for each in self._unscheduled)
+            self.particles.set_values(own)
+            for name, rows in own.buffers.items():
+                for stored, filled in zip(self.particles.storage.stacked[name], rows, strict=True):
+                    stored.copy_(filled)
+            if self.execution.backend:
+                self.execution.backend.follow_values()
+
+    def _follow_schedule(self) -> None:
+        """Under a scheduler with a floor or a fixed peak, a particle's rate is no constant share of the one shown."""
+        if not self.space.follows_schedule:
+            return
+        for optimization in (self.shown, *self.particles.optimizations):
+            self.space.lift_floors(optimization)
+        own, self._values_of_all = (self.space.scheduled(each, self.shown) for each in self._unscheduled)
+        if own.settings != self.particles.searched.settings:
+            self.particles.searched = own
             if self.execution.backend:
                 self.execution.backend.follow_values()
 

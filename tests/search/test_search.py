@@ -155,13 +155,14 @@ def test_an_attribute_that_must_be_a_python_number_is_searched_in_a_loop(lines):
     assert not torch.equal(swarm.particle(0).head.bias, swarm.particle(1).head.bias)
 
 
-def test_a_name_that_the_step_reads_only_later_is_warned_of():
+def test_a_name_that_no_step_of_the_trial_reads_is_warned_of():
     class Late(Tunable):
         def training_step(self, batch, batch_idx):
-            return self.loss(batch) * (self.hparams.penalty if self.current_epoch else 1.0)
+            return self.loss(batch) * (self.hparams.penalty if self.global_step == 7 else 1.0)
 
     with pytest.warns(UserWarning, match="'penalty' made no difference"):
-        trainer().fit(SwarmModule(built(Late), 2, search={"penalty": Uniform(0, 0.3)}), loader(), val_loader())
+        swarm = SwarmModule(built(Late), 2, search={"penalty": Uniform(0, 0.3)})
+        trainer(max_epochs=4).fit(swarm, loader(), val_loader())
 
 
 def test_a_fitness_that_a_searched_value_can_game_is_warned_of():

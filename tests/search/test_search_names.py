@@ -263,25 +263,16 @@ def test_the_optimizers_own_name_for_the_rate_reaches_the_argument_that_it_came_
     assert swarm.best_module().hparams.learning_rate == swarm.best_hyperparameters["lr"]
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("lr", "in all its groups.*'hparams.lr'"), ("hparams.lr", "lowest rate, 0.001, scales")]
-)
-def test_a_rate_that_means_something_else_to_the_model_is_warned_of(name, message):
-    class Layered(Net):
-        def __init__(self, lr=0.05):
+def test_a_setting_that_means_something_else_to_the_model_is_warned_of():
+    class Normed(Net):
+        def __init__(self, eps=1e-3):
             super().__init__()
             self.save_hyperparameters()
+            self.body.append(nn.LayerNorm(7, eps))
 
-        def configure_optimizers(self):
-            groups = [
-                {"params": self.body.parameters(), "lr": self.hparams.lr / 10},
-                {"params": self.head.parameters()},
-            ]
-            optimizer = optim.SGD(groups, self.hparams.lr)
-            return [optimizer], [optim.lr_scheduler.CosineAnnealingLR(optimizer, 2, eta_min=1e-3)]
-
-    with pytest.warns(UserWarning, match=message):
-        fitted(built(Layered), {name: RATE}, 2)
+    with pytest.warns(UserWarning, match="in all its groups.*'hparams.eps'"):
+        swarm = fitted(built(Normed), {"eps": LogUniform(1e-8, 1e-6)}, 2)
+    assert swarm.best_module().body[2].eps == 1e-3
 
 
 class Rates(CSVLogger):
@@ -360,12 +351,9 @@ def test_without_gradients_a_name_of_the_optimizer_is_refused():
 
 
 class Idle(Usual):
-    def __init__(self, unused=0.5, label="a", batch_size=8, length=3.0):
+    def __init__(self, unused=0.5, label="a", batch_size=8):
         super().__init__()
         self.save_hyperparameters()
-
-    def test_dataloader(self):
-        return loader(int(self.hparams.length))
 
 
 class Forgetful(Net):
@@ -380,13 +368,12 @@ class Forgetful(Net):
         (Idle, {"unused": Uniform(0, 1)}, "'unused'.*changes nothing"),
         (Idle, {"label": ["a", "b"]}, "'label'.*changes nothing"),
         (Idle, {"batch_size": [4, 8]}, "'batch_size'.*sweep"),
-        (Idle, {"length": Uniform(1, 9)}, "'length'.*test_dataloader.*sweep"),
         (Usual, {"batch_size": [4, 8]}, "'batch_size'.*sweep"),
         (Usual, {"max_epochs": [4, 8]}, "'max_epochs'.*Trainer.*sweep"),
         (Usual, {"drop_out": Uniform(0, 1)}, "'drop_out'.*such as 'dropout'"),
         (Net, {"learning_rate": RATE}, "'learning_rate'.*such as 'lr'"),
         (Usual, {"hidden": Uniform(4, 9)}, "hidden=5.25.*IntUniform"),
-        (Usual, {"activation": ["ReLU", "Relu"]}, "activation='Relu'.*AttributeError"),
+        (Usual, {"activation": ["Relu", "relu"]}, "activation='Relu'.*AttributeError"),
         (hooked, {"hidden": [4, 12]}, "lose the hook.*'head'.*function"),
         (loaded, {"hidden": [4, 12]}, "lose the weights.*'body.0.0.weight'.*function"),
         (lambda: Forgetful(6, 0.1), {"dropout": Uniform(0, 1)}, "save_hyperparameters.*function"),
@@ -404,7 +391,7 @@ def test_a_name_that_cannot_be_searched_is_refused_before_training(make, search,
     [
         (lambda: Choice([]), "from 1 to"),
         (lambda: Choice("relu"), "list of values"),
-        (lambda: Choice([nn.ReLU]), "Search its name"),
+        (lambda: Choice([nn.ReLU()]), "search its class"),
         (lambda: IntUniform(1.5, 3), "whole number for low"),
         (lambda: IntUniform(0, 8, log=True), "at least 1"),
         (lambda: IntUniform(3, 3), "below high"),

@@ -161,7 +161,7 @@ def test_the_ranks_and_a_resume_change_nothing():
 def test_the_table_ranks_what_each_particle_scored():
     swarm = searched(trainer(), mode="max", fitness=lambda module, batch: -module.loss(batch))
     rows = json.loads(json.dumps(swarm.results))
-    assert all(list(row) == ["particle", "species", "island", "fitness", *SEARCH] for row in rows)
+    assert all(list(row)[: 4 + len(SEARCH)] == ["particle", "species", "island", "fitness", *SEARCH] for row in rows)
     assert [row["fitness"] for row in rows] == sorted((row["fitness"] for row in rows), reverse=True)
     assert (rows[0]["fitness"], {name: rows[0][name] for name in SEARCH}) == (
         swarm.best_fitness,
