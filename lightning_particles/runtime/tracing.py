@@ -27,12 +27,6 @@ def settings() -> str:
     return f"{torch.get_default_dtype()} {choices}"
 
 
-def is_observed() -> bool:
-    """Whether a mode, a hook on all modules or anomaly detection expects to see the calls of a step."""
-    modes = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack()
-    return bool(modes or torch.nn.modules.module._has_any_global_hook() or torch.is_anomaly_enabled())
-
-
 def is_operator(function: Any) -> bool:
     """Whether a built-in function only runs kernels."""
     tables = "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"
@@ -69,6 +63,6 @@ PURE_MODULES = (
     *("torch.nn.", "torch.distributions.", "torch.amp.", "torchmetrics.", "torch.functional", "torch.overrides"),
     *("torch._tensor", "torch._VF", "torch._jit_internal", "torch._dynamo.eval_frame", "torch.utils._contextlib"),
     *("torch.autograd.grad_mode", "torch.autograd.function", "typing", "abc"),
-    "torch.optim.lr_scheduler",
+    *("torch.optim.lr_scheduler", "torch._library.", "torch._compile"),
 )
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default

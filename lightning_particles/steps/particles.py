@@ -28,7 +28,7 @@ from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.history import History
 from lightning_particles.search.values import SearchedValues
 from lightning_particles.steps.edits import WeightEdits
-from lightning_particles.vmap.reasons import NotVectorizable
+from lightning_particles.vmap.reasons import NotVectorizable, is_out_of_memory
 
 
 @dataclass
@@ -74,6 +74,7 @@ class Particles:
         reduction: How teams take the mean of their gradients. See `steps/pooling.py`.
         shared_gradients: For each parameter that the species shares, the teams' gradients of the last update.
         kept: What each kind of backend keeps from one of its instances to the next.
+        tried_calls: The functions of torch that have run in a trial step.
     """
 
     def __init__(
@@ -117,6 +118,7 @@ class Particles:
         self.nan_if_dead = torch.zeros(len(teams), device=self.device)
         self.shared_gradients: dict[str, Tensor] = {}
         self.kept: dict[Any, Any] = {}
+        self.tried_calls: set[Any] = set()
         self.frozen = [name for name, role in roles.items() if role is Role.FROZEN]
         self._frozen_sums = checksums(main.module, [] if trial else self.frozen)
         self._passes_batch_idx = takes_batch_idx(prototype.training_step)
@@ -277,7 +279,7 @@ class Particles:
             parameter.data = self.storage.shared[name].copy_(before)
 
     def note_error(self, row: int, error: Exception) -> None:
-        if self.is_trial:
+        if self.is_trial or is_out_of_memory(error):
             raise error
         self.nan_if_dead[self.team_of[row]] = torch.nan
         self.events.errors[self.indices[row]] = error

@@ -1,26 +1,27 @@
-"""The base of the two backends that trace the vectorized step, and then run it without the user's Python."""
+"""Traces the vectorized step, and gives a program that was made from the trace its inputs and its effects."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.population.keys import derive
+from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.attributes import derived
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.steps.backend import Outcome
 from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.vectorized import Result, Vectorized
-from lightning_particles.trace.forms import Template
+from lightning_particles.trace.forms import Template, classes_in, flattened
 from lightning_particles.trace.guards import Guards
+from lightning_particles.trace.inductor import InductorTracer
 from lightning_particles.trace.metrics import MetricCalls
 from lightning_particles.trace.noise import Noise
 from lightning_particles.trace.reads import UnreadIndex, check_undrawn, following
-from lightning_particles.trace.tracer import Tracer
+from lightning_particles.vmap.reasons import Refused
 
 # An input of a program: a tensor that is kept, or the kind and the name of one that the backend holds.
 Source = Tensor | tuple[Any, ...]
@@ -32,11 +33,10 @@ class Trace:
 
     Attributes:
         written: The places of the sources that the graph edits.
-        results: What the step returned, and the values of its `entries`.
+        results: What the step returned, and the values and batch sizes of its `entries`.
         gradients: For each parameter that got one, its place among the outputs; likewise for `rebound`.
         masked: Whether it makes dropout masks, which needs the rows' keys.
         checked: Whether it read a tensor's value in Python, so that a replay may turn out not to hold.
-        run: The graph, or what a backend has made of it.
     """
 
     guards: Guards
@@ -51,23 +51,20 @@ class Trace:
     rebound: dict[str, int]
     masked: bool
     checked: bool
-    run: Callable[..., Sequence[Tensor]]
 
 
 @dataclass
 class Attempt:
-    """A step that is being traced.
+    """A step that ran under the tracer.
 
     Attributes:
-        batch: The tensors of its batches.
-        index: What the step gets as `batch_idx`.
-        changed: The path of some Python state that the step changed.
-        trace: None unless the step can be replayed.
+        objection: Why no program could do what it did.
+        changed: The path of some Python state that it changed.
+        trace: None if there is either of those.
     """
 
-    batch: list[Tensor]
-    index: Any
-    objection: Exception | None = None
+    result: Result
+    objection: Refused | None = None
     changed: str | None = None
     trace: Trace | None = None
 
@@ -75,11 +72,8 @@ class Attempt:
 class Traced(Vectorized):
     """A trace holds while the batch has the same form and all the Python state that the step named is unchanged."""
 
-    tracer: ClassVar[type[Tracer]] = Tracer
-
     def __init__(self, particles: Particles) -> None:
         self._bound: dict[int, tuple[list[Any], list[tuple[int, Any]]]] = {}
-        self._attempt: Attempt | None = None
         super().__init__(particles)
 
     def follow_values(self) -> None:
@@ -93,7 +87,7 @@ class Traced(Vectorized):
         update = update and not self.particles.is_pooled  # a member's step is the same either way
         return update, accumulate, earlier, *[leaf.requires_grad for leaf in leaves]
 
-    # Replaying
+    # Running a program
 
     def _prepared(self, trace: Trace, batch: Sequence[Tensor], batch_idx: int) -> list[Tensor]:
         """Make the step's draws, and return the program's inputs."""
@@ -101,6 +95,7 @@ class Traced(Vectorized):
         moment = "step", particles.trainer.current_epoch, batch_idx
         if trace.noise:
             trace.noise.draw(lambda row: particles.key(row, *moment))
+        seed_all(derive(particles.seed, *moment), particles.device)  # whether or not the real step has just run
         if trace.masked:
             self._batched_module.keys.load(lambda row: particles.key(row, *moment))
         if batch_idx % particles.trainer.accumulate_grad_batches == 0:
@@ -111,7 +106,7 @@ class Traced(Vectorized):
     def _outcome(self, trace: Trace, outputs: Sequence[Tensor]) -> Outcome:
         """Leave all as the vectorized step leaves it before its update."""
         remaining = iter(outputs)
-        output, values = trace.results.filled(remaining)
+        output, entries = self._results(trace, remaining)
         gradients = dict(zip(trace.gradients, remaining, strict=False))
         for name, leaf in self.leaves.items():
             leaf.grad = gradients.get(name)
@@ -119,11 +114,14 @@ class Traced(Vectorized):
         if trace.written:
             self._batched_module.forget_agreement()
         self._note_step()
-        entries = [
-            Entry(each.name, value, each.options, each.metric, each.metric_path)
-            for each, value in zip(trace.entries, values, strict=True)
-        ]
         return Outcome(Batches(stacked=output), [entries])
+
+    def _results(self, trace: Trace, outputs: Iterator[Tensor]) -> tuple[dict[str, Any], list[Entry]]:
+        output, values, sizes = trace.results.filled(outputs)
+        return output, [
+            Entry(each.name, value, _with_size(each.options, size), each.metric, each.metric_path)
+            for each, value, size in zip(trace.entries, values, sizes, strict=True)
+        ]
 
     def _inputs(self, trace: Trace, batch: Sequence[Tensor]) -> list[Tensor]:
         """Only the batch and the gradients so far are other tensors in each step."""
@@ -153,64 +151,53 @@ class Traced(Vectorized):
 
     # Tracing
 
-    def _traced(self, attempt: Attempt, batches: Batches, batch_idx: int, update: bool) -> Outcome:
-        """Take the vectorized step, and fill in the attempt."""
-        self.flush_metrics()
+    def _traced(self, batches: Batches, batch_idx: int, update: bool) -> Attempt:
+        """Take the vectorized step. Call this inside `_rolled_back_on_error`, with the metrics flushed."""
         self._bound.clear()
-        self._attempt = attempt
-        try:
-            return super().compute_gradients(batches, batch_idx, update)
-        finally:
-            self._attempt = None
-
-    def _guards(self, given: Collection[Any], others: Mapping[str, Any], tracer: Tracer) -> Guards:
-        return Guards(self._module, given, others)
-
-    def _differentiate(self, batches: Batches, batch_idx: int, update: bool, shown_index: Any) -> Result:
-        attempt = self._attempt
-        if attempt is None:
-            return super()._differentiate(batches, batch_idx, update, shown_index)
         particles, batched = self.particles, self._batched_module
+        batches, tensors, _ = flattened(batches, copy=True)
         moment = "step", particles.trainer.current_epoch, batch_idx
         noise = Noise([particles.key(row, *moment) for row in range(len(particles))], particles.device)
         batched.keys.load(lambda row: particles.key(row, *moment))
-        tracer = self.tracer(self._named_inputs(attempt.batch), noise)
+        tracer = InductorTracer(self._named_inputs(tensors), noise)
         others = {"optimizer": self._proxy.optimizers[0]} if self._hooks else {}
-        guards = self._guards(self._unguarded(), others, tracer)
-        guards.watch_scalars(batched.beside_searched, tracer.refuse)
+        guards = Guards(self._module, self._unguarded(), others | {"batch": tuple(classes_in(batches.of(0)))})
+        guards.watch_scalars(batched.beside_searched)
         entry = getattr(inspect.unwrap(self._module.training_step), "__code__", None)
-        metrics, results = MetricCalls(), Template()
+        metrics, results, index = MetricCalls(), Template(), UnreadIndex()
         with metrics.watching(batched.metrics, tracer), following(guards, tracer, entry):
-            result = super()._differentiate(batches, batch_idx, update, attempt.index)
+            result = self._differentiate(batches, batch_idx, update, index)
+        index.check_unused()
         output, entries, rebound = result
-        if type(attempt.index) is UnreadIndex:
-            attempt.index.check_unused()
-        outputs = results.take([output, [each.value for each in entries]], tracer)
+        sizes = [each.options.get("batch_size") for each in entries]
+        outputs = results.take([output, [each.value for each in entries], sizes], tracer)
         check_undrawn(derive(particles.seed, *moment), tracer)
-        attempt.objection = tracer.objection
-        attempt.changed = None if tracer.objection else guards.changed()
-        if attempt.objection or attempt.changed:
-            return result
+        if guards.unseen:
+            tracer.refuse(guards.unseen, "pass tensors and numbers")
+        if tracer.objection or (changed := guards.changed()):
+            return Attempt(result, tracer.objection, None if tracer.objection else changed)
         gradients = {name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
         gradient_places = {name: place for place, name in enumerate(gradients, len(outputs))}
         outputs += [*gradients.values(), *metrics.outputs(batched.metrics)]
         graph = tracer.graph([*outputs, *rebound.values()])
-        attempt.trace = Trace(
+        tracer.check_sources([*guards.tensors, *batched.metrics.defaults()])
+        if tracer.objection:
+            return Attempt(result, tracer.objection)
+        trace = Trace(
             guards=guards,
             noise=noise,
             graph=graph,
             sources=tracer.sources,
             written=tracer.written,
             results=results,
-            entries=[replace(each, value=None) for each in entries],
+            entries=[replace(each, value=None, options=_with_size(each.options, None)) for each in entries],
             gradients=gradient_places,
             metrics=metrics,
             rebound={name: place for place, name in enumerate(rebound, len(outputs))},
             masked=tracer.reads(batched.keys.tensor),
             checked=tracer.checked,
-            run=graph.forward,
         )
-        return result
+        return Attempt(result, trace=trace)
 
     def _named_inputs(self, batch: Sequence[Tensor]) -> dict[Any, Tensor]:
         named: dict[Any, Tensor] = {("tensor", name): each for name, each in self._stacks().items()}
@@ -224,3 +211,7 @@ class Traced(Vectorized):
         slots.append((vars(self._proxy.optimizers[0]), "state"))
         tensors = [each for name, each in self._parameters[0].items() if name in self.leaves]
         return {*((id(table), key) for table, key in slots), *map(id, [*tensors, *self._module.buffers()])}
+
+
+def _with_size(options: dict[str, Any], size: Any) -> dict[str, Any]:
+    return options | {"batch_size": size} if "batch_size" in options else options

@@ -9,25 +9,28 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import LBFGS
 from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
 
 from lightning_particles.data.batches import Batches
+from lightning_particles.population.keys import kept_random_state
 from lightning_particles.population.memory import PeakMeter
 from lightning_particles.population.shard import spread
 from lightning_particles.population.storage import is_inexact
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica.attributes import same
+from lightning_particles.runtime.lightning import overrides
 from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.values import SearchedValues
+from lightning_particles.steps.agreement import differ, first_difference, numbers_in, tolerance
 from lightning_particles.steps.backend import Backend
 from lightning_particles.steps.loop import Loop, update_runs_user_code
 from lightning_particles.steps.particles import Particles
 from lightning_particles.vmap.batches import stacked
+from lightning_particles.vmap.metrics import metric_at
 from lightning_particles.vmap.reasons import NotVectorizable
 
-# Ties in ReLU and max-pooling fall differently after rounding, which moves gradients far more than it moves values.
-_GRADIENT_SLACK = 30
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -45,29 +48,33 @@ class _WithoutDropout(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def tolerance(precision: str, device: torch.device) -> float:
-    """The relative error that rounding explains."""
-    if "16" in precision:
-        return 2e-2
-    return 2e-4 if device.type == "cpu" else 5e-4  # a GPU sums in an order that depends on the shapes
-
-
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """A GPU may multiply in TF32, whose rounding would hide a wrong result."""
+    """A GPU may multiply in TF32, whose rounding would hide a wrong result.
+
+    torch has older and newer switches for that, and reading an older one raises while they disagree.
+    """
     with ExitStack() as stack:
         backends: Any = torch.backends
         if device.type == "cuda":
-            for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            newer = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+            for each in newer:
                 stack.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            with suppress(RuntimeError):
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
+            with suppress(RuntimeError):
+                stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+                backends.cudnn.allow_tf32 = False
+            for each in newer:
                 each.fp32_precision = "ieee"
         yield
 
 
 def jittered(stack: Tensor) -> Tensor:
-    """Make the rows differ, so that a step which reads the wrong one shows."""
-    noise = torch.randn(stack.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    return stack * (1 + 0.05 * noise.to(stack))
+    """Make the rows differ, so that a step which reads the wrong one shows. Zeros would hide what they multiply."""
+    noise = torch.randn(stack.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32).to(stack)
+    return torch.where(stack == 0, 0.01 * noise.abs(), stack * (1 + 0.05 * noise))
 
 
 def try_backend(backend: type[Backend], particles: Particles, batches: Batches, batch_idx: int) -> int:
@@ -78,6 +85,27 @@ def try_backend(backend: type[Backend], particles: Particles, batches: Batches, 
         _try_pair(backend, particles, batches, batch_idx, as_team=True)
     # Gradients are there for all particles, in chunks or not.
     return max(0, peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
+
+
+def try_new_calls(
+    backend: type[Backend], particles: Particles, calls: set[Any], batches: Batches, batch_idx: int
+) -> None:
+    """Repeat the trial if a step has called functions of torch that no trial has seen, as after a warm-up."""
+    tried = particles.tried_calls
+    new = {getattr(each, "__code__", each) for each in calls - tried} - tried
+    if not new:
+        return
+    if not particles.is_trial:
+        if not particles.healthy()[0]:  # its copies would show nothing
+            return
+        try:
+            with kept_random_state(particles.device):
+                try_backend(backend, particles, batches, batch_idx)
+        except NotVectorizable:
+            raise
+        except Exception as error:
+            raise NotVectorizable(f"a trial step raised {type(error).__name__}: {error}") from None
+    tried |= new
 
 
 def updates_once(particles: Particles) -> bool:
@@ -125,14 +153,17 @@ def step_reads(
     for value in values:
         pair = _pair(particles, SearchedValues(attributes={path: [value] * 2 for path in paths}))
         observed = _observe(Loop(pair), Batches(batch), batch_idx, update)
-        seen.append({name: tensor for name, tensor in observed.items() if not name.startswith("the logged")})
-    return seen[0].keys() != seen[1].keys() or not all(torch.equal(seen[0][name], seen[1][name]) for name in seen[0])
+        seen.append(
+            {name: tensor for name, tensor in observed.items() if not name.startswith(("the logged", "the output"))}
+        )
+    return seen[0].keys() != seen[1].keys() or any(differ(seen[0][name], seen[1][name]) for name in seen[0])
 
 
 def _pair(particles: Particles, searched: SearchedValues, as_team: bool = False) -> Particles:
     roles, world = particles.storage.roles, World(0, 1, particles.device)
     teams = Teams.of(spread(2, 0, 1), [2] if as_team else [1, 1]).local(world)
     pair = Particles(particles.main, roles, range(2), teams, as_team, particles.seed, trial_of=particles.modules[0])
+    pair.tried_calls = particles.tried_calls
     pair.set_values(searched.of([0] if as_team else [0, -1]))
     for name, stack in pair.storage.stacked.items():
         if name in roles and is_inexact(stack):
@@ -142,7 +173,8 @@ def _pair(particles: Particles, searched: SearchedValues, as_team: bool = False)
 
 def _observe(backend: Backend, batches: Batches, batch_idx: int, update: bool, around: Any = None) -> dict[str, Any]:
     with around or nullcontext():
-        outcome = backend.compute_gradients(batches, batch_idx, update)
+        has_hook = overrides(backend.particles.modules[0], "on_before_optimizer_step")
+        outcome = backend.compute_gradients(batches, batch_idx, update or has_hook)
         if update:
             backend.update()
     if backend.particles.is_pooled:
@@ -151,11 +183,14 @@ def _observe(backend: Backend, batches: Batches, batch_idx: int, update: bool, a
     observed = _tensors(backend.particles) | {
         "the loss": _stack([outcome.outputs.of(row).get("loss") for row in range(2)])
     }
+    outputs = [numbers_in("", outcome.outputs.of(row)) for row in range(2)]
     logged = [{entry.name: entry.value for entry in entries} for entries in outcome.entries]
     for name in set().union(*logged):
         values = [each.get(name) for each in logged]
         observed[f"the logged {name!r}"] = values[0] if backend.together else _stack(values)
-    return {name: value for name, value in observed.items() if isinstance(value, Tensor | float)}
+    for name in set().union(*outputs):
+        observed[f"the output {name}"] = _stack([each.get(name) for each in outputs])
+    return {name: torch.as_tensor(value) for name, value in observed.items() if isinstance(value, Tensor | float)}
 
 
 def _stack(values: list[Any]) -> Tensor | None:
@@ -171,30 +206,19 @@ def _tensors(pair: Particles) -> dict[str, Any]:
         gradients = [module.get_parameter(name).grad for module in pair.modules]
         if (stack := _stack([each if each is None else each.to_dense() for each in gradients])) is not None:
             found[f"the gradient of {name!r}"] = stack
+    for path, part in pair.modules[0].named_modules():
+        if isinstance(part, Metric):
+            states = [metric_at(module, path).metric_state for module in pair.modules]
+            found |= {
+                f"the logged state {key!r} of {path!r}": _stack([each[key] for each in states]) for key in states[0]
+            }
     return found
 
 
 def _compare(expected: dict[str, Any], found: dict[str, Any], relative: float) -> None:
-    gradients = [_norm(value) for name, value in expected.items() if name.startswith("the gradient")]
-    for name in sorted(expected.keys() | found.keys()):
-        if name not in expected or name not in found:
-            raise NotVectorizable(f"only one of the loop and the vectorized step gives {name}")
-        a, b = expected[name].cpu(), torch.as_tensor(found[name]).cpu()
-        if name == "the loss" and a.dtype != b.dtype:
-            raise NotVectorizable(f"under vmap the loss comes back as {b.dtype} in place of {a.dtype}")
-        allowed = relative * _norm(a) + 1e-6
-        if name.startswith("the gradient"):
-            # Some gradients are zero but for rounding, such as a bias's before BatchNorm.
-            allowed = min(0.25, _GRADIENT_SLACK * relative) * _norm(a) + relative * max(gradients)
-        elif name.startswith("the logged") and isinstance(found[name], Tensor):
-            allowed += 0.02 * _norm(a)  # one prediction may flip
-        if not _norm(_finite(a) - _finite(b if b.dim() == 0 else b.reshape(a.shape))) <= allowed:
-            raise NotVectorizable(f"a trial step under vmap did not reproduce {name}")
-
-
-def _finite(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64)).nan_to_num(0.0, 0.0, 0.0)
-
-
-def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(_finite(tensor.cpu())))
+    if lacking := expected.keys() ^ found.keys():
+        raise NotVectorizable(f"only one of the loop and the vectorized step gives {min(lacking)}")
+    if "the loss" in found and (ours := found["the loss"].dtype) != expected["the loss"].dtype:
+        raise NotVectorizable(f"under vmap the loss comes back as {ours} in place of {expected['the loss'].dtype}")
+    if name := first_difference(expected, found, relative):
+        raise NotVectorizable(f"a trial step under vmap did not reproduce {name}")

@@ -22,11 +22,12 @@ from lightning_particles.steps.backend import Backend, Outcome
 from lightning_particles.steps.members import Members
 from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.stacked import RowOptimizers, StackedOptimizer, needs_rows
+from lightning_particles.steps.trial import try_new_calls
 from lightning_particles.vmap.batches import stacked
 from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.clipping import clip_each
 from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_for
-from lightning_particles.vmap.snapshot import Snapshot
+from lightning_particles.vmap.snapshot import Cached, Snapshot, share
 
 _LOOPED_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", "optimizer_zero_grad")
 _POOLED_HOOKS = ("on_after_backward", "on_before_optimizer_step")
@@ -76,6 +77,7 @@ class Vectorized(Backend):
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
         self._take_gradients()
         self._stepped = False
+        self._cached: list[Cached] = []  # what the latest call left in attributes
         self._running = "training_step"  # the method of the user's that a refusal names
         self._hooks = {name for name in _FOLLOWED_HOOKS if overrides(self._module, name)}
         self._batched_module = BatchedModule(
@@ -93,12 +95,9 @@ class Vectorized(Backend):
 
     def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
         with self._rolled_back_on_error():
-            output, entries, rebound = self._differentiate(batches, batch_idx, will_update, shown_index=batch_idx)
-        self._rebind(rebound)
-        self._note_step()
-        if will_update and not self.particles.is_pooled:
-            self._clip_and_set_aside()
-        return Outcome(Batches(stacked=output), [entries])
+            result = self._differentiate(batches, batch_idx, will_update, shown_index=batch_idx)
+            self._try_new_calls(batches, batch_idx)
+        return self._finish_step(result, will_update)
 
     def pool_gradients(self) -> None:
         """The backward pass has summed over the members here."""
@@ -156,7 +155,7 @@ class Vectorized(Backend):
                 output, entries, rebound = self._run(run, rows, moment)
         finally:
             self._running = "training_step"
-        self._rebind(rebound)
+        self._keep_edits(rebound)
         return Outcome(Batches(stacked=output), [entries])
 
     def held_gradients(self) -> set[str]:
@@ -172,6 +171,17 @@ class Vectorized(Backend):
         self._share_schedule(self.particles.optimizations[1:])
         if self._stepped:
             self._give_gradients({name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None})
+
+    def _try_new_calls(self, batches: Batches, batch_idx: int) -> None:
+        try_new_calls(Vectorized, self.particles, self._batched_module.calls, batches, batch_idx)
+
+    def _finish_step(self, result: Result, update: bool) -> Outcome:
+        output, entries, rebound = result
+        self._keep_edits(rebound)
+        self._note_step()
+        if update and not self.particles.is_pooled:
+            self._clip_and_set_aside()
+        return Outcome(Batches(stacked=output), [entries])
 
     def _differentiate(self, batches: Batches, batch_idx: int, update: bool, shown_index: Any) -> Result:
         """The user's step gets `shown_index` as its `batch_idx`."""
@@ -208,7 +218,7 @@ class Vectorized(Backend):
         team_keys = [derive(particles.seed, *moment, particles.teams[team].index) for team in particles.team_of]
         with self._rolled_back_on_error():
             _, entries, rebound = self._run(run, None, moment, weights, team_keys.__getitem__)
-        self._rebind(rebound)
+        self._keep_edits(rebound)
         for name, leaf in self.leaves.items():
             if (edited := weights[name].grad) is not None:
                 leaf.grad = members.of_leads(edited)
@@ -259,18 +269,17 @@ class Vectorized(Backend):
         if pytorch.has_step_hooks(optimizer) or self._layout != _layout(optimizer):
             raise Refused("gives the optimizer a hook or other parameters", "do that in configure_optimizers")
         path = self._snapshot.changed()
-        if (
-            path is not None
-            and not self._batched_module.kept_rows
-            and self._snapshot.share_caches(particles.modules[1:])
-        ):
-            self._snapshot = Snapshot(self._module)
-        elif path is not None or self._batched_module.kept_rows:
+        kept_rows = self._batched_module.kept_rows
+        self._cached = [] if path is None or kept_rows else self._snapshot.only_cached()
+        if kept_rows or (path is not None and not self._cached):
             what = "its module" if path is None else "self" + ("" if path.startswith("'") else ".") + path
             raise Refused(f"changes {what}, of which each particle needs its own", "use a buffer or a metric")
         return output, [replace(entry, value=value) for entry, value in zip(entries, values, strict=True)], rebound
 
-    def _rebind(self, rebound: dict[str, Tensor]) -> None:
+    def _keep_edits(self, rebound: dict[str, Tensor]) -> None:
+        if self._cached:
+            share(self._cached, self.particles.modules[1:])
+            self._cached, self._snapshot = [], Snapshot(self._module)
         # One buffer may have been rebound to another's old value.
         for name, value in [(name, value.detach().clone()) for name, value in rebound.items()]:
             self._buffers[name].copy_(value)
@@ -333,18 +342,21 @@ class Vectorized(Backend):
             self._give_gradients(dict.fromkeys(self.leaves))
 
     @contextmanager
-    def _rolled_back_on_error(self) -> Iterator[None]:
+    def _rolled_back_on_error(self) -> Iterator[Callable[[], None]]:
+        """The block gets a function with which it can also take its step back itself."""
+        if self._snapshot.has_objects and self._snapshot.changed() is not None:
+            self._snapshot = Snapshot(self._module)
         optimization = self.particles.optimizations[0]
         optimizer = optimization.optimizers[0]
         tables = [*optimization.groups, *(vars(config.scheduler) for config in optimization.schedulers)]
         tables += pytorch.step_hooks(optimizer)
         copies, gradients = [dict(table) for table in tables], [leaf.grad for leaf in self.leaves.values()]
-        try:
-            yield
-        except Exception as error:
+
+        def roll_back() -> None:
             self._proxy.take_entries()
             self._batched_module.roll_back()
             self._snapshot.restore()
+            self._cached = []
             for leaf, gradient in zip(self.leaves.values(), gradients, strict=True):
                 leaf.grad = gradient
             for table, saved in zip(tables, copies, strict=True):
@@ -353,6 +365,11 @@ class Vectorized(Backend):
             del optimizer.param_groups[len(self._layout) :]
             for settings, count in zip(optimizer.param_groups, self._layout, strict=True):
                 del settings["params"][count:]
+
+        try:
+            yield roll_back
+        except Exception as error:
+            roll_back()
             reason = reason_for(error, self._running, getattr(self._module, self._running))
             if self.particles.searched.attributes and (error.__cause__ or not isinstance(error, NotVectorizable)):
                 reason += f"; under vmap the searched {next(iter(self.particles.searched.attributes))!r} is a tensor"

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.replica.attributes import SCALARS
+from lightning_particles.runtime import graph
 from lightning_particles.runtime.trees import members, with_members
 from lightning_particles.trace.tracer import Tracer
 from lightning_particles.vmap.batches import stacked
@@ -51,6 +52,20 @@ def _filled(tree: Any, tensors: Iterator[Tensor]) -> Any:
     return tree if parts is None else with_members(tree, {key: _filled(each, tensors) for key, each in parts.items()})
 
 
+def _other_attributes(batch: Any, parts: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """What an object in a batch holds beside its members, which a step may read too."""
+    held = {id(each) for each in parts.values()}
+    for name, value in (*graph.attributes(batch).items(), *graph.slots(batch)):
+        if isinstance(value, SCALARS):
+            yield name, value
+        elif id(value) not in held and not (type(value) is dict and held.issuperset(map(id, value.values()))):
+            raise NotVectorizable(f"the batch keeps a {type(value).__name__} in {name!r}; make that an item or a field")
+
+
+def classes_in(batch: Any) -> list[type]:
+    return [type(batch), *(each for part in (members(batch) or {}).values() for each in classes_in(part))]
+
+
 def flattened(batches: Batches, copy: bool = False) -> tuple[Batches, list[Tensor], Any]:
     """The batches as one tree of dense tensors, those tensors, and all else about it."""
     tensors: list[Tensor] = []
@@ -67,6 +82,8 @@ def flattened(batches: Batches, copy: bool = False) -> tuple[Batches, list[Tenso
         if (parts := members(tree)) is None:
             raise NotVectorizable(f"the batch holds a {type(tree).__name__}; use plain tensors, in lists and dicts")
         form.append((type(tree), *parts))
+        if type(tree) not in (list, tuple, dict):
+            form.extend(_other_attributes(tree, parts))
         return with_members(tree, {key: dense(part) for key, part in parts.items()})
 
     own = batches.stacked if batches.separate is None else stacked(batches)

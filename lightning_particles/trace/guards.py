@@ -1,9 +1,10 @@
 """The Python state on which a traced step depends, and the check that it is still the same.
 
 It starts from the module and the globals of the code that runs, and follows every attribute that this code names. That
-errs toward too much, which only costs another trace.
+errs toward too much, which only costs another trace. What it reaches and cannot see into prevents compiling.
 """
 
+import builtins
 import dis
 import gc
 import operator
@@ -27,10 +28,11 @@ from lightning_particles.replica.attributes import own_items, same
 from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime import graph, pytorch, tracing
 from lightning_particles.runtime.graph import SCALARS
+from lightning_particles.trace.visible import is_visible
 from lightning_particles.vmap.snapshot import state_access
 
 _ABSENT = object()
-_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter"})
+_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"})
 _DICT_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _OPTIMIZERS = frozenset({"optimizers", "lr_schedulers", "lr_scheduler_configs"})
 
@@ -61,11 +63,17 @@ class Guards:
     """The guards of one trace. Each is added as the step runs, before the code that could change what it watches.
 
     Args:
-        inputs: The ids of the tensors, and the `(id of a dict, key)` of the attributes, that a replay is given anew.
-        others: What the step's hooks get as arguments, by name.
+        inputs: The ids of the tensors, and the `(id of a dict, key)` of the attributes, that a program is given anew.
+        others: What else the step can reach, by name, such as the arguments of its hooks.
+
+    Attributes:
+        unseen: The first thing that the step can do or reach, and that no guard can follow.
+        tensors: Those that the guards have come to.
     """
 
     def __init__(self, module: nn.Module, inputs: Collection[Any], others: Mapping[str, Any]) -> None:
+        self.unseen: str | None = None
+        self.tensors: list[Tensor] = []
         self._inputs = inputs
         self._names: set[str] = {"training_step"}
         self._torch_names = {"_modules", "_parameters", "_buffers", "training"}
@@ -82,6 +90,7 @@ class Guards:
         self._sizes: tuple[list[str], list[Any], list[int]] = [], [], []
         self._items: tuple[list[str], list[Iterable[Any]], list[Any]] = [], [], []
         self._contents: list[tuple[str, Callable[[], Any], Any]] = []
+        self._lacking: list[tuple[str, Mapping[str, Any], set[str]]] = []
         self._content("a setting of torch", tracing.settings)
         self._seen[id(Tensor)] = Tensor
         # The whole class is watched from the start, since a metric's stand-ins come and go during a step.
@@ -95,9 +104,11 @@ class Guards:
             return
         self._codes.add(code)
         names = _names_in(code)
-        if kind is not Origin.LIGHTNING:
+        widened = False
+        if kind not in (Origin.LIGHTNING, Origin.OURS):
             self._watch_globals(code, namespace)
-        widened = kind is not Origin.LIGHTNING and not self._any_attribute and not _ANY_ATTRIBUTE.isdisjoint(names)
+            matches = any(operation == "MATCH_CLASS" for operation, *_ in lookups(code))
+            widened = not self._any_attribute and (matches or not _ANY_ATTRIBUTE.isdisjoint(names))
         if widened or not names <= self._names:
             new = names - self._names
             self._names |= names
@@ -115,17 +126,19 @@ class Guards:
             for path, function in self._functions.pop(code, ()):
                 self._visit_closure(path, function)
 
-    def watch_scalars(self, read: Callable[[], Mapping[str, Any]], refuse: Callable[[str], None]) -> None:
+    def watch_scalars(self, read: Callable[[], Mapping[str, Any]]) -> None:
         """For what lies beside an input in a container, which is itself replaced whenever the input changes."""
         values = read()
         if values:
             self._content(next(iter(values)), lambda: repr(read()))
         for path, value in values.items():
             if type(value) not in SCALARS:
-                refuse(f"reads a searched value that shares its container with {path!r}, which is no number")
+                self._cannot_see(f"reads a searched value that shares its container with {path!r}, which is no number")
 
     def call_into_torch(self, module: str) -> None:
         """The user's code calls a Python function of that module."""
+        if module not in ("torch", "torch.autograd") and not module.startswith(tracing.PURE_MODULES):
+            self._cannot_see(f"calls into {module}, whose state cannot be checked")
 
     def name_globals_in_torch(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """For a layer or function that the user's code calls: a patch to what it calls in turn counts as a change."""
@@ -159,18 +172,28 @@ class Guards:
             for path, now, then in zip(paths, chain.from_iterable(views), items, strict=True):
                 if not _equal(now, then):
                     return path
+        for path, table, names in self._lacking:
+            if not table.keys().isdisjoint(names):
+                return f"{path}.{min(table.keys() & names)}"
         return next((path for path, read, value in self._contents if not _alike(read(), value)), None)
+
+    def _cannot_see(self, does: str) -> None:
+        self.unseen = self.unseen or does
 
     def _watch_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:
         for operation, argument, *_ in lookups(code):
             if operation.endswith("GLOBAL"):
                 self._watch("", namespace, argument)
+                if argument not in namespace:
+                    self._watch("", vars(builtins), argument)
             elif operation == "IMPORT_NAME":
                 for name in _importable(argument, namespace):
                     self._visit(name, sys.modules.get(name))
 
     def _revisit(self, new: set[str] | None) -> None:
         """Look again at the holders that have one of the new names, or at all of them for None."""
+        for _, table, lacking in self._lacking:
+            lacking |= (self._names if new is None else new & self._names) - table.keys()
         for path, owner, table in self._holders[:]:
             if new is None or not table.keys().isdisjoint(new):
                 self._watch_named(path, owner, table)
@@ -190,7 +213,10 @@ class Guards:
                 keys |= {key for key, value in table.items() if key[:2] == "__" and isinstance(value, FunctionType)}
             if type(owner) is SimpleNamespace:
                 keys |= table.keys()
-            if self._any_attribute and kind in (Origin.USER, Origin.STANDARD, Origin.TORCH):
+            if self._any_attribute and kind in (Origin.LIGHTNING, Origin.OURS):
+                # Beyond an object's own numbers lie counters that change in every step.
+                keys |= {key for key, value in table.items() if type(value) in SCALARS and key[0] != "_"}
+            elif self._any_attribute and not (kind is Origin.TORCH and isinstance(owner, type)):
                 keys |= {key for key, _ in own_items(dict(table)) if not key.startswith("__")}
         if isinstance(owner, TrainerProxy):
             keys = {"real"}
@@ -231,7 +257,10 @@ class Guards:
         self._seen[id(value)] = value
         if type(value) in ProxyTypes:
             self._visit(path, graph.referent(value))
+        elif id(value) not in self._inputs and not is_visible(value):
+            self._cannot_see(f"can reach {path or value!r}, whose state cannot be checked")
         elif isinstance(value, FunctionType):
+            self._hold(path, value, vars(value), grows=True)
             if value.__code__ in self._codes:
                 self._visit_closure(path, value)
             else:
@@ -255,6 +284,7 @@ class Guards:
         if isinstance(value, Tensor):
             if id(value) not in self._inputs:
                 self._content(path, partial(_layout, value))
+            self.tensors.append(value)
         elif isinstance(value, dict) and any((id(value), key) in self._inputs for key in dict.keys(value)):
             self._size(path, value)
             for key in value:
@@ -276,7 +306,7 @@ class Guards:
                 self._visit(path, part)
             with suppress(TypeError, ValueError):
                 self._content(path, memoryview(value).tobytes)
-        self._visit("", type(value))
+        self._visit(path, type(value))
         if type(value).__dictoffset__ and isinstance(getattr(value, "__dict__", None), dict):
             # A metric's table changes during a step. Lightning adds to its own objects' as it goes.
             grows = (
@@ -306,19 +336,21 @@ class Guards:
             self._slot(name, partial(graph.cell_contents, cell, _ABSENT))
         self._visit(path, function.__defaults__)
         self._visit(path, function.__kwdefaults__)
-        self._hold(path, function, vars(function), grows=False)
 
     def _hold(self, path: str, owner: Any, table: Mapping[str, Any], grows: bool) -> None:
-        """With `grows`, a new attribute counts as a change, since the step may have looked for it."""
+        """The step may have looked for an attribute that comes later. Without `grows`, only a named one counts."""
         self._holders.append((path, owner, table))
         if grows:
             self._size(path, table)
+        elif not isinstance(owner, Metric | MetricCollection | TrainerProxy):
+            self._lacking.append((path, table, self._names - table.keys()))
         self._watch_named(path, owner, table)
 
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> set[str]:
-    return {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+    constants = chain.from_iterable(each if isinstance(each, tuple) else [each] for each in code.co_consts)
+    return {*code.co_names, *(each for each in constants if isinstance(each, str))}
 
 
 @lru_cache(maxsize=4096)
@@ -356,7 +388,7 @@ def _fixed_children(value: Any) -> Iterable[Any]:
 
 
 def _layout(tensor: Tensor) -> Any:
-    """A replay reads the tensor's values as they are then, but from the same memory."""
+    """A program reads the tensor's values as they are then, but from the same memory."""
     with pytorch.without_function_modes():
         dense = tensor.layout is torch.strided and not pytorch.is_batched(tensor)
         place = (tensor.data_ptr(), tensor.stride()) if dense else None

@@ -1,6 +1,6 @@
-"""A tracer whose graph is for Inductor: it asks for no value, and avoids what the compiler does badly."""
+"""A tracer whose graph avoids what Inductor cannot compile, or compiles badly."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,31 +8,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from lightning_particles.runtime import pytorch
-from lightning_particles.trace.noise import Noise
 from lightning_particles.trace.tracer import Tracer, aten
 
 
 class InductorTracer(Tracer):
-    """If it is `checked`, its graph does not raise, but has one more output: whether the replay holds."""
-
-    def __init__(self, named: Mapping[Any, Tensor], noise: Noise) -> None:
-        super().__init__(named, noise)
-        self._checks: list[Node] = []
-        self._device = noise.device
-
-    def _returned(self, outputs: list[Node]) -> list[Node]:
-        checks = [self._call(aten.to.device, each, self._device, torch.bool) for each in self._checks]
-        if not checks:
-            return outputs
-        return [*outputs, self._call(aten.all.default, self._call(aten.stack.default, checks))]
-
-    def _expect(self, tensor: Tensor) -> None:
-        self._check(self._call(aten.eq.Tensor, tensor, tensor.detach().clone()))
-
-    def _check(self, holds: Node) -> None:
-        self.checked = True
-        self._checks.append(self._call(aten.all.default, holds))
-
     def _trace(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if func.overloadpacket is aten.bincount and (len(args) < 2 or args[1] is None) and "weights" not in kwargs:
             self._bind(result, self._counts(args[0], len(result), args[2] if len(args) > 2 else 0))

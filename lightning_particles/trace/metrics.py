@@ -41,10 +41,6 @@ class MetricCalls:
 
         return router.intercepted(note_and_call)
 
-    @property
-    def all_batched(self) -> bool:
-        return not self._updates
-
     def outputs(self, router: MetricRouter) -> list[Tensor]:
         """After the step, the tensors that `replay` needs."""
         self._sums = {path: (count, list(states)) for path, (count, states) in router.pending.items()}

@@ -27,10 +27,15 @@ class Noise:
         self.device = device
         self._draws: dict[int, list[Callable[[], object]]] = {}
         self._tables: dict[tuple[Any, ...], Tensor] = {}
+        self.buffers: list[Tensor] = []
         self._counts: Counter[int] = Counter()
 
     def __bool__(self) -> bool:
         return bool(self._draws)
+
+    def buffer_like(self, layout: Tensor, device: torch.device) -> Tensor:
+        self.buffers.append(torch.zeros_like(layout, device=device))
+        return self.buffers[-1]
 
     def row_for(self, drawn: Tensor) -> tuple[Tensor, int]:
         """A place for a draw that has just been made, beside the same draw of the other rows."""
@@ -41,6 +46,7 @@ class Noise:
             shape = (len(self._rows), *drawn.shape)
             strides = (drawn.numel(), *torch.empty_like(drawn).stride())
             self._tables[key] = drawn.new_empty_strided(shape, strides).zero_()
+            self.buffers.append(self._tables[key])
         return self._tables[key], row
 
     def add(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], target: Tensor) -> None:

@@ -65,7 +65,7 @@ def signature(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor]) -> str:
     return repr((graph.code, plan, [(each.shape, each.stride(), each.dtype, each.device) for each in inputs]))
 
 
-def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: bool) -> Program:
+def uncompiled(graph: GraphModule, plan: Plan, checked: bool) -> Program:
     """It returns the graph's outputs. If it is `checked` and the last of those is false, it has edited nothing."""
 
     def whole(*given: Tensor) -> list[Tensor]:
@@ -86,8 +86,13 @@ def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: b
             given[place].copy_(torch.where(outputs[-1], given[place], value))
         return outputs
 
+    return whole
+
+
+def program(graph: GraphModule, plan: Plan, inputs: Sequence[Tensor], checked: bool) -> Program:
     key = signature(graph, plan, inputs)
     if key not in _PROGRAMS:
+        whole = uncompiled(graph, plan, checked)
         _PROGRAMS[key] = compiled(tracing.traced(whole, inputs), any(each.is_cuda for each in inputs))
         if len(_PROGRAMS) > _KEPT_PROGRAMS:
             _PROGRAMS.popitem(last=False)

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from lightning_particles.population.keys import keyed
 from lightning_particles.replica.attributes import same
+from lightning_particles.replica.shared_objects import SharedObjects
 from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.trace.guards import Guards, Origin, origin
-from lightning_particles.trace.tracer import Tracer, ValueReads
+from lightning_particles.trace.origins import ValueReads
+from lightning_particles.trace.tracer import Tracer
 from lightning_particles.vmap.reasons import Refused
 
 # Built-in modules whose functions meet the world outside the process's objects.
@@ -26,6 +28,7 @@ _OUTSIDE_NAMES = frozenset({"print", "input", "now", "utcnow", "today", "eval", 
 _EXPORTS = frozenset({"numpy", "__dlpack__"})
 # Where the layers and functions are that people patch.
 _LAYERS = ("torch.nn.", "torch.functional", "torch.distributions.")
+_AROUND_KERNELS = ("lightning_particles.vmap.", "lightning_particles.trace.")
 _PER_STEP = frozenset({"global_step", "total_batch_idx"})
 
 
@@ -63,30 +66,34 @@ class _Reads:
         self._entry = entry
         # Whether each open frame is the user's, or works for one that is. None for a layer that such a frame calls.
         self._watched: list[bool | None] = []
-        # The depth of the frame in which a running import began, or 0.
-        self._importing = 0
+        # The depth of the frame in which work began that is no part of the step, or 0.
+        self._aside = 0
 
     def event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
             self._watched.append(self._enter(frame))
         elif event == "return" and self._watched:
             self._watched.pop()
-            if self._importing > len(self._watched):
-                self._importing = 0
-        elif event == "c_call" and not self._importing:
+            if self._aside > len(self._watched):
+                self._aside, self._tracer.is_paused = 0, False
+        elif event == "c_call" and not self._aside:
             self._built_in(argument, bool(self._watched and self._watched[-1]))
 
     def _enter(self, frame: FrameType) -> bool | None:
         code = frame.f_code
         module = frame.f_globals.get("__name__") or ""
-        if self._importing or "importlib" in module:
-            self._importing = self._importing or len(self._watched) + 1
+        if self._aside or "importlib" in module or module == SharedObjects.__module__:
+            self._aside, self._tracer.is_paused = self._aside or len(self._watched) + 1, True
             return False
         kind = Origin.USER if code is self._entry else origin(module)
         caller = self._watched[-1] if self._watched else False
         called = bool(caller)
         if kind is Origin.OURS:
-            return called and module == TrainerProxy.__module__ and code.co_name != "log"  # it leads on to the Trainer
+            if not called or code.co_name == "log" or module.startswith(_AROUND_KERNELS):
+                return False
+            # Our proxies of the Trainer and its loader lead on to the user's objects.
+            self._guards.name(code, frame.f_globals, kind)
+            return module == TrainerProxy.__module__ or code.co_name == "__getattr__"
         if kind is Origin.TORCH:
             self._guards.name_in_torch(code)
             if called:
@@ -112,7 +119,7 @@ class _Reads:
         elif watched or (name == "open" and any(self._watched)):
             homes = [owner.__name__] if isinstance(owner, ModuleType) else [c.__module__ for c in type(owner).__mro__]
             if name in _OUTSIDE_NAMES or not _OUTSIDE.isdisjoint(homes):
-                self._tracer.refuse(f"calls {name}(), which a replayed step would not repeat", "do that in a hook")
+                self._tracer.refuse(f"calls {name}(), which a compiled step would not repeat", "do that in a hook")
 
 
 class UnreadIndex:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.overrides import TorchFunctionMode
 
 from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.runtime.trees import tensors_in
@@ -21,19 +20,12 @@ _BLANKS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten
 _SAME_MEMORY = (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.as_strided_, aten.detach_)
 # Their schemas hide that they update the statistics.
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
-_READS = frozenset({"tolist", "item", "__float__", "__int__", "__index__", "__bool__", "__complex__"})
-_READS_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
-
-
-class ValueChanged(Exception):
-    """A value that the traced code read in Python is different in this replay."""
 
 
 class Tracer(pytorch.TorchDispatchMode):
     """Builds a graph while the code runs as usual. It knows tensors by memory and layout, which vmap leaves alone.
 
-    The graph runs the same kernels on the same layouts, and so gives the same bits. It raises `ValueChanged` where the
-    code would have gone another way.
+    If it is `checked`, the graph has one more output: whether the code would have gone the same way.
 
     Args:
         named: The tensors that each replay is given anew. Any other that the code did not make is kept, and so is read
@@ -42,14 +34,12 @@ class Tracer(pytorch.TorchDispatchMode):
     Attributes:
         objection: Why a replay would not do what the code does.
         sources: For each input of the graph, its name or the tensor that is kept.
-        checked: Whether the code read a tensor's value in Python, so that a replay may turn out not to hold.
     """
 
     def __init__(self, named: Mapping[Any, Tensor], noise: Noise) -> None:
         super().__init__()
         self.objection: Refused | None = None
         self.sources: list[Any] = []
-        self.checked = False
         self._graph = Graph()
         self._noise = noise
         self._start = self._graph.call_function(tuple)
@@ -63,11 +53,13 @@ class Tracer(pytorch.TorchDispatchMode):
         self._copies: list[tuple[Node, int, int]] = []
         self._effects: set[Node] = set()
         self._names = {self._key(tensor): name for name, tensor in named.items()}
-        self._paused = False
+        self._checks: list[Node] = []
+        self._constants: list[Tensor] = []
+        self.is_paused = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or self.objection:
+        if self.is_paused or self.objection:
             return func(*args, **kwargs)
         with unprofiled(), pytorch.without_function_modes():
             if func in (aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor):
@@ -90,6 +82,37 @@ class Tracer(pytorch.TorchDispatchMode):
         """The places of the inputs that the code edits."""
         return sorted(place for memory in self._edited for place in self._inputs_on.get(memory, ()))
 
+    @property
+    def checked(self) -> bool:
+        """Whether the code read a tensor's value in Python, so that a replay may turn out not to hold."""
+        return bool(self._checks)
+
+    def last_node(self) -> Node:
+        return next(iter(reversed(self._graph.nodes)))
+
+    def unused(self, given: Sequence[Tensor], results: Sequence[Tensor], since: Node) -> list[Tensor]:
+        """Those of the given tensors from which the kernels after that node lead to no result, edit or check."""
+        needed = {self._nodes.get(self._key(each)) for each in results} | {*self._checks}
+        for node in reversed(self._graph.nodes):
+            if node is since:
+                break
+            if node in needed or node in self._effects:
+                needed.update(node.all_input_nodes)
+        needed.discard(None)
+        return [each for each in given if self._nodes.get(self._key(each)) not in needed]
+
+    def check_sources(self, known: Sequence[Tensor]) -> None:
+        """Each tensor that is kept must be on the memory of a known one, and need no gradient."""
+        known = [*known, *self._constants, *self._noise.buffers]
+        memories = {
+            tracing.storage_id(each)[0] for each in known if each.layout is torch.strided and not each.requires_grad
+        }
+        for each in self.sources:
+            if isinstance(each, Tensor) and tracing.storage_id(each)[0] not in memories:
+                self.refuse(
+                    f"uses a tensor of shape {list(each.shape)} whose origin is unknown", "make it part of the model"
+                )
+
     def reads(self, tensor: Tensor) -> bool:
         return self._key(tensor) in self._nodes
 
@@ -98,7 +121,7 @@ class Tracer(pytorch.TorchDispatchMode):
 
     def expect(self, tensor: Tensor) -> None:
         """Python has read this tensor, so a replay holds only if it has the same values."""
-        if self._paused or self.objection or pytorch.is_batched(tensor):
+        if self.is_paused or self.objection or pytorch.is_batched(tensor):
             return
         try:
             with self.paused(), pytorch.without_function_modes():
@@ -108,18 +131,20 @@ class Tracer(pytorch.TorchDispatchMode):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        was_paused = self._paused
-        self._paused = True
+        was_paused = self.is_paused
+        self.is_paused = True
         try:
             yield
         finally:
-            self._paused = was_paused
+            self.is_paused = was_paused
 
     def graph(self, outputs: Sequence[Tensor]) -> GraphModule:
         """Finish the graph, with these tensors as its outputs."""
         nodes = [self._node(each) for each in outputs]
         kept = {self._key(each)[0] for each in outputs}
-        self._graph.output(self._returned(nodes))
+        if checks := [self._call(aten.to.device, each, self._noise.device, torch.bool) for each in self._checks]:
+            nodes.append(self._call(aten.all.default, self._call(aten.stack.default, checks)))
+        self._graph.output(nodes)
         # Most copies, such as those of the batch, guard against edits that never came.
         for node, source, copy in self._copies:
             if copy not in kept and self._edited.isdisjoint((source, copy)):
@@ -127,9 +152,6 @@ class Tracer(pytorch.TorchDispatchMode):
         self._graph.erase_node(self._start)
         self._graph.eliminate_dead_code(lambda node: node in self._effects or node.is_impure())
         return GraphModule(torch.nn.Module(), self._graph)
-
-    def _returned(self, outputs: list[Node]) -> list[Node]:
-        return outputs
 
     def _trace(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         packet = func.overloadpacket
@@ -141,7 +163,7 @@ class Tracer(pytorch.TorchDispatchMode):
             if packet is aten.copy_:
                 self._made.add(self._key(result)[0])
         elif packet is aten.lift_fresh:
-            self._bind(result, self._call(aten.clone.default, result.detach().clone()))
+            self._bind(result, self._call(aten.clone.default, self._constant(result)))
         elif func is tracing.READ_SCALAR or packet is aten.is_nonzero:
             self._expect(args[0])
         elif packet is aten.equal:
@@ -198,7 +220,7 @@ class Tracer(pytorch.TorchDispatchMode):
         if blank is not None and blank[1].dtype == result.dtype:
             node, layout = blank
             if "noise" not in node.meta:
-                node.meta["noise"] = torch.zeros_like(layout, device=result.device)
+                node.meta["noise"] = self._noise.buffer_like(layout, result.device)
                 noise = self._node(node.meta["noise"])
                 node.target = aten.clone.default
                 node.args = (noise,)
@@ -228,13 +250,15 @@ class Tracer(pytorch.TorchDispatchMode):
         joined = self._call(aten.clone.default, rows[0][0], memory_format=torch.contiguous_format)
         return self._call(aten.view.default, joined, list(result.shape))
 
+    def _constant(self, tensor: Tensor) -> Tensor:
+        self._constants.append(tensor.detach().clone())
+        return self._constants[-1]
+
     def _expect(self, tensor: Tensor) -> None:
-        self.checked = True
-        self._effects.add(self._call(_require, tensor, tensor.tolist()))
+        self._check(self._call(aten.eq.Tensor, tensor, self._constant(tensor)))
 
     def _check(self, holds: Node) -> None:
-        self.checked = True
-        self._effects.add(self._call(_require, holds, True))
+        self._checks.append(self._call(aten.all.default, holds))
 
     def _call(self, func: Any, *args: Any, **kwargs: Any) -> Node:
         return self._graph.call_function(func, *pytorch.tree_map_only(Tensor, self._node, (args, kwargs)))
@@ -277,31 +301,6 @@ class unprofiled:
 
     def __exit__(self, *error: object) -> None:
         sys.setprofile(self._profiler)
-
-
-class ValueReads(TorchFunctionMode):
-    """Tells the tracer of values that Python reads without running a kernel."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self._tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        read = []
-        if name in _READS:
-            read = [args[0]]
-        elif name in _READS_LISTS:
-            read = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
-        for tensor in tensors_in(read):
-            self._tracer.expect(tensor)
-        return func(*args, **kwargs)
-
-
-def _require(tensor: Tensor, value: Any) -> None:
-    if tensor.tolist() != value:
-        raise ValueChanged
 
 
 def _has_no_fixed_shape(func: Any, args: Any) -> bool:

@@ -23,6 +23,7 @@ class Axis:
 
     Attributes:
         made: The tensors that the step was given, none of which may outlive the axis.
+        calls: The functions of torch that it called.
         after_backward: Whether the stacked parameters hold this step's gradients.
         agreed: What `agrees` has found for the module's buffers, here or in an earlier call, and at which version.
         packed: The stand-ins for the parts of packed sequences, by id, each with the sequences' lengths.
@@ -33,6 +34,7 @@ class Axis:
     draws: KeyedDraws
     edits: Edits
     made: list[weakref.ref[Tensor]] = field(default_factory=list)
+    calls: set[Any] = field(default_factory=set)
     after_backward: bool = False
     agreed: dict[str, tuple[int, bool]] = field(default_factory=dict)
     packed: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_particles.replica import attributes, items
 from lightning_particles.replica.slots import Slot, placed, tensor_slots
 from lightning_particles.runtime import pytorch
-from lightning_particles.vmap import escapes
+from lightning_particles.vmap import escapes, masks
 from lightning_particles.vmap.axis import Axis, particle_axis
 from lightning_particles.vmap.draws import KeyedDraws, RowKeys
 from lightning_particles.vmap.edits import Edits
@@ -35,6 +35,7 @@ class BatchedModule:
 
     Attributes:
         kept_rows: Whether the last call left a tensor on the module that was not the same for all rows.
+        calls: The functions of torch that the last call used.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class BatchedModule:
         self._agreed: dict[str, tuple[int, bool]] = {}
         self.keys = RowKeys(size, device)
         self.kept_rows = False
+        self.calls: set[Any] = set()
 
     def set_values(self, values: Mapping[str, list[float]]) -> None:
         """Give each row its own value of the attributes at these paths."""
@@ -67,7 +69,7 @@ class BatchedModule:
 
     def inputs(self) -> dict[Any, Tensor]:
         """The tensors of its own that a call reads, by names under which a trace finds them again."""
-        inputs: dict[Any, Tensor] = {("keys",): self.keys.tensor}
+        inputs: dict[Any, Tensor] = {("keys",): self.keys.tensor, ("masks",): masks.table_on(self._device)}
         for place, searched in enumerate(self._searched.values()):
             inputs["searched", place] = searched.column
         return inputs
@@ -107,7 +109,7 @@ class BatchedModule:
         draws = KeyedDraws(key_of, self.keys)
         self._edits = Edits(self._owned)
         with particle_axis(self._size, draws, self._edits) as axis:
-            self._axis = axis
+            self._axis, self.calls = axis, axis.calls
             axis.agreed = self._agreed
             try:
                 # This restores the grad mode, should the function change it.

@@ -70,7 +70,7 @@ def signed(number: int, bits: int) -> int:
 
 def hashed(like: Tensor, factor: Any, flips: Any, rate: Rate) -> Tensor:
     """Scaled masks in the layout of `like`. The other arguments are numbers, or columns with a row for each mask."""
-    table = _table(like.device)[: like.numel()].view(like.shape)
+    table = table_on(like.device)[: like.numel()].view(like.shape)
     if not like.is_contiguous():
         table = torch.empty_like(like, dtype=table.dtype).copy_(table)
     return (table ^ flips).mul_(factor).ge_(_least(rate)).to(like.dtype).mul_(_scale(rate))
@@ -89,7 +89,7 @@ def _bits() -> np.ndarray:
 
 
 @cache
-def _table(device: torch.device) -> Tensor:
+def table_on(device: torch.device) -> Tensor:
     return torch.from_numpy(_bits()).to(device)
 
 

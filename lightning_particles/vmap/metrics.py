@@ -13,6 +13,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_particles.replica.slots import Slot
 from lightning_particles.runtime import pytorch
+from lightning_particles.runtime.trees import tensors_in
 from lightning_particles.vmap.axis import Axis, NotVectorizable
 from lightning_particles.vmap.metric_kernels import stand_ins
 
@@ -57,6 +58,11 @@ class MetricRouter:
     def pending(self) -> Mapping[str, Sums]:
         """The sums that `flush` will add, by the metric's path."""
         return self._pending
+
+    def defaults(self) -> list[Tensor]:
+        """The tensors from which the metrics' states start."""
+        metrics = [each for each in self._metrics.values() if isinstance(each, Metric)]
+        return tensors_in([pytorch.metric_defaults(each) for each in metrics])
 
     @contextmanager
     def intercepted(self, interceptor: CallEach) -> Iterator[None]:

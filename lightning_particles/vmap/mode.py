@@ -44,6 +44,7 @@ class Rerouting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         axis = self._axis
+        axis.calls.add(func)
         try:
             if axis.packed and not _knows_packing(sys._getframe(1), func, args, kwargs):
                 axis.check_unpacked((args, kwargs))

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from torch import OutOfMemoryError
+
 _FRAMEWORKS = {"torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_utilities", "lightning_particles"}
 _INSTALLED = sysconfig.get_path("purelib")
 READS_VALUE = "reads a tensor's value in Python (.item(), float() or `if tensor`)"
@@ -32,6 +34,12 @@ class Refused(NotVectorizable):
                 self.place = _users_line(frames)
                 break
             frames.append((frame, line))
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """That is no fault of a particle or of vmap. Only CUDA has a class for it."""
+    texts = "backend out of memory", "DefaultCPUAllocator: can't allocate memory"
+    return isinstance(error, OutOfMemoryError) or (type(error) is RuntimeError and any(map(str(error).count, texts)))
 
 
 def as_refusal(error: Exception) -> Refused:

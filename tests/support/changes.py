@@ -1,4 +1,4 @@
-"""Models that read what changes, for the paths that replay a recorded step."""
+"""Models that read what changes, for the compiled step."""
 
 import itertools
 import os
@@ -22,7 +22,7 @@ VIEWED = {}
 VIEW = types.MappingProxyType(VIEWED)
 CONFIG = types.ModuleType("config")
 
-SHORT = 24  # three batches an epoch, the fewest of which `auto` replays one
+SHORT = 24  # three batches an epoch
 # For tests of the step alone: the cheapest scoring, and no validation.
 STEPS_ONLY = {"rule": None, "every_n_steps": 100, "fitness": lambda module, batch: next(module.parameters()).sum()}
 

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCal
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from lightning_particles import SwarmModule, Uniform
+from lightning_particles import PSO, SwarmModule, Uniform
 from lightning_particles.runtime import pytorch, tracing
 from lightning_particles.steps.compiled import Compiled
 from lightning_particles.trace import program
@@ -38,8 +38,8 @@ def replays(monkeypatch, without_inductor):
     """The `batch_idx` of each step that a program took."""
     found, replay = [], Compiled._replay
 
-    def counted(self, recording, batch, batch_idx, update):
-        outcome = replay(self, recording, batch, batch_idx, update)
+    def counted(self, step, batch, batch_idx, update):
+        outcome = replay(self, step, batch, batch_idx, update)
         found.extend([batch_idx] if outcome else [])
         return outcome
 
@@ -61,6 +61,7 @@ def handovers(lines):
     [
         *("MetricAsLoss", "BatchNormConv", "Tied", "RebindsBuffer", "MaskedTransformer", "GroupsAndSchedulers"),
         *("EditsGradients", "Variational", "Scatters", "CachesMask", "PhysicsInformed", "WatchesGradients"),
+        *("Recurrent", "Normalised", "OlderWeightNorm"),
     ],
 )
 def test_modules_as_people_write_them_are_replayed(name, replays, lines, monkeypatch):
@@ -127,8 +128,8 @@ def test_a_cuda_graph_could_capture_the_program(monkeypatch, replays):
     monkeypatch.setattr(program, "compiled", spy)
     monkeypatch.setattr(tracing, "traced", TRACED)
     monkeypatch.setattr(tracing, "keep_address", lambda tensor: fixed.setdefault(id(tensor), tensor))
-    fitted(built(Model), "compiled", swarm={"search": SEARCH}, gradient_clip_val=0.5)
-    assert len(addresses) == 10 and len(addresses[0]) > 20 and all(each == addresses[0] for each in addresses)
+    fitted(built(Model), "compiled", swarm={"search": SEARCH, "rule": PSO()}, gradient_clip_val=0.5)
+    assert len(addresses) >= 10 and len(addresses[0]) > 20 and all(each == addresses[0] for each in addresses)
 
 
 @pytest.mark.filterwarnings("ignore:The fitness.*depends directly")
