@@ -28,6 +28,7 @@ class Algorithm:
         self._results = results
 
     def train_batch(self, batches: Sequence[Batches], batch_idx: int, will_update: bool) -> None:
+        self._islands.drop_candidates()
         for group, own in zip(self._groups, batches, strict=True):
             group.compute_gradients(own, batch_idx, will_update)
             if will_update:
@@ -58,6 +59,8 @@ class Algorithm:
         if not self._settings.gradient:
             self._islands.note_change()
         self._reporter.tell("on_after_move")
+        for island in self._islands:
+            island.drop_candidates()
         survivors = {island: rows for island in self._islands if (rows := island.survivors())}
         if survivors:
             join(self._islands, survivors)

@@ -96,6 +96,15 @@ class Island:
         """Whether a point that no particle has been at may lead. It would break what the model's own code maintains."""
         return not self.scorer.reads_optimizer and self.group.edited_by_model.isdisjoint(self._operational())
 
+    @property
+    def has_stock_rule(self) -> bool:
+        return self.rule is None or type(self.rule).__module__.startswith(FRAMEWORKS)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its averages are summed in fixed point. That costs little within a rank, and much between ranks."""
+        return self.group.particles.reduction == "exact" or self.world.size == 1
+
     def cost(self, fitness: Tensor) -> Tensor:
         return cost_of(fitness, self.sign)
 
@@ -125,7 +134,7 @@ class Island:
             _shard=self.shard,
             _key=self._key,
             _state=self.rule_state,
-            _mean=partial(self.candidates.mean, scores),
+            _mean=partial(self.candidates.mean, replace(scores, proposals=())),
             _replace=self._replace,
             _gather=partial(self.world.gather_rows, shard=self.shard),
         )
@@ -164,7 +173,7 @@ class Island:
     @torch.no_grad()
     def accept(self, scores: IslandScores, scheduled: bool) -> None:
         self.write_result(scores, scheduled, self.result)
-        self.scores, self.view = scores, self.view_of(scores)
+        self.scores, self.view = replace(scores, proposals=()), self.view_of(scores)
         self.leading, self.trained = scores.leading, scores.trained
         self.dead = int(scores.fitness.isnan().sum())
         rule = self.acting_rule(self.trained)
@@ -187,10 +196,17 @@ class Island:
     def move(self) -> None:
         rule = self.acting_rule(self.trained)
         if rule and self.view and self.is_here:
-            if not type(rule).__module__.startswith(FRAMEWORKS):  # ours explore, or say so themselves
+            if not self.has_stock_rule:  # ours explore, or say so themselves
                 warn_if_stuck(self.view, f"{type(rule).__name__}, unless it explores,")
             rule.move(self.view)
+            self.view._put_away(*(name for name in self.rule_state if not name.startswith(AVERAGE)))
         self.moves += 1
+
+    def drop_candidates(self) -> None:
+        """The rule is done with their weights. The result keeps those of the leader and the best."""
+        if self.scores is not None:
+            self.scores = self.scores.without_weights()
+            self.view = self.view_of(self.scores)
 
     def between_steps(self, clock: Clock) -> bool:
         """Let the rule act after a batch. Return whether it changed the particles."""
@@ -332,14 +348,17 @@ class Island:
         owner, state = self.shard.owner(self.leading), None
         with self.group.as_particles():
             if owner == self.world.rank:
-                state = on_cpu(self.read(self.leading - self.shard.rows.start) | {"tensors": {}}, copy=True)
-            saved = self.world.share_object(state, owner) | {"tensors": self.view.leader.tensors}
+                state = self.read(self.leading - self.shard.rows.start) | {"tensors": {}}
+                if mask[self.leading]:  # it would be written while it is read
+                    state = on_cpu(state, copy=True)
+            receivers = {rank for row in mask.nonzero().flatten().tolist() for rank in self.shard.holders(row)}
+            saved = self.world.send(state, owner, sorted(receivers))
             for row in mask[self.shard.span].nonzero().flatten().tolist():
-                self.write(row, saved)
+                self.write(row, saved | {"tensors": self.view.leader.tensors})
 
     def _revive_all(self) -> None:
         """All died while another island lives, so they start again from their best, with no optimizer state."""
-        best, particles = self.candidates.on_device(self.result.bests.best), self.group.particles
+        best, particles = self.result.bests.best, self.group.particles
         if best is None:
             return
         self.restart_rule()

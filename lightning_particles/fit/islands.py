@@ -32,6 +32,7 @@ class Islands(list[Island]):
         self._starts: dict[str, tuple[str, float]] = {}  # the label and cost of each island's first best
         self._drifting: set[str] = set()
         self._has_revived = False
+        self._holds_candidates = True
 
     def by_species(self) -> list[list[Island]]:
         return [list(islands) for _, islands in groupby(self, lambda island: island.result.species)]
@@ -53,6 +54,19 @@ class Islands(list[Island]):
     def note_change(self) -> None:
         self._version += 1
 
+    def drop_candidates(self) -> None:
+        """Before a gradient step, which needs the memory: keep no weights of the latest scoring but the best's."""
+        if not self._holds_candidates:
+            return
+        self._holds_candidates = False
+        self.note_change()
+        for island in self:
+            island.drop_candidates()
+            result = island.result
+            is_published = result.published is result.bests
+            result.bests = result.bests.without_stale_leader()
+            result.published = result.bests if is_published else result.published.without_stale_leader()
+
     def note_scored(self) -> None:
         """A checkpoint was saved right after a swarm step, and its results are in place."""
         self._accepted, self._on_schedule = self._version, True
@@ -66,7 +80,7 @@ class Islands(list[Island]):
         """Only a scheduled scoring may steer the fit. Others are for a validation, or for the end."""
         for island in self:
             island.accept(scored.islands[island.name], scheduled)
-        self._accepted, self._on_schedule = scored.version, scheduled
+        self._accepted, self._on_schedule, self._holds_candidates = scored.version, scheduled, True
         self.publish(with_traffic=self.watched)
         if scheduled:
             for group, islands in groupby(self, lambda island: island.group):

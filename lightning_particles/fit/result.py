@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -45,13 +46,24 @@ class Bests:
     def winner(self) -> Candidate | None:
         return self.override or fittest(self.best, self.leader)
 
+    def without_stale_leader(self) -> "Bests":
+        """Once the particles have moved on, a leader that did not beat the best needs no weights."""
+        best, leader = self.best, self.leader
+        if best is None or leader is None or leader is best or leader.cost < best.cost or not leader.tensors:
+            return self
+        return replace(self, leader=replace(leader, tensors={}))
+
     def state_dict(self) -> dict[str, Any]:
         """Plain data. Frozen weights are not in it; they are in the swarm's state dict around it."""
-        return {key: _as_plain_data(getattr(self, name)) for name, key in _KEYS.items()}
+        as_plain_data = cache(_as_plain_data)  # a candidate that stands in two places is stored once
+        return {key: as_plain_data(getattr(self, name)) for name, key in _KEYS.items()}
 
     @classmethod
     def from_state_dict(cls, saved: Mapping[str, Any], copy: bool = True) -> "Bests":
-        return cls(**{name: Candidate(**on_cpu(saved[key], copy)) for name, key in _KEYS.items() if saved.get(key)})
+        entries = {name: saved[key] for name, key in _KEYS.items() if saved.get(key)}
+        distinct = {id(each): each for each in entries.values()}
+        candidates = {key: Candidate(**on_cpu(each, copy)) for key, each in distinct.items()}
+        return cls(**{name: candidates[id(each)] for name, each in entries.items()})
 
 
 @dataclass(eq=False)

@@ -55,6 +55,12 @@ class IslandScores:
         """A moving average hides the noise of the latest steps, which would count against a high rate."""
         return self.cost if self.average_cost is None else self.average_cost
 
+    def without_weights(self) -> "IslandScores":
+        """A candidate that stands in two places stays one object."""
+        lean = {each: each and replace(each, tensors={}) for each in (self.best_particle, self.leader, self.best)}
+        first, leader, best = lean[self.best_particle], lean[self.leader], lean[self.best]
+        return replace(self, best_particle=first, proposals=(), leader=leader, best=best)
+
     def of(self, rows: Sequence[int]) -> "IslandScores":
         """The scores of teams that have taken over from these."""
         taken = list(rows)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_particles.runtime.pytorch import TorchDispatchMode
@@ -20,6 +21,11 @@ def format_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def is_large(module: nn.Module) -> bool:
+    """Whether copies of its weights matter more than the overhead of Python."""
+    return sum(each.nbytes for each in module.parameters()) >= 1 << 20
 
 
 def available_bytes(device: torch.device) -> int | None:

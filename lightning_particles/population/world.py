@@ -129,6 +129,8 @@ class World:
 
         The tensors travel as they are, a few at a time. A pickle would hold them all, twice.
         """
+        if self.size == 1:
+            return tree
         on_host, others = self._on_host(), [rank for rank in receivers if rank != owner]
         group, device = on_host or self.group, torch.device("cpu") if on_host else self.device
         if self.rank == owner:

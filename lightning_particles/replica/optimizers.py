@@ -93,10 +93,10 @@ def rebuilt(optimizer: Optimizer, tensors: Mapping[int, Tensor]) -> Optimizer:
     return type(optimizer)(groups, **{key: value for key, value in optimizer.defaults.items() if key in accepted})
 
 
-def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-    """From a copy, or two optimizers would share their moments. The groups stay the dicts that others hold."""
+def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], copy: bool = True) -> None:
+    """Without a copy, two optimizers may share their moments. The groups stay the dicts that others hold."""
     groups = optimizer.param_groups
-    optimizer.load_state_dict(on_cpu(saved, copy=True))
+    optimizer.load_state_dict(on_cpu(saved, copy))
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
         group.update(loaded)
     optimizer.param_groups = groups

@@ -30,7 +30,7 @@ def average(island: IslandBetweenSteps) -> None:
     distances[shard.span][shard.replicas :] = own[shard.replicas :]
     sound = within_reach(world.all_reduce(distances))
     any_sound, trained_by_rows = sound.any(), list(island.trained_by_rows())
-    means = world.means(tables, shard.owned(sound[shard.span]), shard.total)
+    means = world.means(tables, shard.owned(sound[shard.span]), shard.total, island.is_exact)
     for pack, joined in zip(packs, means, strict=True):
         for name, mean in zip(pack, joined.split([starts[name].numel() for name in pack]), strict=True):
             for own in (stacks[name][rows] for rows, trained in trained_by_rows if name in trained):

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.world import as_rows
 from lightning_particles.rules import averaging, default_search, plateau
 from lightning_particles.rules.base import SwarmRule
 from lightning_particles.rules.default_search import AveragingPSO
 from lightning_particles.rules.pso import PSO, set_anchors
 from lightning_particles.rules.schedule import Coefficient
-from lightning_particles.rules.view import AVERAGE, SEARCH, UNSCALED, Clock, IslandBetweenSteps, SwarmView
+from lightning_particles.rules.view import AVERAGE, SEARCH, UNSCALED, Block, Clock, IslandBetweenSteps, SwarmView
 
 # A team with a sixteenth of the final team's samples steps at half its rate.
 _RATE_EXPONENT = 0.25
@@ -117,12 +118,23 @@ class Halving(SwarmRule):
 
 @dataclass(frozen=True)
 class _BetweenTeams(AveragingPSO):
-    """The teams that are left have been averaged, so all of them count in the mean."""
+    """The teams that are left have been averaged, so all of them count in the mean.
+
+    For the same reason a velocity or an own best of their weights would hold only the noise of a few steps. They have
+    neither, which saves two copies of the weights.
+    """
 
     momentum: Coefficient | None = 0.0
 
     def _in_mean(self, swarm: SwarmView) -> Tensor | None:
         return None
+
+    def _move_trained(
+        self, swarm: SwarmView, block: Block, improved: Tensor, target: Tensor, drift: tuple[Tensor, Tensor]
+    ) -> None:
+        positions = as_rows(block.position).add_(drift[1].reshape(-1))
+        pulls = swarm.uniform("pull", (1,)).to(positions.dtype) * swarm.coefficient(self.social)
+        positions.add_((target.reshape(-1) - positions).mul_(pulls))
 
 
 _BETWEEN_TEAMS = _BetweenTeams()

@@ -124,8 +124,7 @@ class PSO(SwarmRule):
             elif swarm.proposals:
                 centre = swarm.proposals[0]
                 travel, momentum = _travel(swarm.memory, self._kept(swarm), block, centre)
-                push = reach * momentum
-                fly(swarm, block, improved, mild, block.of(leader), (travel + push, push))
+                self._move_trained(swarm, block, improved, block.of(leader), (travel, reach * momentum))
                 if self.momentum != 0:
                     swarm.memory[f"momentum/{block.name}"] = momentum.to(centre.tensors[block.name].device)
 
@@ -147,6 +146,12 @@ class PSO(SwarmRule):
     def _in_mean(self, swarm: SwarmView) -> Tensor | None:
         """A mask, or None for all. In a search, hopeless values would spoil the mean, so it takes the fitter half."""
         return swarm.fittest(max(1, len(swarm.cost) // 2)) if swarm.searched else None
+
+    def _move_trained(
+        self, swarm: SwarmView, block: Block, improved: Tensor, target: Tensor, drift: tuple[Tensor, Tensor]
+    ) -> None:
+        travel, push = drift
+        fly(swarm, block, improved, (self.inertia, self.cognitive, self.social), target, (travel + push, push))
 
     def _move_searched(self, swarm: SwarmView, block: Block, improved: Tensor) -> None:
         mild = (self.inertia, self.cognitive, self.social)

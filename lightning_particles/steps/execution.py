@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.population.memory import rows_that_fit
+from lightning_particles.population.memory import is_large, rows_that_fit
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.runtime.collector import paused_collector
@@ -69,9 +69,11 @@ class Execution:
         has_one_on_each_rank = max(map(len, shard.members.rows_by_rank)) == 1
         if self._requested == "auto" and shard.is_pooled and has_one_on_each_rank:
             particles.reduction = "buckets"
-            self.loop("there is nothing to vectorize", quietly=True)
         else:
             particles.reduction = "exact" if self._requested == "loop" else "float"
+        # A small model gains from the stacked optimizer even alone. A large one would only pay for the trial.
+        if self._requested == "auto" and has_one_on_each_rank and (shard.is_pooled or is_large(particles.main.module)):
+            self.loop("there is nothing to vectorize", quietly=True)
         if not self.together:
             particles.storage.align_rows()
 
