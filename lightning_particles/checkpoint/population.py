@@ -95,9 +95,9 @@ def resumable(population: Saved | None, settings: Settings) -> Saved:
     for name, each in population["species"].items():
         species = each.get("of", name)
         counts[species] = counts.get(species, 0) + each["count"]
-    if list(counts.items()) != list(settings.particles.items()):
+    if list(counts.items()) != list(settings.population.items()):
         raise ValueError(
-            f"The checkpoint has particles={counts}, but this swarm has {settings.particles}; use the same counts, or "
+            f"The checkpoint has particles={counts}, but this swarm has {settings.population}; use the same counts, or "
             "start a new fit from load_best(path, model)."
         )
     for species, rule in decode(population["rules"]).items():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_particles.checkpoint import files, population
 from lightning_particles.checkpoint.best import stored_best
+from lightning_particles.data import folds
 from lightning_particles.fit.feed import Feed, world_of
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.result import IslandResult
@@ -68,6 +69,7 @@ def summary(state: SwarmState) -> dict[str, Any]:
     return {
         "mode": state.settings.mode,
         "fits": state.fits,
+        "folds": folds.state_of(state.settings.folds),
         "best_species": best_species,
         "best_fitness": best_fitness,
         "species": groups,
@@ -87,6 +89,7 @@ def load_summary(state: SwarmState, saved: Mapping[str, Any], by_hand: bool, fin
         )
     if saved["mode"] != state.settings.mode:
         raise ValueError(f"The checkpoint was made with mode={saved['mode']!r}; use the same mode.")
+    folds.load_state(state.settings.folds, saved.get("folds"))
     state.fits = saved.get("fits", 1)
     for name, source in state.sources.items():
         own = {group: each for group, each in architectures.items() if each.species == name}

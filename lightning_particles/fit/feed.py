@@ -49,7 +49,7 @@ class Feed:
 
     def __init__(self, swarm: LightningModule, module: LightningModule, settings: Settings, seed: int) -> None:
         self.trainer, self.world, self.seed = swarm.trainer, world_of(swarm.trainer), seed
-        self.shards = split(settings.particles, self.world.rank, self.world.size)
+        self.shards = split(settings.population, self.world.rank, self.world.size)
         self.position, self.resumed = Position(self.trainer.current_epoch), False
         self.loader: KeyedLoader | None = None
         self._module, self._settings = module, settings

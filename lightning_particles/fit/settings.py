@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_particles import rules
+from lightning_particles.data.folds import Folds, SavedFolds
 from lightning_particles.fitness.sources import FitnessFunction
 from lightning_particles.population.start import INITS, Init
 from lightning_particles.population.teams import even_sizes
@@ -22,7 +23,7 @@ AUTO = "auto"
 # The classes that a checkpoint may name. Loading one never imports anything.
 _KNOWN = {
     kind.__name__: kind
-    for kind in (*(getattr(rules, name) for name in rules.__all__), Uniform, LogUniform, IntUniform, Choice)
+    for kind in (*(getattr(rules, name) for name in rules.__all__), Uniform, LogUniform, IntUniform, Choice, SavedFolds)
 }
 
 
@@ -50,6 +51,7 @@ class Settings:
     chunk_size: int | None = None
     islands: int = 1
     team_size: int | None = None
+    folds: Folds | None = None
 
     def __post_init__(self) -> None:
         for count in self.particles.values():
@@ -96,6 +98,28 @@ class Settings:
             )
         for species, count in self.particles.items():
             self.check_team_size(species, even_sizes(count, self.islands))
+        if self.folds:
+            self._check_folds()
+
+    def _check_folds(self) -> None:
+        if self.islands > 1:
+            raise ValueError(f"islands={self.islands} clashes with folds, since each fold is an island; leave it out.")
+        if not self.gradient:
+            raise ValueError(
+                "With gradient=False the fitness alone moves the weights, so under folds they would be fitted to the "
+                "held-out rows; leave out one of the two."
+            )
+        for count in self.population.values():
+            check_count("particles", count)
+
+    @property
+    def fold_count(self) -> int:
+        return self.folds.count if self.folds else 1
+
+    @property
+    def population(self) -> dict[str, int]:
+        """The particles of each species, over all folds."""
+        return {species: count * self.fold_count for species, count in self.particles.items()}
 
     @property
     def asks_for_teams(self) -> bool:
@@ -137,6 +161,10 @@ class Settings:
             value = getattr(self, field.name)
             if field.name == "every_n_steps" and value is None:
                 value = AUTO
+            if field.name == "folds":
+                if value is None:
+                    continue
+                value = value.count
             if field.name in ("particles", "rule") and len(value) == 1:
                 (value,) = value.values()
             for key, each in value.items() if isinstance(value, dict) else [(None, value)]:
@@ -195,6 +223,8 @@ def encode(value: Any) -> Any:
         return {"items": {key: encode(item) for key, item in value.items()}}
     if type(value) is Choice:
         return {"class": "Choice", "fields": {"values": {"plain": value.plain}}}
+    if isinstance(value, Folds):
+        return encode(value.for_checkpoint())
     if _KNOWN.get(type(value).__name__) is type(value):
         return {"class": type(value).__name__, "fields": {key: encode(item) for key, item in vars(value).items()}}
     return {"unsaved": value.name if isinstance(value, Unsaved) else getattr(value, "__name__", type(value).__name__)}

@@ -24,12 +24,13 @@ _LONGEST_STREAM = 10_000
 
 @dataclass(frozen=True)
 class FitnessBatch:
-    """`loader` is None unless there are several validation loaders."""
+    """`loader` is None unless there are several validation loaders. `fold` is the one that holds it out, if any."""
 
     data: Any
     index: int = 0
     loader: int | None = None
     size: int = 1
+    fold: int = 0
 
 
 def validation_batches(trainer: Trainer, loaders: Any, count: int | None) -> list[FitnessBatch]:

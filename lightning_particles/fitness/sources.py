@@ -15,6 +15,7 @@ from lightning_particles.replica import attributes
 from lightning_particles.replica.trainer_proxy import Entry, TrainerProxy
 from lightning_particles.runtime.lightning import (
     LightningModule,
+    latest_metrics,
     overrides,
     split_output,
     takes_batch_idx,
@@ -161,6 +162,18 @@ def validate(
     if epoch_end:
         _close_epoch(module, proxy, logs)
     return logs, losses
+
+
+def validation_logs(batches: Iterable[FitnessBatch], module: Any, proxy: TrainerProxy) -> dict[str, float]:
+    """What a validation of these batches would give Lightning, by name."""
+    logs, _ = validate(module, proxy, batches, epoch_end=False)
+    values = {name: _reduce(records, module) for name, records in logs.items()}
+    # The closing hook may read them there, and may reset the metrics that they come from.
+    vars(proxy)["callback_metrics"] = latest_metrics(proxy.real) | values
+    closing: Logs = {}
+    _close_epoch(module, proxy, closing)
+    values |= {name: _reduce(records, module) for name, records in closing.items()}
+    return {name: float(value) for name, value in values.items()}
 
 
 def _close_epoch(module: Any, proxy: TrainerProxy, logs: Logs) -> None:
