@@ -22,10 +22,12 @@ from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
 from lightning_particles.runtime.lightning import LightningModule, Trainer
 from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.process import ranks_on_device
-from lightning_particles.steps.trial import full_precision, jittered, tolerance
+from lightning_particles.steps.agreement import differ, tolerance
+from lightning_particles.steps.trial import full_precision, jittered
+from lightning_particles.vmap import diverged
 from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.masks import OneParticle, masks_from
-from lightning_particles.vmap.reasons import NotVectorizable, reason_for
+from lightning_particles.vmap.reasons import NotVectorizable, is_out_of_memory, reason_for
 
 Changes = Mapping[str, Any]
 
@@ -73,10 +75,10 @@ class Scorer:
         The first column is the fitness, and the others are `fitness.logged`. A row that raises scores NaN, and its
         exception is returned too.
         """
-        if modules and together and not self._refused:
-            size = self.chunk_size or len(modules)
+        while modules and together and not self._refused:
+            size = min(self.chunk_size or len(modules), len(modules))
             spans = [slice(start, start + size) for start in range(0, len(modules), size)]
-            with self._noting_refusal():
+            with self._noting_refusal(size):
                 return torch.cat([self._many(modules[0], _row(stacked, span), changes[span]) for span in spans]), {}
         scores, errors = torch.full((len(modules), 1 + len(self.fitness.logged)), math.nan, dtype=torch.float64), {}
         for row, (module, own) in enumerate(zip(modules, changes, strict=True)):
@@ -84,6 +86,8 @@ class Scorer:
                 numbers = self._one(self.fitness.with_logged, module, _row(stacked, row), own)
                 scores[row] = torch.stack([each.cpu().double() for each in numbers])
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 errors[row] = error
         return scores, errors
 
@@ -96,7 +100,7 @@ class Scorer:
             return self._one(self.fitness, self._module, {**self._tensors, **filled}, others)
 
         first, second = (score(each) for each in (one, other))
-        return bool(first.isfinite() and first != second)
+        return bool(first.isfinite() and differ(first, second))
 
     def try_together(self, one: Changes, other: Changes) -> None:
         """Refuse to score together unless that gives the same numbers for two rows, and leaves them as they are."""
@@ -123,16 +127,24 @@ class Scorer:
                     raise NotVectorizable(f"the logged {name!r} cannot be computed under vmap")
 
     @contextmanager
-    def _noting_refusal(self) -> Iterator[None]:
+    def _noting_refusal(self, rows: int = 1) -> Iterator[None]:
         try:
             yield
         except NotVectorizable as error:
-            self._refused = True
-            self._on_refusal(str(error))
+            if rows > 1 and is_out_of_memory(error):
+                self.chunk_size = (rows + 1) // 2
+            else:
+                self._refused = True
+                self._on_refusal(str(error))
 
     def _one(self, evaluate: Callable[..., Any], source: Any, tensors: Mapping[str, Tensor], changes: Changes) -> Any:
         with self._scratch(source, {name: tensor.clone() for name, tensor in tensors.items()}, changes) as proxy:
-            return masks_from(OneParticle())(evaluate)(proxy.model, proxy)
+            try:
+                with masks_from(OneParticle()), diverged.finite_input():
+                    result = evaluate(proxy.model, proxy)
+            finally:
+                marks = diverged.take_marks()
+            return result if isinstance(result, Fitness) else diverged.marked(result, marks)
 
     def _many(self, source: LightningModule, stacked: Mapping[str, Tensor], changes: Sequence[Changes]) -> Tensor:
         size, first = len(changes), changes[0]

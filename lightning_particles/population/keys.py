@@ -13,6 +13,8 @@ from lightning_particles.runtime.pytorch import mps_generator
 
 # Up to this many numbers, one draw for the whole population is quicker than a generator for each particle.
 _JOINT_DRAW = 1 << 14
+# Up to this many numbers in a row, a GPU takes longer to launch a kernel than to fill the row.
+_SHORT_ROW = 1 << 16
 
 
 def derive(*parts: int | str) -> int:
@@ -71,6 +73,8 @@ def uniform_rows(key: int, rows: range, total: int, shape: Sequence[int], device
     if total * size <= _JOINT_DRAW:
         table = torch.rand(total, size, generator=torch.Generator().manual_seed(key), dtype=torch.float32)
         return table[rows.start : rows.stop].view(len(rows), *shape).to(device)
+    if device.type != "cpu" and size <= _SHORT_ROW:
+        return _hashed(key, rows.start * size, rows.stop * size, device).view(len(rows), *shape)
     result = torch.empty(len(rows), size, device=device, dtype=torch.float32)
     for row, index in zip(result, rows, strict=True):
         if device.type == "cpu":
@@ -80,3 +84,11 @@ def uniform_rows(key: int, rows: range, total: int, shape: Sequence[int], device
         else:
             row.uniform_(generator=torch.Generator(device).manual_seed(derive(key, index)))
     return result.view(len(rows), *shape)
+
+
+def _hashed(key: int, start: int, stop: int, device: torch.device) -> Tensor:
+    """Those uniform numbers of the key's SplitMix64 sequence. The constants are signed, and products wrap around."""
+    words = torch.arange(start, stop, device=device).mul_(-0x61C8864680B583EB).add_(key)
+    for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15)):
+        words.bitwise_xor_((words >> shift).bitwise_and_((1 << (64 - shift)) - 1)).mul_(factor)
+    return (words >> 40).bitwise_and_((1 << 24) - 1).to(torch.float32).mul_(2**-24)

@@ -12,6 +12,8 @@ For a block, and put back even if it raises:
     torch._dynamo.eval_frame._stance
 `dropout_replaced`, in steps and scoring, so that the loop and vmap drop the same units
     the eight dropout kernels of torch._VF, and torch.nn.functional.scaled_dot_product_attention
+`checking_kernels_replaced`, in looped steps and scoring, so that a diverged particle trips no assert on a GPU
+    torch._C._nn.binary_cross_entropy; multinomial and bernoulli of torch and Tensor; torch.poisson
 `metric_kernels_replaced`, while a metric runs under vmap, where no shape or branch can depend on values
     Tensor.__setitem__ and torch.bincount
     torchmetrics' _multiclass_stat_scores_update, and normalize_logits_if_needed in four of its modules
@@ -50,6 +52,11 @@ Patch = tuple[Any, str, Any]
 DROPOUT_KERNELS = (
     *("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"),
     *("dropout_", "feature_dropout_", "alpha_dropout_", "feature_alpha_dropout_"),
+)
+CHECKING_KERNELS = (
+    (torch._C._nn, "binary_cross_entropy"),
+    *((owner, name) for owner in (torch, Tensor) for name in ("multinomial", "bernoulli")),
+    (torch, "poisson"),
 )
 # The modules in which torchmetrics' classification metrics look up the helpers that are replaced.
 _COUNTS_CLASSES = import_module("torchmetrics.classification.stat_scores")
@@ -113,6 +120,11 @@ def dropout_replaced(kernels: Mapping[str, Function], attention: Function) -> Ab
     """`kernels` has one for each of `DROPOUT_KERNELS`, which `torch.nn.functional` looks up on every call."""
     patches = [(torch._VF, name, kernels[name]) for name in DROPOUT_KERNELS]
     return _patched(*patches, (F, "scaled_dot_product_attention", attention))
+
+
+def checking_kernels_replaced(stand_ins: list[Patch]) -> AbstractContextManager[None]:
+    """`stand_ins` has one for each of `CHECKING_KERNELS`."""
+    return _patched(*stand_ins)
 
 
 def metric_kernels_replaced(

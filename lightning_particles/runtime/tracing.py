@@ -51,6 +51,14 @@ def storage_id(tensor: Tensor) -> tuple[int, Any]:
     return handle.cdata, handle
 
 
+def draws(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Attention's kernels are marked as random also where they drop nothing."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    given = {each.name: each.default_value for each in operator._schema.arguments}
+    return (given | dict(zip(given, args, strict=False)) | kwargs).get("dropout_p") != 0
+
+
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     declared = operator._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs

@@ -1,4 +1,4 @@
-"""A backend is one way to take a step: looped, vectorized, replayed or compiled."""
+"""A backend is one way to take a step: looped, vectorized or compiled."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -29,14 +29,14 @@ class Outcome:
     outputs: Batches
     entries: list[list[Entry]]
 
-    def losses(self) -> tuple[list[int] | None, Tensor | None]:
-        """The rows that returned a loss, or None if all did, and those losses."""
+    def losses(self, device: torch.device) -> tuple[list[int] | None, Tensor | None]:
+        """The rows that returned a loss, or None if all did, and those losses, wherever they were computed."""
         outputs = self.outputs.separate
         if outputs is None:
             stacked = self.outputs.stacked
-            return None, (stacked["loss"].reshape(-1) if "loss" in stacked else None)
+            return None, (stacked["loss"].reshape(-1).to(device) if "loss" in stacked else None)
         rows = [row for row, output in enumerate(outputs) if "loss" in output]
-        given = [outputs[row]["loss"] for row in rows]
+        given = [outputs[row]["loss"].to(device) for row in rows]
         losses = torch.stack([each.mean() if each.dim() else each for each in given]) if rows else None
         return (None if len(rows) == len(outputs) else rows), losses
 

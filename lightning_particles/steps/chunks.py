@@ -16,7 +16,7 @@ from lightning_particles.steps.alike import check_alike
 from lightning_particles.steps.backend import Backend, Outcome
 from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.particles import Particles
-from lightning_particles.vmap.reasons import NotVectorizable
+from lightning_particles.vmap.reasons import NotVectorizable, OutOfMemory
 
 
 class Chunked(Backend):
@@ -29,7 +29,7 @@ class Chunked(Backend):
         check_alike(particles, [dict(module.named_parameters()) for module in particles.modules])
         self._spans = _team_spans(particles, size) if particles.is_pooled else _even_spans(range(len(particles)), size)
         self._backends: list[Backend] = []
-        self._refusal: str | None = None
+        self._refusal: tuple[type[NotVectorizable], str] | None = None
         try:
             for span in self._spans:
                 self._backends.append(kind(particles.part(span)))
@@ -39,7 +39,8 @@ class Chunked(Backend):
 
     def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
         if self._refusal:
-            raise NotVectorizable(self._refusal)
+            kind, reason = self._refusal
+            raise kind(reason)
         self._share_schedule([backend.particles.optimizations[0] for backend in self._backends[1:]])
         return self._each(lambda backend, span: backend.compute_gradients(batches.select(span), batch_idx, will_update))
 
@@ -89,10 +90,11 @@ class Chunked(Backend):
                 if not done and not self._refusal:
                     raise
                 # The chunks before this one cannot take their step back, so the rest must finish it.
-                self._refusal = str(error)
+                self._refusal = OutOfMemory if isinstance(error, OutOfMemory) else NotVectorizable, str(error)
                 for later in order[done:]:
                     self._backends[later].release()
                     self._backends[later] = Loop(self._backends[later].particles)
+            if place not in outcomes:  # only now has the error let go of the failed step's tensors
                 outcomes[place] = run(self._backends[place], self._spans[place])
         self._gather_shared_gradients()
         return _joined([outcomes[place] for place in sorted(order)], [len(each.particles) for each in self._backends])

@@ -20,7 +20,7 @@ from lightning_particles.trace import adam
 from lightning_particles.trace.forms import flattened
 from lightning_particles.trace.program import Plan, Program, Update, failure, program, signature, uncompiled
 from lightning_particles.vmap.clipping import clip_each
-from lightning_particles.vmap.reasons import NotVectorizable, reason_for
+from lightning_particles.vmap.reasons import NotVectorizable, OutOfMemory, is_out_of_memory, reason_for
 
 # Beyond these, compiling costs more than it saves: steps in a row that had to be traced, and programs in a fit.
 _MOST_IN_A_ROW, _MOST_PROGRAMS = 3, 12
@@ -71,6 +71,7 @@ class Compiled(Traced):
     def __init__(self, particles: Particles) -> None:
         super().__init__(particles)
         self._cache: Cache = particles.kept.setdefault(Compiled, Cache())
+        self._batched_module.for_compiler = True
         self._has_updated = False  # a program includes Adam's update
         self._last_step = particles.trainer.estimated_stepping_batches - 1
         self._settings: list[tuple[float, ...]] = []
@@ -145,7 +146,7 @@ class Compiled(Traced):
             with torch.no_grad():
                 outputs = step.run(*inputs)
         except Exception as error:
-            raise NotVectorizable(failure(error)) from error
+            raise (OutOfMemory if is_out_of_memory(error) else NotVectorizable)(failure(error)) from error
         return None if step.trace.checked and not outputs[-1] else outputs
 
     def _check(self, step: Step, batches: Batches, batch: Sequence[Tensor], batch_idx: int, update: bool) -> bool:

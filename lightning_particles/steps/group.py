@@ -345,7 +345,7 @@ class Group:
 
     def _note_losses(self, outcome: Outcome) -> None:
         self._outputs = outcome.outputs
-        rows, losses = outcome.losses()
+        rows, losses = outcome.losses(self.particles.device)
         if losses is None:
             return
         self._log.put(LOSS, losses, {}, len(losses))

@@ -17,6 +17,7 @@ from lightning_particles.runtime.trees import fresh
 from lightning_particles.steps.backend import Backend, Outcome
 from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.pooling import Buckets, trainable
+from lightning_particles.vmap import diverged
 from lightning_particles.vmap.masks import OneParticle, masks_from
 
 # Watching for edits of weights slows a particle's every operation, so it is done in one batch out of this many.
@@ -36,6 +37,7 @@ class Loop(Backend):
         self._losses: dict[int, Tensor | None] = {}
 
     @masks_from(OneParticle())
+    @diverged.finite_input()
     def compute_gradients(self, batches: Batches, batch_idx: int, will_update: bool) -> Outcome:
         particles = self.particles
         outputs: list[dict[str, Any]] = [{} for _ in particles.modules]
@@ -50,6 +52,8 @@ class Loop(Backend):
                     outputs[row] = self._automatic_step(row, batch, batch_idx, will_update)
                 else:
                     outputs[row] = self._manual_step(row, batch, batch_idx)
+            for mark in diverged.take_marks():
+                particles.nan_if_dead[particles.team_of[row]] += mark.to(particles.device)
         if (buckets := particles.kept.get(Buckets)) and buckets.failure:
             raise buckets.failure
         self._losses = {row: output.get("loss") for row, output in enumerate(outputs)}

@@ -182,13 +182,17 @@ class StackedOptimizer:
         """Fill the particles' own optimizers with views of the stacked state."""
         for name, tensor in self._stepped.items():
             if state := self._optimizer.state.get(tensor):
+                columns = {key: self._rows(value) for key, value in state.items()}
                 for row, (member, parameters) in enumerate(zip(self._members, self._parameters, strict=True)):
-                    member.state[parameters[name]] = {key: self._row(value, row) for key, value in state.items()}
+                    member.state[parameters[name]] = {key: column[row] for key, column in columns.items()}
 
-    def _row(self, value: Any, row: int) -> Any:
+    def _rows(self, value: Any) -> Sequence[Any]:
+        count = len(self._members)
         if not isinstance(value, Tensor):
-            return value
-        return value[row] if value.dim() else value.to("cpu" if "fused" in self._forced else value.device, copy=True)
+            return [value] * count
+        if not value.dim():  # Each copy from a GPU waits for it, so there is one for all.
+            value = (value.cpu() if "fused" in self._forced else value).repeat(count)
+        return value.unbind()
 
     def _prepare(self, name: str, group: dict[str, Any], searched_decay: Tensor | None) -> None:
         leaf, update = self._leaves[name], self._stepped[name]
@@ -235,7 +239,8 @@ class StackedOptimizer:
     def _stack(self, key: str, values: list[Any], tensor: Tensor) -> Any:
         if isinstance(values[0], Tensor) and key not in self._stacking.scalars:
             return torch.stack(values)
-        if any(value != values[0] for value in values):
+        numbers = torch.stack(values).tolist() if isinstance(values[0], Tensor) else values
+        if any(number != numbers[0] for number in numbers):
             raise NotVectorizable(f"the particles' optimizers differ in {key!r}")
         if isinstance(values[0], Tensor) and "fused" in self._forced:
             return values[0].to(tensor.device, torch.float32, copy=True)

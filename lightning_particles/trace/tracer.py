@@ -170,7 +170,7 @@ class Tracer(pytorch.TorchDispatchMode):
             if args[0].shape == args[1].shape:
                 same = self._call(aten.all.default, self._call(aten.eq.Tensor, *args))
                 self._check(same if result else self._call(aten.logical_not.default, same))
-        elif torch.Tag.nondeterministic_seeded in func.tags:
+        elif tracing.draws(func, args, kwargs):
             self._draw(func, args, kwargs, result)
         elif torch.Tag.data_dependent_output in func.tags:
             raise Refused(f"reads tensors' values with {packet.__name__}", "choose with torch.where")

@@ -24,6 +24,8 @@ class Axis:
     Attributes:
         made: The tensors that the step was given, none of which may outlive the axis.
         calls: The functions of torch that it called.
+        marks: Those of `diverged.call_finite`.
+        for_compiler: Whether the kernels go to a compiler, which does best with elementary ones.
         after_backward: Whether the stacked parameters hold this step's gradients.
         agreed: What `agrees` has found for the module's buffers, here or in an earlier call, and at which version.
         packed: The stand-ins for the parts of packed sequences, by id, each with the sequences' lengths.
@@ -35,6 +37,8 @@ class Axis:
     edits: Edits
     made: list[weakref.ref[Tensor]] = field(default_factory=list)
     calls: set[Any] = field(default_factory=set)
+    marks: list[Tensor] = field(default_factory=list)
+    for_compiler: bool = False
     after_backward: bool = False
     agreed: dict[str, tuple[int, bool]] = field(default_factory=dict)
     packed: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)

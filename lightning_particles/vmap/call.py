@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_particles.replica import attributes, items
 from lightning_particles.replica.slots import Slot, placed, tensor_slots
 from lightning_particles.runtime import pytorch
-from lightning_particles.vmap import escapes, masks
+from lightning_particles.vmap import diverged, escapes, masks
 from lightning_particles.vmap.axis import Axis, particle_axis
 from lightning_particles.vmap.draws import KeyedDraws, RowKeys
 from lightning_particles.vmap.edits import Edits
@@ -52,7 +52,7 @@ class BatchedModule:
         self.metrics = MetricRouter(module, twins)
         self._agreed: dict[str, tuple[int, bool]] = {}
         self.keys = RowKeys(size, device)
-        self.kept_rows = False
+        self.kept_rows = self.for_compiler = False
         self.calls: set[Any] = set()
 
     def set_values(self, values: Mapping[str, list[float]]) -> None:
@@ -110,7 +110,7 @@ class BatchedModule:
         self._edits = Edits(self._owned)
         with particle_axis(self._size, draws, self._edits) as axis:
             self._axis, self.calls = axis, axis.calls
-            axis.agreed = self._agreed
+            axis.agreed, axis.for_compiler = self._agreed, self.for_compiler
             try:
                 # This restores the grad mode, should the function change it.
                 with torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -180,6 +180,7 @@ class BatchedModule:
             axis.edits.check_reads((result, rebound))
             axis.check_unpacked((result, rebound))
             axis.packed.clear()
+            result, axis.marks = diverged.marked(result, axis.marks), []
             return axis.unwrap_all(result), axis.unwrap_all(rebound) if rebound else {}
 
     def _searched_assignments(self, columns: list[Tensor]) -> list[tuple[Slot, Any]]:

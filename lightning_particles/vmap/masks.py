@@ -23,7 +23,7 @@ LARGEST = 1 << 20
 STRIDE = 0x9E3779B97F4A7C15
 MIXER = 0xD1342543DE82EF95
 _SELU_FLOOR = 1.7580993408473766
-_ATTEND = F.scaled_dot_product_attention
+ATTEND = F.scaled_dot_product_attention
 Rate = float | Tensor
 
 
@@ -38,6 +38,9 @@ class Source(Protocol):
 
     def noise(self, like: Tensor, rate: Any) -> Tensor:
         """The next mask, scaled: 0 or `1 / (1 - rate)`."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, rate: float, **options: Any) -> Tensor:
+        """Attention that needs none of these masks."""
 
 
 class OneParticle:
@@ -61,6 +64,9 @@ class OneParticle:
         # The same sums, without the cost of five calls into PyTorch.
         kept = (_bits()[: like.numel()] ^ np.int32(flips)) * np.int32(factor) >= np.int32(_least(rate))
         return torch.from_numpy((kept * np.float32(_scale(rate))).reshape(like.shape))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, rate: float, **options: Any) -> Tensor:
+        return ATTEND(query, key, value, mask, dropout_p=rate, **options)
 
 
 def signed(number: int, bits: int) -> int:
@@ -144,24 +150,40 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    source = _source_for(query, dropout_p, lambda: math.prod(query.shape[:-1]) * key.shape[-2])
-    if source and _is_zero(source.rate(dropout_p)):
+    size, options = (
+        math.prod(query.shape[:-1]) * key.shape[-2] if not query.is_nested else 0,
+        options | {"is_causal": is_causal},
+    )
+    source = _source_for(query, dropout_p, lambda: min(size, LARGEST))
+    if source is None or not 0 <= dropout_p <= 1 or type(attn_mask) not in (Tensor, type(None)):
+        return ATTEND(query, key, value, attn_mask, dropout_p=dropout_p, **options)
+    if size <= LARGEST:
+        if not _is_zero(source.rate(dropout_p)):
+            return attention_by_table(query, key, value, attn_mask, dropout_p, **options)
         source.skip()
-    elif source and 0 <= dropout_p <= 1 and type(attn_mask) in (Tensor, type(None)):
-        weights = _attention_weights(query, key, attn_mask, is_causal, **options)
-        if options.get("enable_gqa"):
-            value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
-        return F.dropout(weights, dropout_p) @ value
-    return _ATTEND(query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, **options)
+    return source.attend(query, key, value, attn_mask, dropout_p, **options)
+
+
+def attention_by_table(query: Tensor, key: Tensor, value: Tensor, mask: Any, rate: float, **options: Any) -> Tensor:
+    """With all scores in memory."""
+    weights = _attention_weights(query, key, mask, **options)
+    if options.get("enable_gqa"):
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    return (F.dropout(weights, rate) if rate else weights) @ value
 
 
 def _attention_weights(
-    query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float | None = None, enable_gqa: bool = False
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     if enable_gqa:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-    if causal:
+    if is_causal:
         later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
         scores = scores.masked_fill(later, -math.inf)
     if mask is not None:

@@ -20,6 +20,10 @@ class NotVectorizable(Exception):
     """Its text completes the sentence "Looping over the particles, because ..."."""
 
 
+class OutOfMemory(NotVectorizable):
+    """The step was rolled back, and may fit with fewer particles at a time."""
+
+
 class Refused(NotVectorizable):
     """Something that the running code does, as a verb phrase. It notes the user's line that is running."""
 
@@ -38,6 +42,8 @@ class Refused(NotVectorizable):
 
 def is_out_of_memory(error: BaseException | None) -> bool:
     """That is no fault of a particle or of vmap. Only CUDA has a class for it."""
+    if isinstance(error, NotVectorizable):
+        return is_out_of_memory(error.__cause__)
     texts = "backend out of memory", "DefaultCPUAllocator: can't allocate memory"
     return isinstance(error, OutOfMemoryError) or (type(error) is RuntimeError and any(map(str(error).count, texts)))
 

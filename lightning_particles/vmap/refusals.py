@@ -1,6 +1,9 @@
 """Calls that would give another answer under vmap than in the loop, and raise no error there."""
 
+import sys
+import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,6 +49,14 @@ _refuse(
 _refuse("prints or formats a tensor", "log it", Tensor.__repr__, Tensor.__format__)
 
 
+def _data_ptr(refuse: Callable[..., Any], axis: Axis, tensor: Tensor) -> Any:
+    """`flatten_parameters` leaves weights alone that seem to share their memory. Rows of a stack must stay there."""
+    flattens = nn.RNNBase.flatten_parameters.__code__
+    if any(frame.f_code is flattens for frame, _ in traceback.walk_stack(sys._getframe())):
+        return 0
+    return refuse(axis, tensor)
+
+
 def _grad_fn(axis: Axis, tensor: Tensor) -> Any:
     if is_batched(tensor) and physical(tensor).grad_fn is not None:
         raise Refused("uses .grad_fn", "test requires_grad")
@@ -73,6 +84,7 @@ def _set_requires_grad(axis: Axis, tensor: Tensor, requires_grad: bool = True) -
     return tensor
 
 
+REFUSALS[Tensor.data_ptr] = partial(_data_ptr, REFUSALS[Tensor.data_ptr])
 REFUSALS[_TENSOR.grad.__get__] = _grad
 REFUSALS[_TENSOR.grad_fn.__get__] = _grad_fn
 REFUSALS[Tensor.requires_grad_] = REFUSALS[_TENSOR.requires_grad.__set__] = _set_requires_grad

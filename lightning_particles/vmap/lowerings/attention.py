@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_particles.runtime.pytorch import outside_vmap
 from lightning_particles.vmap import masks
@@ -19,13 +18,13 @@ _UNUSUAL = ("use_separate_proj_weight", "need_weights", "static_k", "static_v")
 
 
 def _product_sample(op: Any, random: Any) -> Tensor:
-    return op(random(1, 3, 4), random(1, 5, 4), random(1, 5, 2), dropout_p=torch.tensor(0.0))
+    query, key, value, mask = random(2, 1, 3, 4), random(2, 1, 5, 4), random(2, 1, 5, 4), random(3, 5)
+    return op(query, key, value, mask) + op(query[0], key[0], value[0], dropout_p=torch.tensor(0.0))
 
 
 @lowers(F.scaled_dot_product_attention, sample=_product_sample)
 def _product(axis: Axis, /, *args: Any, **kwargs: Any) -> Any:
-    with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no batching rules
-        return keyed(masks.scaled_dot_product_attention, 4, "dropout_p", axis, *args, **kwargs)
+    return keyed(masks.scaled_dot_product_attention, 4, "dropout_p", axis, *args, **kwargs)
 
 
 def _heads_sample(op: Any, random: Any) -> Tensor:
@@ -39,9 +38,11 @@ def _heads(axis: Axis, /, *args: Any, **options: Any) -> Any:
     query, key, value, width, heads, in_weight, in_bias, bias_k, _, zeros, rate, out_weight, out_bias = args
     padding, mask = options["key_padding_mask"], options["attn_mask"]
     usual = bias_k is None and not zeros and all(options[name] is None or options[name] is False for name in _UNUSUAL)
+    # A table of scores is quickest while it is small, unless the device has a fused kernel that dropout allows.
+    drops = options["training"] and (isinstance(rate, Tensor) or rate > 0)
+    usual = usual and query.numel() // width * heads * len(key) <= masks.LARGEST and (query.is_cpu or drops)
     if not (usual and _fits(query, key, value, width, heads, padding, mask)) or (options["is_causal"] and mask is None):
-        with sdpa_kernel(SDPBackend.MATH):
-            return keyed(F.multi_head_attention_forward, 10, "dropout_p", axis, *args, **options)
+        return keyed(F.multi_head_attention_forward, 10, "dropout_p", axis, *args, **options)
     if options["is_causal"] and padding is None:
         mask = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).triu(1)
     inputs = axis.unwrap_all([query] if query is key is value else [query, key, value])

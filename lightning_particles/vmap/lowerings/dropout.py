@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_particles.runtime.pytorch import outside_vmap, transform_level
+from lightning_particles.runtime.pytorch import is_batched, outside_vmap, transform_level
 from lightning_particles.vmap import masks
 from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
@@ -48,6 +48,31 @@ class AllRows:
             factors, flips = axis.draws.next_words(like.device).view(*column, 2).unbind(-1)
             noise = masks.hashed(rows.detach()[0], factors, flips, rates)
         return axis.wrap(noise)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, rate: float, **options: Any) -> Tensor:
+        """PyTorch's fused kernels hold no table of scores, but have no rules for vmap, and so run outside it."""
+        axis = self.axis
+        alike = query.dim() == key.dim() == value.dim() == 4 and len(query) == len(key) == len(value)
+        if transform_level() != axis.number or not (alike or rate):
+            return masks.attention_by_table(query, key, value, mask, rate, **options)
+        rates = axis.numbers(self.rate(rate)) if rate else []
+        if mask is not None and not rates and (is_batched(mask) or (mask.dim() == 4 and len(mask) > 1)):
+            mask = mask[(None,) * (4 - mask.dim())].expand(len(query), -1, -1, -1)
+        shares_mask = mask is None or not (rates or (mask.dim() == 4 and len(mask) == len(query)))
+        stacks = axis.unwrap_all([query, key, value] if shares_mask else [query, key, value, mask])
+        rest = [mask] if shares_mask else []
+        with outside_vmap():
+            stacks = [each if each.stride(-1) == 1 else each.contiguous() for each in stacks]
+            if rates:
+
+                def one(row: int) -> Tensor:
+                    return masks.ATTEND(*(each[row] for each in stacks), *rest, dropout_p=rates[row], **options)
+
+                result = torch.stack(axis.draws.each(one))
+            else:
+                result = masks.ATTEND(*(each.flatten(0, 1) for each in stacks), *rest, **options)
+                result = result.unflatten(0, (axis.size, -1))
+        return axis.wrap(result)
 
 
 def _row_by_row(axis: Axis, like: Tensor, rates: list[float]) -> Tensor:
