@@ -3,7 +3,9 @@
 import os
 import pickle
 import shutil
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +51,10 @@ def check_replaceable(target: Path) -> None:
 
 def write(checkpoint: dict[str, Any], path: Path) -> None:
     with path.open("wb") as file:
-        torch.save(checkpoint, file)
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # PyTorch goes on writing after a full disk, and reports what that leads to
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
         file.flush()
         os.fsync(file.fileno())
 
@@ -103,11 +108,12 @@ class SafeCheckpointIO(TorchCheckpointIO):
         if path.is_dir() and not (path := path / COMMON).is_file():
             raise ValueError(f"{str(path.parent)!r} is no distributed checkpoint, or its part {COMMON!r} is missing.")
         try:
+            _check_sums(path)
             # Mapped, so that a rank reads only its own particles. Windows could not replace a mapped file.
             checkpoint = torch.load(path, map_location=map_location, weights_only=weights_only, mmap=os.name != "nt")
         except PermissionError:
             raise
-        except (RuntimeError, OSError, EOFError) as error:
+        except (RuntimeError, OSError, EOFError, zipfile.BadZipFile) as error:
             raise ValueError(f"The checkpoint {str(path)!r} is truncated or damaged; use an earlier one.") from error
         except pickle.UnpicklingError as error:
             error.add_note(
@@ -119,6 +125,22 @@ class SafeCheckpointIO(TorchCheckpointIO):
         if saved and "parts" in saved:
             saved["parts"] |= {"root": str(path.parent.resolve()), "weights_only": weights_only is not False}
         return checkpoint
+
+
+def _check_sums(path: Path) -> None:
+    """PyTorch writes checksums and never reads them, so a damaged block would load as other weights."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(each.CRC for each in archive.infolist()) and (name := archive.testzip()):
+                raise zipfile.BadZipFile(f"The checksum of {name} is wrong.")
+
+
+def best_fitness_in(path: str) -> float | None:
+    """None for a file that holds the user's objects, or cannot be read for another reason."""
+    with suppress(Exception):
+        file = Path(path, COMMON) if os.path.isdir(path) else Path(path)
+        return torch.load(file, "cpu", weights_only=True, mmap=os.name != "nt")["state_dict"][SUMMARY]["best_fitness"]
+    return None
 
 
 def read(path: str | os.PathLike[str], weights_only: bool | None = True) -> dict[str, Any]:

@@ -171,5 +171,6 @@ def load(state: SwarmState, checkpoint: Mapping[str, Any], feed: Feed | None, by
     if feed:
         feed.resume(population.resumable(particles, state.settings))
     for name, main in state.mains.items():
-        State(module=saved["faces"][name]).write(main.module)
+        own = saved["faces"][name]
+        State(module=own | {"entries": lightning.progress_in(checkpoint) | own["entries"]}).write(main.module)
     state.saved, state.resume_point = particles, None

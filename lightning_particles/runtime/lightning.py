@@ -54,6 +54,7 @@ _PRIVATE_PATHS = (
     *(f"_logger_connector.{name}" for name in ("_first_loop_iter", "_current_fx", "_callback_metrics")),
     *(f"_accelerator_connector.{name}" for name in ("use_distributed_sampler", "_layer_sync")),
     *("fit_loop._restarting", "_checkpoint_connector._get_loops_state_dict", "strategy._lightning_optimizers"),
+    "_checkpoint_connector._loaded_checkpoint",
 )
 # The same for other objects. These are checked on import, since the package sets some before it meets a Trainer.
 _PRIVATE_NAMES = {
@@ -242,6 +243,8 @@ def checkpoint_of(module: LightningModule, trainer: Any) -> dict[str, Any]:
         for callback in trainer.callbacks:
             if state := callback.state_dict():
                 checkpoint["callbacks"][callback.state_key] = state
+        # While a fit resumes, the Trainer has not taken up the file's progress yet.
+        checkpoint |= progress_in(trainer._checkpoint_connector._loaded_checkpoint)
     for owner in (module, data):
         if owner is None or not owner.hparams:
             continue
@@ -255,6 +258,10 @@ def checkpoint_of(module: LightningModule, trainer: Any) -> dict[str, Any]:
     if data is not None and (state := data.state_dict()):
         checkpoint[type(data).__qualname__] = state
     return checkpoint
+
+
+def progress_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: checkpoint[key] for key in ("epoch", "global_step", "loops", "callbacks") if key in checkpoint}
 
 
 def monitored_files(trainer: Trainer) -> set[tuple[str, str, str]]:

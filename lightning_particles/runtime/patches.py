@@ -2,7 +2,7 @@
 
 For a block, and put back even if it raises:
 
-`alone`, around user code when there are several ranks, so that it runs no collectives
+`alone` and `without_process_group`, around user code when there are several ranks, so that it runs no collectives
     torch.distributed.is_initialized
 `world_of_one`, while data loads on several ranks, so that nobody shards it
     torch.distributed.get_rank and get_world_size
@@ -91,9 +91,11 @@ def never_distributed() -> bool:
 
 def alone(trainer: Trainer) -> AbstractContextManager[None]:
     """Hide the process group from user code. A metric that synced would mix particles, and hang on uneven shards."""
-    if trainer.world_size > 1:
-        return _patched((torch.distributed, "is_initialized", never_distributed))
-    return nullcontext()
+    return without_process_group() if trainer.world_size > 1 else nullcontext()
+
+
+def without_process_group() -> AbstractContextManager[None]:
+    return _patched((torch.distributed, "is_initialized", never_distributed))
 
 
 def world_of_one() -> AbstractContextManager[None]:
