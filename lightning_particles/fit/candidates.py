@@ -22,6 +22,9 @@ from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.steps.group import Group
 
+# Under folds, the standard deviation of the fitness goes with the logged numbers.
+SPREAD = "fitness_std"
+
 
 def score_particles(
     group: Group, scorer: Scorer, rows: slice = slice(None), weights: Mapping[str, Tensor] | None = None
@@ -85,7 +88,7 @@ class Candidates:
             for name, stack in averages.items():
                 candidate.tensors[name].copy_(stack[row - shard.rows.start])
         self._world.share([candidate.tensors[name] for name in averages], shard.owner(row))
-        return replace(candidate, label="moving average", logged=self._logged(table[row]))
+        return replace(candidate, label="moving average", logged=self.by_name(table[row]))
 
     def mean(self, scores: IslandScores, mask: Tensor) -> Candidate:
         """The mean of the particles in the mask. All that has no mean is the best particle's."""
@@ -115,7 +118,7 @@ class Candidates:
         together = self._group.together and len(own) > 1
         table, _ = self._scorer.score([main.module] * len(own), stacked, changes, together)
         return [
-            replace(candidate, cost=float(cost_of(row[0], self._sign)), logged=self._logged(row))
+            replace(candidate, cost=float(cost_of(row[0], self._sign)), logged=self.by_name(row))
             for candidate, row in zip(ready, self._world.gather_rows(table, share), strict=True)
         ]
 
@@ -158,8 +161,9 @@ class Candidates:
             return candidate
         return replace(candidate, tensors={name: each.to(device) for name, each in candidate.tensors.items()})
 
-    def _logged(self, row: Tensor) -> dict[str, float]:
-        return dict(zip(self._scorer.fitness.logged, row[1:].tolist(), strict=True))
+    def by_name(self, numbers: Tensor) -> dict[str, Any]:
+        """All but the fitness, of one of the scorer's rows or of their columns. A mean over folds has one more."""
+        return dict(zip((*self._scorer.fitness.logged, SPREAD), numbers[1:].tolist(), strict=False))
 
     def _differing(self, numbers: dict[str, Any], buffers: dict[str, Tensor]) -> set[str]:
         """The searched attributes, and those of these that some particle has otherwise."""

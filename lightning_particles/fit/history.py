@@ -38,7 +38,7 @@ def latest(result: IslandResult) -> Record | None:
 def records(results: Sequence[IslandResult]) -> list[tuple[IslandResult, Record]]:
     """All that were kept, and the latest scoring if it came after those, in the order of steps and particles."""
     found = []
-    for result in results:
+    for result in (each for each in results if not each.fold):
         found += [(result, record) for record in result.history]
         if _is_new(result, record := latest(result)):
             found.append((result, record))
@@ -47,6 +47,7 @@ def records(results: Sequence[IslandResult]) -> list[tuple[IslandResult, Record]
 
 def record(results: Sequence[IslandResult], swarm_steps: int) -> None:
     """Keep the latest scoring of each island, which came after that many swarm steps, unless it is thinned out."""
+    results = [each for each in results if not each.fold]
     limit = min(_MOST_STEPS, max(_FEWEST_STEPS, _MOST_ROWS // sum(each.count for each in results)))
     stride = 1 << (swarm_steps // limit).bit_length()
 

@@ -2,11 +2,11 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from lightning_particles.fit import exchange, scoring, training_record
+from lightning_particles.fit import exchange, fold_means, scoring, training_record
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.result import Bests, IslandResult, fittest
 from lightning_particles.fit.scores import Scoring
@@ -98,11 +98,14 @@ class Islands(list[Island]):
 
     def score_anew(self) -> None:
         """Earlier scores no longer compare, since the batches or the fitness are others, and the rules begin."""
+        scored = {}
         for island in self:
             island.restart_rule(same_values=True)
             earlier = island.result.bests.winner
-            if earlier is not None and island.is_here:
-                island.result.bests = Bests(island.candidates.from_earlier_fit(earlier))
+            scored[island] = [island.candidates.from_earlier_fit(earlier)] if earlier and island.is_here else []
+        for island, own in fold_means.mean_candidates(scored).items():
+            if island.is_here:
+                island.result.bests = Bests(*own)
         self.accept(self.score(), scheduled=True)
         winners = {each.name: each.result.bests.winner for each in self}
         self._starts = {name: (winner.label, winner.cost) for name, winner in winners.items() if winner}
@@ -111,8 +114,7 @@ class Islands(list[Island]):
         """Bring the results up to date."""
         if not self.are_scored:
             self.accept(self.score(), scheduled)
-        for island in self:
-            island.result.bests = self._rechecked(island, island.result.bests, scheduled)
+        self._recheck({island: island.result for island in self}, scheduled)
         self.publish()
 
     def refreshed_results(self) -> dict[str, IslandResult]:
@@ -124,8 +126,7 @@ class Islands(list[Island]):
                 self._check_survivors(scored)
             for island in self:
                 island.write_result(scored.islands[island.name], False, results[island.name])
-        for island in self:
-            results[island.name].bests = self._rechecked(island, results[island.name].bests, scheduled=False)
+        self._recheck({island: results[island.name] for island in self}, scheduled=False)
         for island in self:
             exchange.publish(island, results[island.name])
         return results
@@ -162,20 +163,28 @@ class Islands(list[Island]):
                     "If that is progress, pass the other mode=; otherwise lower the learning rate."
                 )
 
-    def _rechecked(self, island: Island, bests: Bests, scheduled: bool) -> Bests:
+    def _recheck(self, results: Mapping[Island, IslandResult], scheduled: bool) -> None:
         """An older best may owe its lead to a fitness that has changed since, as an annealed loss does."""
-        if scheduled:
-            bests = replace(bests, best=fittest(bests.best, bests.leader))
-        best, leader = island.candidates.on_device(bests.best), bests.leader
-        if best is None or leader is None or best.cost >= leader.cost:
-            return bests
-        if not island.is_here or island.scorer.reads_optimizer:
-            return bests
-        again, changed = island.candidates.scored_as_now(best, leader)
+        scored: dict[Island, list[Candidate]] = {island: [] for island in self}
+        changed = {}
+        for island, result in results.items():
+            if scheduled:
+                result.bests = replace(result.bests, best=fittest(result.bests.best, result.bests.leader))
+            best, leader = island.candidates.on_device(result.bests.best), result.bests.leader
+            if best and leader and best.cost < leader.cost and island.is_here and not island.scorer.reads_optimizer:
+                again, changed[island] = island.candidates.scored_as_now(best, leader)
+                scored[island].append(again)
+        for island, own in fold_means.mean_candidates(scored).items():
+            if own:
+                result = results[island]
+                result.bests = self._rechecked(island, result.bests, own[0], changed[island], scheduled)
+
+    def _rechecked(self, island: Island, bests: Bests, again: Candidate, changed: list[str], scheduled: bool) -> Bests:
+        best, leader = fittest(bests.best), bests.leader
         relative = 10 * tolerance(str(self._trainer.precision), island.world.device)
         if math.isclose(again.cost, best.cost, rel_tol=relative, abs_tol=1e-6):
             return bests
-        if island.name not in self._drifting:
+        if island.name not in self._drifting and not island.result.fold:
             self._drifting.add(island.name)
             cause = ", ".join(f"self.{path}" for path in changed) or "the epoch or step"
             rank_zero_warn(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_particles.fit import fold_means
 from lightning_particles.fit.candidates import score_particles
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.result import fittest
@@ -21,8 +22,9 @@ class Report:
     # See `Island`.
     _SHOWN = frozenset({"name", "result", "shard", "main", "rule", "space", "sign", "fitness", "cost", "view", "moves"})
 
-    def __init__(self, island: Island) -> None:
+    def __init__(self, island: Island, folds: Sequence[Island] = ()) -> None:
         self._island, self.world = island, island.group.world
+        self._folds = folds or [island]
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._SHOWN:
@@ -39,9 +41,8 @@ class Report:
 
     def fitness_now(self) -> Tensor:
         """Score every particle again, with no effect on the fit. This is collective."""
-        island = self._island
-        table, _ = score_particles(island.group, island.scorer, island.rows)
-        return self.world.gather_rows(table[:, 0], self.shard)
+        own = {each: score_particles(each.group, each.scorer, each.rows)[0][:, 0] for each in self._folds}
+        return torch.stack([self.world.gather_rows(fitness, each.shard) for each, fitness in own.items()]).mean(0)
 
 
 class SwarmObserver(EitherCallback):
@@ -68,7 +69,7 @@ class Reporter:
         """Call that method of every `SwarmObserver`."""
         for callback in self._trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, SwarmObserver):
-                getattr(callback, event)(self._trainer, [Report(island) for island in self._islands])
+                getattr(callback, event)(self._trainer, self._reports())
 
     def log_scoring(self) -> None:
         """It goes straight to the loggers, since `log_every_n_steps` would drop most swarm steps."""
@@ -96,10 +97,16 @@ class Reporter:
         trainer.progress_bar_metrics["swarm/best_fitness"] = best_fitness
         return metrics
 
+    def _reports(self) -> list[Report]:
+        """The first fold stands for all."""
+        by_fold = [Report(folds[0], folds) for folds in fold_means.by_group(self._islands)]
+        return by_fold or [Report(island) for island in self._islands]
+
     def _searched_values(self) -> dict[str, float]:
         return {
             f"search_{name}/particle_{index:03}": as_number(island.space.ranges[name], value)
             for island in self._islands
+            if not island.result.fold
             for name, values in island.result.scores["values"].items()
             for index, value in enumerate(values, island.shard.first_index)
         }

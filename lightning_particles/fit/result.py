@@ -15,7 +15,7 @@ from lightning_particles.runtime.trees import on_cpu
 # The fields of `Bests`, and their keys in a checkpoint.
 _KEYS = {"best": "best", "leader": "leader", "override": "verdict"}
 # The fields of `IslandResult` that a checkpoint of format 1 or 2 lacks.
-_SINCE_FORMAT_3 = ("history", "parents", "earlier_steps", "training", "rates")
+_SINCE_FORMAT_3 = ("fold", "history", "parents", "earlier_steps", "training", "rates")
 
 Record = dict[str, Any]
 # Steps, each with the settings that changed before it, by the place of their parameter group and their name.
@@ -81,6 +81,7 @@ class IslandResult:
             Since format 3 also its `step`, the first members of the `teams`, the `parents`, and what was `logged`.
         ranking: Each particle's fitness at the latest scoring on the schedule. Only that may steer a fit.
         compared_cost: The best cost when the architectures were last compared, after `compared_at` swarm steps.
+        fold: Which one it is, in a cross-validation. Only the first has a history, and rows in the table of results.
         history: Earlier scorings. See `fit/history.py`.
         parents: For each particle, the one in the last of those whose weights it has.
         earlier_steps: The optimizer steps of earlier fits that the Trainer does not count.
@@ -98,6 +99,7 @@ class IslandResult:
     compared_cost: float | None = None
     compared_at: int = 0
     teams: int | None = None
+    fold: int | None = None
     history: tuple[Record, ...] = ()
     parents: list[int] | None = None
     earlier_steps: int = 0

@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lightning_particles.fit import exchange
+from lightning_particles.fit import exchange, fold_means
 from lightning_particles.fit.candidates import score_particles
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.result import fittest
@@ -21,40 +21,61 @@ Scores = dict[Island, IslandScores]
 @torch.no_grad()
 def score(islands: Sequence[Island]) -> Scores:
     """No particle, rule or result changes. This is collective."""
-    scorers = {island.group: island.scorer for island in islands}
-    for group in scorers:
+    groups = dict.fromkeys(island.group for island in islands)
+    for group in groups:
         group.agree_on_deaths()
-    local = {group: score_particles(group, scorer) for group, scorer in scorers.items()}
-    for group in scorers:
+    local = _local_tables(islands)
+    for group in groups:
         group.particles.check_storage()
         group.execution.agree()
-    scores = {island: _gathered(island, *local[island.group]) for island in islands}
+    tables = fold_means.mean_tables({island: _whole_table(island, *local[island]) for island in islands})
+    scores = {island: _scores_of(island, tables[island]) for island in islands}
     proposals = {}
     for _, members in groupby(islands, lambda island: island.result.species):
         species = list(members)
-        peers = tuple((scores[each].cost, scores[each].positions) for each in species)
+        peers = tuple((scores[each].cost, scores[each].positions) for each in species if not each.result.fold)
         for island in species:
             scores[island] = _with_best_particle(island, replace(scores[island], peers=peers))
             proposals[island] = _proposals(island, scores[island])
-    # The proposals of islands that share a group and a world are scored as one stack.
-    for _, members in groupby(islands, lambda island: (island.group, island.owner_rank)):
+    # The proposals of islands that share a scorer and a world are scored as one stack.
+    for _, members in groupby(islands, lambda island: (island.scorer, island.owner_rank)):
         alike = list(members)
         scored = iter(alike[0].candidates.scored([each for island in alike for each in proposals[island]]))
-        for island in alike:
-            scores[island] = _with_proposals(island, scores[island], [next(scored) for _ in proposals[island]])
-    for island in islands:
-        scores[island] = _with_averages(island, scores[island])
+        proposals |= {island: [next(scored) for _ in proposals[island]] for island in alike}
+    for island, own in fold_means.mean_candidates(proposals).items():
+        scores[island] = _with_proposals(island, scores[island], own)
+    averaged = {each: _scored_averages(each, scores[each]) for each in islands if _has_averages(each)}
+    for island, table in fold_means.mean_tables(averaged).items():
+        scores[island] = _with_averages(island, scores[island], table)
     return exchange.shared_scores(scores)
 
 
-def _gathered(island: Island, table_of_group: Tensor, errors: Mapping[int, Exception]) -> IslandScores:
-    """All ranks learn the fitness and values of every particle."""
-    group, shard, space = island.group, island.shard, island.space
-    own, scored = table_of_group[island.rows, 0], group.world.gather_rows(table_of_group[island.rows], shard)
-    fitness, logged = scored[:, 0].clone(), dict(zip(island.scorer.fitness.logged, scored.T[1:].tolist(), strict=True))
-    if fitness.isnan().any():
+def _local_tables(islands: Sequence[Island]) -> dict[Island, tuple[Tensor, Mapping[int, Exception]]]:
+    """The scorer's rows for this rank's teams, and what they raised. Islands that share a scorer are one stack."""
+    found: dict[Island, tuple[Tensor, Mapping[int, Exception]]] = {}
+    for scorer, members in groupby(islands, lambda island: island.scorer):
+        alike = list(members)
+        if len(alike) == 1:
+            found[alike[0]] = score_particles(alike[0].group, scorer, alike[0].rows)
+        else:
+            table, errors = score_particles(alike[0].group, scorer)
+            found |= {island: (table[island.rows], errors) for island in alike}
+    return found
+
+
+def _whole_table(island: Island, own: Tensor, errors: Mapping[int, Exception]) -> Tensor:
+    group, shard = island.group, island.shard
+    table = group.world.gather_rows(own, shard)
+    if table[:, 0].isnan().any():
         errors = {index: error for index, error in errors.items() if index in shard.indices}
-        group.faults.agree(errors, bool(own.isfinite().any()), group.particles.trainer.current_epoch)
+        group.faults.agree(errors, bool(own[:, 0].isfinite().any()), group.particles.trainer.current_epoch)
+    return table
+
+
+def _scores_of(island: Island, scored: Tensor) -> IslandScores:
+    """All ranks learn the values of every particle."""
+    group, shard, space = island.group, island.shard, island.space
+    fitness, logged = scored[:, 0].clone(), island.candidates.by_name(scored.T)
     values = {name: [value] * shard.total for name, value in space.fixed.items()}
     positions, histories = {}, torch.zeros(0)
     if history := group.particles.history:
@@ -84,16 +105,20 @@ def _proposals(island: Island, scores: IslandScores) -> list[Candidate]:
     return [replace(each, step=scores.step, team=view.best_particle.team) for each in rule.propose(view)]
 
 
-def _with_averages(island: Island, scores: IslandScores) -> IslandScores:
-    if island.rule is None or not island.rule.scores_averages() or not island.admits_proposals:
-        return scores
-    averages = island.moving_averages(scores.trained)
-    own, _ = score_particles(island.group, island.scorer, island.rows, averages)
-    table = island.group.world.gather_rows(own, island.shard)
+def _has_averages(island: Island) -> bool:
+    return island.rule is not None and island.rule.scores_averages() and island.admits_proposals
+
+
+def _scored_averages(island: Island, scores: IslandScores) -> Tensor:
+    own, _ = score_particles(island.group, island.scorer, island.rows, island.moving_averages(scores.trained))
+    return island.group.world.gather_rows(own, island.shard)
+
+
+def _with_averages(island: Island, scores: IslandScores, table: Tensor) -> IslandScores:
     scores = replace(scores, average_cost=island.cost(table[:, 0]))
     if scores.leader is None or scores.ranking_cost.min() >= scores.leader.cost:
         return scores
-    leader = island.candidates.of_average(scores, averages, table)
+    leader = island.candidates.of_average(scores, island.moving_averages(scores.trained), table)
     return replace(scores, leader=leader, best=fittest(scores.best, leader))
 
 

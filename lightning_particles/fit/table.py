@@ -15,6 +15,7 @@ Row = dict[str, Any]
 
 def ranked(results: Sequence[IslandResult], sign: float) -> list[Row]:
     """Each particle at its island's latest scoring, and each island's best if that is something else."""
+    results = [each for each in results if not each.fold]
     rows = [row for result in sorted(results, key=lambda each: not each.count) for row in _rows(result, sign)]
     return _alike(sorted(rows, key=lambda row: math.inf if math.isnan(row["fitness"]) else sign * row["fitness"]))
 
