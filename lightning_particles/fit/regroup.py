@@ -11,7 +11,6 @@ from lightning_particles.fit.settings import Settings
 from lightning_particles.population.shard import Shard
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
-from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.rules import Halving
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import overrides
@@ -65,8 +64,8 @@ def prune(
 
 
 def _can_rebuild(groups: dict[str, Group], results: Sequence[IslandResult], settings: Settings, feed: Feed) -> bool:
-    # New optimizers lack the parameter groups that a hook has added.
-    grown = any(_sizes(own) != _sizes(each.shown) for each in groups.values() for own in each.particles.optimizations)
+    # New optimizers lack the parameter groups and schedulers that a hook has put in.
+    grown = any(each.optimizer_sync.was_restructured for each in groups.values())
     if feed.world.maximum(grown):
         return False
     mains = {name: each.main for name, each in groups.items()}
@@ -99,7 +98,3 @@ def _copied(particles: dict[int, Saved], sources: dict[int, int], species: Shard
         sent = on_cpu(particles[source], copy=True) if owner(source) == world.rank else None
         arrived[source] = world.share_object(sent, owner(source))
     return {index: arrived[sources[index]] for index in species.indices}
-
-
-def _sizes(optimization: Optimization) -> list[int]:
-    return [len(each["params"]) for each in optimization.groups]

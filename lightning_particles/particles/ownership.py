@@ -24,8 +24,8 @@ _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodWrapper
 _SHARED = (type, types.ModuleType, logging.Logger, Dataset, DataLoader)
 _BARE_LAYER = tuple(vars(nn.Module()))
 # By name, because this package imports neither Lightning nor a distributed build of PyTorch.
-_SHARED_SERVICES = {"Trainer", "Fabric", "ProcessGroup"}
-_SERVICE_PACKAGES = {"lightning", "pytorch_lightning", "lightning_fabric", "torch"}
+_SHARED_SERVICES = {"Trainer", "TrainerProxy", "Callback", "Fabric", "ProcessGroup"}
+_SERVICE_PACKAGES = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_particles", "torch"}
 
 
 class Ownership:

@@ -1,4 +1,4 @@
-"""The Python state of a module: whatever it keeps beside parameters, buffers and metrics."""
+"""The Python state of a module: whatever it keeps beside parameters, buffers and the states of metrics."""
 
 import functools
 import random
@@ -6,10 +6,9 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
-from functools import cached_property
 from itertools import filterfalse
 from operator import is_
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -21,17 +20,20 @@ from torchmetrics import Metric, MetricCollection
 from lightning_particles.particles.internals import is_compile_wrapper
 from lightning_particles.particles.species import ROOT_IDS, TABLE
 from lightning_particles.population.storage import named_tensors
-from lightning_particles.replica import items
-from lightning_particles.replica.packing import ABSENT, SERVICES, Packed, pack, unpack
-from lightning_particles.runtime import graph, lightning, pytorch
+from lightning_particles.replica import items, layer_hooks
+from lightning_particles.replica.packing import ABSENT, SERVICES, Packed, pack
+from lightning_particles.replica.parts import Parts
+from lightning_particles.runtime import hook_tables, lightning, pytorch
 from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.runtime.lightning import LightningModule
+from lightning_particles.runtime.namespaces import CALLBACKS
 from lightning_particles.runtime.pytorch import forward_hooks
 from lightning_particles.runtime.trees import map_tensors, tensors_in
 
 _SKIPPED = (lightning.FRAMEWORK_ATTRIBUTES - {"training"}) | {"log", TABLE, ROOT_IDS}
 # These have a __dict__, but their state is elsewhere.
 _OPAQUE = (*SERVICES, Tensor, Enum, type, random.Random, functools.partial, nn.Module, Mapping, list, tuple)
+_CODE = (FunctionType, MethodType, functools.partial)
 _METRICS = (Metric, MetricCollection)
 DEPTH = 4
 # Copies of attributes are on the CPU. On an accelerator, a path with this ending says which of their tensors were not.
@@ -74,6 +76,8 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
         return False
     if isinstance(a, Packed):
         return a.kind == b.kind and (a.kind is not None or a.data == b.data)
+    if isinstance(a, FunctionType):
+        return _kind(a) == _kind(b)
     if not depth:
         return True
     if isinstance(a, Mapping):
@@ -96,7 +100,17 @@ def _contents(module: nn.Module) -> dict[str, tuple[dict[str, Any], list[tuple[s
     seen: set[int] = set()
     for name, layer in layers(module):
         _add_holders(found, seen, f"{name}." if name else "", vars(layer), DEPTH)
+    for name, part in module.named_modules():
+        if isinstance(part, Metric):
+            found[f"{name}."] = vars(part), metric_settings(part)
     return found
+
+
+def metric_settings(metric: Metric) -> list[tuple[str, Any]]:
+    """Its public numbers and flags, such as a threshold. `metrics.py` has its states."""
+    skipped = {"training", *pytorch.metric_defaults(metric)}
+    own = vars(metric).items()
+    return [(key, each) for key, each in own if type(each) in SCALARS and key[0] != "_" and key not in skipped]
 
 
 def _add_holders(found: dict[str, Any], seen: set[int], prefix: str, holder: dict[str, Any], depth: int) -> None:
@@ -131,13 +145,13 @@ def changes(module: nn.Module, baseline: Mapping[str, Any]) -> dict[str, Any]:
 
     What is not plain data comes `Packed`.
     """
-    parts = _Parts(module)
+    parts, with_helpers = Parts(module), Parts(module, helpers)
     changed: dict[str, Any] = {}
     live = entries(module)
     accelerated = getattr(module, "device", _CPU).type != "cpu"
     for path, value in live.items():
         old = baseline.get(path, ABSENT)
-        if old is value and type(value) in SCALARS:
+        if (old is value and type(value) in SCALARS) or isinstance(value, CALLBACKS):
             continue
         places = []
         if accelerated and type(value) in _HOLDS_TENSORS:
@@ -146,18 +160,20 @@ def changes(module: nn.Module, baseline: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if places:
             changed[path + PLACES] = places
-        kind = _kind(value)
+        kind, known = _kind(value), with_helpers if isinstance(value, _CODE) else parts
         if kind is not None:
             if not same(Packed(None, kind), old):
-                changed[path] = Packed(parts.pack(value, path), kind)
+                changed[path] = Packed(_packed(value, known), kind)
             continue
         try:
             changed[path] = plain(value)
         except TypeError:
-            packed = Packed(parts.pack(value, path))
+            packed = Packed(_packed(value, known))
             if not same(packed, old):
                 changed[path] = packed
-    gone = baseline.keys() - live.keys()
+    hooks = _changed_hooks(module, baseline, with_helpers)
+    changed |= {path: each for path, each in hooks.items() if each}
+    gone = baseline.keys() - live.keys() - hooks.keys()
     return changed | {path: ABSENT for path in gone if baseline[path] is not ABSENT and not path.endswith(PLACES)}
 
 
@@ -196,12 +212,12 @@ def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.devic
     """
     if not attributes:
         return
-    parts = _Parts(module)
     tables = holders(module)
     uses = Counter(id(value) for holder in tables.values() for value in holder.values())
-    # Holders first, since the other paths may lie within them.
-    for path in sorted(attributes, key=lambda path: (getattr(attributes[path], "kind", None) is None, len(path))):
-        value = attributes[path]
+    for path, value in sorted(attributes.items(), key=lambda item: _order_of_assignment(*item)):
+        if layer_hooks.is_hooks(path):
+            _assign_hooks(module, path, value, device)
+            continue
         base, keys = items.split(path)
         prefix, dot, key = base.rpartition(".")
         holder = tables.get(prefix + dot)
@@ -226,7 +242,7 @@ def assign(module: nn.Module, attributes: Mapping[str, Any], device: torch.devic
         elif value.data is None or (value.kind is not None and value.kind == _kind(old)):
             continue
         else:
-            new = unpack(value.data, parts.named, device)
+            new = Parts(module, helpers).unpack(value.data, device)
         aliased = uses[id(old)] > 1 and any(
             other is old and not same(attributes.get(name, ABSENT), value) for name, other in entries(module).items()
         )
@@ -285,34 +301,54 @@ def _filled(old: Any, new: Any, arrays_too: bool) -> bool:
 def _kind(value: Any) -> object:
     """The `Packed.kind` of a function, a layer or a helper object. None for any other value."""
     if isinstance(value, FunctionType):
-        held = [each for _, _, each in graph.closure(value) if type(each) in SCALARS]
-        return value.__qualname__, value.__code__.co_firstlineno, *held
+        return layer_hooks.kind_of_code(value)
     return type(value).__qualname__ if isinstance(value, nn.Module) or is_record(value) else None
 
 
-class _Parts:
-    """A module's layers and tensors, to which a packed value refers by name."""
+def helpers(module: nn.Module) -> dict[str, Any]:
+    """The containers, arrays and helper objects of a module, which its hooks and callbacks may hold too."""
+    mutable = (Tensor, np.ndarray, list, dict, set, deque)
+    found = entries(module) | {"hparams": vars(module).get(lightning.HPARAMS)}
+    return {path: each for path, each in found.items() if isinstance(each, mutable) or is_record(each)}
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
 
-    @cached_property
-    def _by_name(self) -> dict[str, Any]:
-        return dict((*self._module.named_modules(), *named_tensors(self._module)))
+def _packed(value: Any, parts: Parts) -> bytes | None:
+    if not isinstance(value, nn.Module):
+        return pack(value, parts.name_of)
+    if any(True for _ in named_tensors(value)):  # A layer with tensors is tied to the storage.
+        return None
+    inside = {id(each) for each in value.modules()}
+    outside = {key: name for key, name in parts.names.items() if key not in inside and isinstance(name, str)}
+    return pack(value, outside)
 
-    @cached_property
-    def _names(self) -> dict[int, str]:
-        return {id(part): name for name, part in self._by_name.items()}
 
-    def named(self, name: str) -> Any:
-        return self._by_name[name]
+def _changed_hooks(module: nn.Module, baseline: Mapping[str, Any], parts: Parts) -> dict[str, Any]:
+    """All paths that have hooks. One whose hooks are the baseline's has None."""
+    found: dict[str, Any] = {}
+    for path, tables in layer_hooks.hooks_of(module).items():
+        kind, old = layer_hooks.kind_of_hooks(tables), baseline.get(path, ABSENT)
+        if kind is None or not same(Packed(None, kind), old):
+            copies = {place: dict(each) if isinstance(each, dict) else each for place, each in tables.items()}
+            found[path] = Packed(pack(copies, parts.name_of), kind)
+        if path not in found or same(found[path], old):
+            found[path] = None
+    return found
 
-    def pack(self, value: Any, path: str) -> bytes | None:
-        if not isinstance(value, nn.Module):
-            return pack(value, self._names)
-        if any(True for _ in named_tensors(value)):  # A layer with tensors is tied to the storage.
-            return None
-        return pack(value, {key: name for key, name in self._names.items() if not f"{name}.".startswith(f"{path}.")})
+
+def _assign_hooks(module: nn.Module, path: str, value: Packed, device: torch.device) -> None:
+    layer, old = layer_hooks.tables_at(module, path)
+    if layer is not None and value is ABSENT:
+        hook_tables.set_tables(layer, old, {})
+    elif layer is not None and value.data and (value.kind is None or value.kind != layer_hooks.kind_of_hooks(old)):
+        hook_tables.set_tables(layer, old, Parts(module, helpers).unpack(value.data, device))
+
+
+def _order_of_assignment(path: str, value: Any) -> tuple[int, int]:
+    """Holders come first, since other paths may lie within them. Functions come last, since they may hold anything."""
+    if not isinstance(value, Packed):
+        return 1, len(path)
+    is_holder = isinstance(value.kind, str) and not layer_hooks.is_hooks(path)
+    return 0 if is_holder else 3 if isinstance(value.kind, tuple) or layer_hooks.is_hooks(path) else 2, len(path)
 
 
 def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None:

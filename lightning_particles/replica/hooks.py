@@ -19,11 +19,14 @@ HYPERPARAMETERS = LightningModule.CHECKPOINT_HYPER_PARAMS_KEY
 _TABLES = ("state_dict", HYPERPARAMETERS)
 
 
-class _DetachedCopies(TorchFunctionMode):
-    """In the middle of an epoch, a live object may hold a result of the latest step, which `deepcopy` refuses."""
+class DetachedCopies(TorchFunctionMode):
+    """In the middle of an epoch, a live object may hold a result of the latest step, which `deepcopy` refuses.
+
+    Of a particle's tensor, `deepcopy` would also copy the whole stack that it is a row of.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+        if func is Tensor.__deepcopy__ and type(args[0]) is Tensor and not (args[0].is_leaf and args[0].requires_grad):
             return args[0].detach().clone()
         return func(*args, **kwargs or {})
 
@@ -47,7 +50,7 @@ def own_checkpoint(module: LightningModule, optimization: Optimization | None = 
 
 def load_own_checkpoint(module: LightningModule, saved: Mapping[str, Any], optimization: Optimization | None) -> None:
     # A hook may have saved a live object, such as a metric, which two copies must not come to share.
-    with _DetachedCopies():
+    with DetachedCopies():
         saved = copy.deepcopy(on_cpu(dict(saved), copy=True))
     if overrides(module, "on_load_checkpoint"):
         module.on_load_checkpoint(as_edited(plain_checkpoint(module, optimization), saved))

@@ -31,10 +31,11 @@ class Optimization:
 
     optimizers: list[Optimizer] = field(default_factory=list)
     schedulers: list[LRSchedulerConfig] = field(default_factory=list)
+    module: Any = field(default=None, repr=False)
 
     @classmethod
     def of(cls, module: LightningModule) -> Optimization:
-        optimization = cls(*lightning.configured_optimizers(module))
+        optimization = cls(*lightning.configured_optimizers(module), module)
         for optimizer in optimization.optimizers:
             pytorch.mark_stepped(optimizer)
         return optimization
@@ -70,7 +71,8 @@ class Optimization:
         return copy.deepcopy({"settings": self.settings(), "schedulers": schedulers})
 
     def load_schedule_state(self, state: Mapping[str, Any]) -> None:
-        for config, saved in zip(self.schedulers, state["schedulers"], strict=True):
+        # Not strict, as in Lightning: a callback may put in its scheduler only after a resume.
+        for config, saved in zip(self.schedulers, state["schedulers"], strict=False):
             config.scheduler.load_state_dict(copy.deepcopy(saved))
         self.update(state["settings"])
 

@@ -1,5 +1,6 @@
 """What a copy of the user's module finds around it: a Trainer in which it is the only model, on the only rank."""
 
+import copy
 import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +31,7 @@ from lightning_particles.runtime.lightning import (
     Trainer,
     overrides,
 )
-from lightning_particles.runtime.namespaces import MODULES, OLD, both, namespace_of
+from lightning_particles.runtime.namespaces import CALLBACKS, MODULES, OLD, both, namespace_of
 from lightning_particles.runtime.patches import as_rank_zero, never_distributed
 
 _LOG_OPTIONS = (
@@ -40,7 +41,10 @@ _LOG_OPTIONS = (
 # The swarm makes values equal on all ranks itself, and syncing them again would count them once for each rank.
 _DROPPED_OPTIONS = {"enable_graph", "sync_dist", "sync_dist_group", "metric_attribute", "rank_zero_only"}
 _SHARED_OBJECTS = frozenset({"datamodule", "train_dataloader", "callbacks", "fit_loop"})
+_OPTIMIZATION = {"optimizers": "optimizers", "lr_scheduler_configs": "schedulers"}
 _LOADING = ContextVar("loading", default=False)
+# The ids of the Trainer's callbacks that serve as one particle's own, and so are not shared.
+CALLBACKS_OF_A_PARTICLE: set[int] = set()
 _WARNED: WeakKeyDictionary[Trainer, set[str]] = WeakKeyDictionary()
 
 
@@ -67,6 +71,7 @@ class TrainerProxy:
 
     Attributes:
         edits: What the copy's latest isolated call did to its shared objects, before that was undone.
+        own_callbacks: The copy's own instances of those callbacks that every particle runs, by key.
         fold: In a cross-validation, the one whose rows the copy finds in `train_dataloader`.
     """
 
@@ -86,7 +91,7 @@ class TrainerProxy:
         self.publish: Callable[[Entry], None] = self.entries.append
         # `__setattr__` would pass these on to the real Trainer.
         vars(self).update(real=trainer, model=module, lightning_module=module, is_global_zero=is_rank_zero)
-        vars(self).update(strategy=SoloStrategy(self), _trial=trial, _make_optimization=optimization)
+        vars(self).update(strategy=SoloStrategy(self), _trial=trial, _make_optimization=optimization, own_callbacks={})
         self.edits: Edits = {}
         self._in_call = False
         self._watch: SharedObjects | None = None
@@ -102,10 +107,18 @@ class TrainerProxy:
         return value.of_fold(self.fold) if name == "train_dataloader" and hasattr(type(value), "of_fold") else value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._OWN or self._trial:
+        if name in _OPTIMIZATION:
+            if pytorch.transform_level() is not None:
+                raise RuntimeError("optimizers cannot be replaced under vmap")
+            setattr(self.optimization, _OPTIMIZATION[name], list(value))
+        elif name in self._OWN or self._trial:
             vars(self)[name] = value
         else:
             setattr(self.real, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TrainerProxy":
+        """A copy of the module, such as a callback makes for an average, reaches this through its `log`."""
+        return self
 
     @property
     def global_rank(self) -> int:
@@ -134,7 +147,8 @@ class TrainerProxy:
         """Run user code that other copies run too. Its edits of shared objects are undone, and left in `edits`."""
         self._in_call = True
         self.edits = {}
-        self._watch = self.shared_objects() if self._data_in_use else None
+        is_watched = self._data_in_use if hook == "training_step" else self._shared_data()
+        self._watch = self.shared_objects() if is_watched else None
         try:
             with as_rank_zero(self.is_global_zero):
                 yield
@@ -158,16 +172,22 @@ class TrainerProxy:
     def shared_objects(self) -> SharedObjects:
         real = self.real
         loader = real.train_dataloader
-        own = [each for each in real.callbacks if not type(each).__module__.startswith(FRAMEWORKS)]
+        own = {
+            place: each
+            for place, each in enumerate(real.callbacks)
+            if not type(each).__module__.startswith(FRAMEWORKS) and id(each) not in CALLBACKS_OF_A_PARTICLE
+        }
         roots = {"datamodule": real.datamodule, "train_dataloader": getattr(loader, "loader", loader), "callbacks": own}
         return SharedObjects(roots | self._shared_data())
 
     def _shared_data(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self.model).items() if isinstance(value, Dataset | DataLoader)}
+        held = vars(self.model).items()
+        shared = (Dataset, DataLoader, *CALLBACKS)
+        return {key: each for key, each in held if isinstance(each, shared) and id(each) not in CALLBACKS_OF_A_PARTICLE}
 
     @cached_property
     def _data_in_use(self) -> bool:
-        """Copies share a data set that the module holds. Most use it only to build loaders."""
+        """Copies share the data sets that the module holds. Most use them only to build loaders."""
         return bool(self._shared_data().keys() & names_outside_loaders(self.model.__class__))
 
     def _warn_of_repeats(self, hook: str, what: str) -> None:
@@ -245,7 +265,17 @@ class SoloStrategy:
             raise AttributeError(name)
         if name == lightning.WRAPPED_OPTIMIZERS:
             return self.wrapped_optimizers()
-        return getattr(self.proxy.real.strategy, name)
+        return getattr(self.proxy if name in _OPTIMIZATION else self.proxy.real.strategy, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OPTIMIZATION:
+            setattr(self.proxy, name, value)
+        else:
+            vars(self)[name] = value
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        new = Optimization.of(self.model)
+        self.proxy.optimizers, self.proxy.lr_scheduler_configs = new.optimizers, new.schedulers
 
     def wrapped_optimizers(self) -> list[LightningOptimizer]:
         if [each.optimizer for each in self._wrapped] != self.proxy.optimizers:
@@ -328,10 +358,19 @@ def without_proxy(module: nn.Module) -> Iterator[None]:
 
 
 def plain_copy(module: Any, replace: Mapping[int, Any] | None = None) -> Any:
+    """Hooks that use one of the module's own callbacks get a shallow copy of it."""
+    own = getattr(vars(module).get(lightning.TRAINER), "own_callbacks", {})
     with without_proxy(module):
-        copy = copy_module(module, replace)
-    detach_proxy(copy)
-    return copy
+        result = copy_module(module, {**{id(each): _detached(each) for each in own.values()}, **(replace or {})})
+    detach_proxy(result)
+    return result
+
+
+def _detached(callback: Any) -> Any:
+    result = copy.copy(callback)
+    containers = {key: each for key, each in vars(callback).items() if isinstance(each, list | dict | set)}
+    vars(result).update({key: copy.copy(each) for key, each in containers.items()})
+    return result
 
 
 def _lightning_modules(module: nn.Module) -> list[LightningModule]:

@@ -28,10 +28,10 @@ def check_alike(particles: Particles, parameters: Sequence[dict[str, nn.Paramete
     hooks = [_forward_hooks(module) for module in particles.modules]
     if not all(same(hooks[0], other, depth=8) for other in hooks[1:]):
         raise NotVectorizable("the particles' layers have different forward hooks")
-    settings = particles.optimizations[0].settings()
+    settings = particles.optimizations[0].schedule_state()
     for optimization in particles.optimizations:
-        if not same(settings, optimization.settings()):
-            raise NotVectorizable("the model gave the particles' optimizers different settings")
+        if not same(settings, optimization.schedule_state(), depth=8):
+            raise NotVectorizable("the particles' optimizers or schedulers were given different settings")
         if pytorch.has_step_hooks(optimization.optimizers[0]):
             raise NotVectorizable("the optimizer has step hooks")
 

@@ -26,21 +26,27 @@ class WeightEdits(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():
-            name = getattr(func, "__name__", "")
-            in_place = name in _OPERATORS or (name[-1:] == "_" and name[-2:] != "__" and name not in _HARMLESS)
-            if in_place or func == Tensor.data.__set__:  # type: ignore[attr-defined]
-                self._note(args[0] if args else kwargs.get("tensor"))
-            elif "out" in kwargs:
-                self._note(kwargs["out"])
+            self._note(edited_by(func, args, kwargs))
         return func(*args, **kwargs)
 
-    def _note(self, target: Any) -> None:
-        for tensor in target if isinstance(target, list | tuple) else [target]:
-            dense = isinstance(tensor, Tensor) and tensor.layout is torch.strided and tensor.numel()
+    def _note(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            dense = tensor.layout is torch.strided and tensor.numel()
             with suppress(NotImplementedError, RuntimeError):  # it has no storage of its own
                 name = dense and self._names.get(tensor.untyped_storage().data_ptr())
                 if name and not _in_an_optimizer(sys._getframe()):
                     self._found(name)
+
+
+def edited_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of torch writes to."""
+    name = getattr(func, "__name__", "")
+    in_place = name in _OPERATORS or (name[-1:] == "_" and name[-2:] != "__" and name not in _HARMLESS)
+    if in_place or func == Tensor.data.__set__:  # type: ignore[attr-defined]
+        target = args[0] if args else kwargs.get("tensor")
+    else:
+        target = kwargs.get("out")
+    return [each for each in (target if isinstance(target, list | tuple) else [target]) if isinstance(each, Tensor)]
 
 
 def _in_an_optimizer(frame: FrameType | None) -> bool:

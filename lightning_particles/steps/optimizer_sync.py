@@ -1,8 +1,10 @@
-"""Keeps the settings of the main model's optimizers, such as the rate, in step with those of the particles."""
+"""Keeps the main model's optimizers and schedulers in step with those of the particles."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
+from operator import is_not
 from typing import Any
 
+from lightning_particles.replica.optimizer_copies import WatchedState, copy_for, identity_of, structure_of
 from lightning_particles.replica.optimizers import Optimization, edits
 from lightning_particles.replica.state import same_deep
 
@@ -11,15 +13,22 @@ Schedule = dict[str, Any]
 
 
 class OptimizerSync:
-    """Lightning and callbacks see the main model's optimizers, which never step. All else goes through this class."""
+    """Lightning and validation see the main model's optimizers, which never step. All else goes through this class.
+
+    Attributes:
+        was_restructured: Whether a hook has added parameter groups, or put in other kinds of optimizer or scheduler.
+        on_restructure: Is called after that.
+    """
 
     def __init__(self, main: Optimization) -> None:
         self._main = main
-        self._settings = main.settings()
-        self._schedule = self._schedule_of(main)
+        self._settings, self._structure = main.settings(), structure_of(main)
+        self.was_restructured = False
+        self.on_restructure: Callable[[], None] = lambda: None
+        self.note_schedule()
 
     def to_particles(self, optimizations: Iterable[Optimization]) -> None:
-        """Pass on the settings that a callback or a validation hook has changed."""
+        """Pass on the settings that a validation hook has changed."""
         settings = self._main.settings()
         changes = edits(self._settings, settings)
         if any(changes):
@@ -29,46 +38,44 @@ class OptimizerSync:
 
     def to_main(self, optimization: Optimization) -> None:
         """Show one particle's settings."""
-        self._main.update([_without_name(each) for each in optimization.settings()])
+        if (structure := structure_of(optimization)) != self._structure:
+            vars(self._main).update(vars(copy_for(self._main.module, optimization)))
+            self._structure, self.was_restructured = structure, True
+            self.note_schedule()
+            self.on_restructure()
+        self._main.update(optimization.settings())
         self.ignore_edits()
 
     def ignore_edits(self) -> None:
         """The settings on display stay as they are, but do not reach the particles."""
         self._settings = self._main.settings()
 
-    def name_groups(self, prefix: str) -> None:
-        """`LearningRateMonitor` needs the names of all parameter groups to differ."""
-        for position, group in enumerate(self._main.groups):
-            group["name"] = f"{prefix}/{group.get('name', f'pg{position + 1}')}"
-        self.ignore_edits()
-
     # A validation may also step a scheduler. Copying its state is too slow to do in every batch.
 
     def show_schedule(self, schedule: Schedule) -> None:
-        self._main.load_schedule_state(_without_names(schedule))
+        self._main.load_schedule_state(schedule)
         self.ignore_edits()
         self.note_schedule()
 
     def note_schedule(self) -> None:
         """Measure `changed_schedule` from here."""
-        self._schedule = self._schedule_of(self._main)
+        self._schedule, self._used_state = self._main.schedule_state(), False
+        if not self._main.is_custom:
+            for optimizer in self._main.optimizers:
+                optimizer.state = WatchedState(lambda: setattr(self, "_used_state", True))
+        self._objects = self._noted_objects()
 
     def changed_schedule(self) -> Schedule | None:
-        schedule = self._schedule_of(self._main)
-        return None if same_deep(schedule, self._schedule) else schedule
+        schedule = self._main.schedule_state()
+        return schedule if self._went_beyond_settings() or not same_deep(schedule, self._schedule) else None
 
-    def has_own_schedule(self, optimization: Optimization) -> bool:
-        """Whether a particle's schedule differs from the one that was noted."""
-        return not same_deep(self._schedule_of(optimization), self._schedule)
+    def needs_own_edit(self, optimization: Optimization) -> bool:
+        """Whether the main model's schedule would not do for a particle, which has another or needs more than that."""
+        return self._went_beyond_settings() or not same_deep(optimization.schedule_state(), self._schedule)
 
-    @staticmethod
-    def _schedule_of(optimization: Optimization) -> Schedule:
-        return _without_names(optimization.schedule_state())
+    def _went_beyond_settings(self) -> bool:
+        now = self._noted_objects()
+        return self._used_state or len(now) != len(self._objects) or any(map(is_not, now, self._objects))
 
-
-def _without_names(schedule: Schedule) -> Schedule:
-    return schedule | {"settings": [_without_name(each) for each in schedule["settings"]]}
-
-
-def _without_name(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key != "name"}
+    def _noted_objects(self) -> list[Any]:
+        return [*identity_of(self._main), *self._main.groups, *(each.state for each in self._main.optimizers)]

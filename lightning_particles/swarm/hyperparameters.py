@@ -30,6 +30,10 @@ class Hyperparameters(AttributeDict):
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 - this is `get`
 
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
     def _owners(self, key: str) -> list[Any]:
         modules = () if super().__contains__(key) else vars(self).get("_modules", ())
         return [module.hparams for module in modules if key in module.hparams]

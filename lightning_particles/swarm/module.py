@@ -41,7 +41,7 @@ from lightning_particles.search.distributions import Distribution
 from lightning_particles.search.factory import Finish
 from lightning_particles.search.history import schedule
 from lightning_particles.swarm import refusals
-from lightning_particles.swarm.facades import facades
+from lightning_particles.swarm.facades import Facades
 from lightning_particles.swarm.findings import YIELDING_NAMES, Findings
 from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
@@ -310,7 +310,7 @@ class SwarmModule(Findings, EitherModule):
         feed.use(state.modules[0])
         state.show_best()
         state.fit = Fit(state.mains, spaces, state.results, self._settings, feed, state.retire)
-        return facades(state.fit.groups, self.automatic_optimization)
+        return Facades(state.fit, self.automatic_optimization).configured()
 
     def on_fit_start(self) -> None:
         draws, self._draws = self._draws, {}
@@ -341,7 +341,8 @@ class SwarmModule(Findings, EitherModule):
         """The particles clip their own gradients."""
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        self._fit.step_scheduler(scheduler.species, scheduler.position, metric)
+        for name in scheduler.groups:
+            self._fit.step_scheduler(name, scheduler.position, metric)
 
     def on_train_epoch_end(self) -> None:
         self._fit.end_epoch()

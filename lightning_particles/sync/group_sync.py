@@ -16,7 +16,7 @@ from lightning_particles.fitness.sources import validate
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.storage import named_tensors
-from lightning_particles.replica import attributes
+from lightning_particles.replica import attributes, layer_hooks
 from lightning_particles.replica.metrics import MetricStates, read_metrics
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT, Packed
@@ -110,10 +110,11 @@ class GroupSync:
         self.group.optimizer_sync.show_schedule(state.schedule)
         for path, value in state.attributes.items():
             lost = isinstance(value, Packed) and value.data is None and isinstance(value.kind, tuple)
+            lost &= not path.endswith(layer_hooks.GRADIENT)
             if lost and not attributes.same(value, main.baseline.attributes.get(path)) and self._is_new(path):
                 rank_zero_warn(
-                    f"Training set self.{path} to a function that cannot be pickled, so validation and best_module() "
-                    "do not get it; set it in __init__, setup or on_fit_start, or use a method in its place."
+                    f"Training set self.{path} to a function that holds something which cannot be pickled, so "
+                    "validation and best_module() do not get it; set it in __init__ or setup, or use a method instead."
                 )
 
     def _mark(self, tensors: Mapping[str, Tensor]) -> None:
@@ -143,8 +144,8 @@ class GroupSync:
         for row in range(min(1, len(particles)) if are_alike else len(particles)):
             if moved:
                 found += moved & attributes.changes(particles.modules[row], earlier.attributes).keys()
-            if changes.schedule and self.group.optimizer_sync.has_own_schedule(particles.optimizations[row]):
-                found.append("learning rate")
+            if changes.schedule and self.group.optimizer_sync.needs_own_edit(particles.optimizations[row]):
+                found.append("optimizer")
         return min((name for each in self._world.gather_objects(found) for name in each), default=None)
 
     def _pass_on(self, changes: State) -> bool:

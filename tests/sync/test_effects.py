@@ -1,5 +1,6 @@
 """What a module, its callbacks and its loaders do happens once, and reaches the copies that train."""
 
+import threading
 from collections import Counter, deque
 
 import lightning as L
@@ -484,9 +485,10 @@ def test_an_edit_of_large_data_that_cannot_be_undone_is_warned_of():
 def test_a_function_that_cannot_reach_the_validation_is_named():
     class Holds(Net):
         def on_train_epoch_end(self):
-            self.activation = lambda x: 2 * x
+            lock = threading.Lock()
+            self.activation = lambda x: lock and 2 * x
 
-    with pytest.warns(UserWarning, match="self.activation to a function that cannot be pickled"):
+    with pytest.warns(UserWarning, match="self.activation to a function that holds something which cannot be pickled"):
         trainer().fit(twins(Holds()), loader(), val_loader())
 
 
