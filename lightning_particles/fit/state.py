@@ -12,6 +12,7 @@ from lightning_particles.fit.settings import Settings
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.particles.species import undone_on_error
 from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.memory import free_garbage
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.table import setting
 from lightning_particles.search.source import Architecture, SourceModel
@@ -193,13 +194,15 @@ class SwarmState:
         if fit := self.started:
             self.note_backends()
             self.saved, self.resume_point = fit.export(), fit.resume_point
+        sizes = [(group.main.module, len(group.particles)) for group in self.fit.groups] if self.fit else []
         if self.fit:
             self.fit.close()
-        self.fit = self._copy = None
+        self.fit = self._copy = fit = None
         for name in self.retired:
             del self._registry[name]
         for main in self.every_main:
             main.leave_fit()
+        free_garbage(*sizes)
 
     def apply_param_config(self, fn: Callable[[int, ParamConfig], object], name: str | None) -> None:
         tables, errors = [], []

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_particles.fitness.sources import Fitness
+from lightning_particles.population.candidate import Deferred
 from lightning_particles.population.keys import keyed
 from lightning_particles.population.memory import PeakMeter, rows_that_fit
 from lightning_particles.population.storage import is_inexact, stand_ins
@@ -19,6 +20,7 @@ from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization, load_optimizer
 from lightning_particles.replica.state import State
 from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
+from lightning_particles.runtime.collector import collected
 from lightning_particles.runtime.lightning import LightningModule, Trainer
 from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.process import ranks_on_device
@@ -102,7 +104,7 @@ class Scorer:
         first, second = (score(each) for each in (one, other))
         return bool(first.isfinite() and differ(first, second))
 
-    def try_together(self, one: Changes, other: Changes) -> None:
+    def try_together(self, one: Changes, other: Changes, room: int | None = None) -> None:
         """Refuse to score together unless that gives the same numbers for two rows, and leaves them as they are."""
         parameters = dict(self._module.named_parameters())
         stacked = {
@@ -115,7 +117,7 @@ class Scorer:
             with PeakMeter() as meter:
                 found = self._many(self._module, stacked, [one, other])
             sharing = ranks_on_device(self._trainer)
-            self.chunk_size = self.chunk_size or rows_that_fit(meter.peak // 2, self._device, sharing)
+            self.chunk_size = self.chunk_size or rows_that_fit(meter.peak // 2, self._device, sharing, room)
             if not attributes.same(stacked, before):
                 raise NotVectorizable("evaluating the model changes its parameters")
             relative = 10 * tolerance(str(self._trainer.precision), self._device)
@@ -137,6 +139,7 @@ class Scorer:
                 self._refused = True
                 self._on_refusal(str(error))
 
+    @collected()
     def _one(self, evaluate: Callable[..., Any], source: Any, tensors: Mapping[str, Tensor], changes: Changes) -> Any:
         with self._scratch(source, {name: tensor.clone() for name, tensor in tensors.items()}, changes) as proxy:
             try:
@@ -146,8 +149,9 @@ class Scorer:
                 marks = diverged.take_marks()
             return result if isinstance(result, Fitness) else diverged.marked(result, marks)
 
+    @collected()
     def _many(self, source: LightningModule, stacked: Mapping[str, Tensor], changes: Sequence[Changes]) -> Tensor:
-        size, first = len(changes), changes[0]
+        stacked, size, first = dict(stacked), len(changes), changes[0]
         searched = {path: [each[path] for each in changes] for path in self._searched}
         # If the model reaches a weight by a way that vmap does not cover, it finds NaN and not some particle's value.
         poisoned = {
@@ -196,8 +200,9 @@ class Scorer:
         return own
 
 
-def _row(stacked: Mapping[str, Tensor], row: int | slice) -> dict[str, Tensor]:
-    return {name: stack[row] for name, stack in stacked.items()}
+def _row(stacked: Mapping[str, Tensor], row: int | slice) -> Deferred:
+    """The stacks may be deferred too, and are then made one at a time."""
+    return Deferred({name: partial(lambda name: stacked[name][row], name) for name in stacked})
 
 
 def _reset_metrics(module: nn.Module) -> None:

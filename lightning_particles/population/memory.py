@@ -1,5 +1,9 @@
 """What fits in memory: the population, and how many of its particles can run at once."""
 
+import ctypes
+import gc
+import os
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,9 +27,15 @@ def format_bytes(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
-def is_large(module: nn.Module) -> bool:
-    """Whether copies of its weights matter more than the overhead of Python."""
-    return sum(each.nbytes for each in module.parameters()) >= 1 << 20
+def is_large(module: nn.Module, copies: int = 1) -> bool:
+    """Whether that many copies of its weights matter more than the overhead of Python."""
+    return copies * sum(each.nbytes for each in module.parameters()) >= 1 << 20
+
+
+def free_garbage(*dropped: tuple[nn.Module, int]) -> None:
+    """After dropping that many old copies of each module, which are in cycles. This may take a tenth of a second."""
+    if any(is_large(*each) for each in dropped):
+        gc.collect()
 
 
 def available_bytes(device: torch.device) -> int | None:
@@ -33,10 +43,19 @@ def available_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    meminfo = Path("/proc/meminfo")
-    container = Path("/sys/fs/cgroup/memory.max")
-    if device.type != "cpu" or not meminfo.exists():
-        return None
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return _available_on_host() if device.type == "cpu" else None
+
+
+def _available_on_host() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX, which begins with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[4]  # ullAvailPageFile: the free memory with the page file
+    meminfo, container = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
+    if not meminfo.exists():  # macOS compresses and swaps out what other programs hold
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     fields = dict(line.split()[:2] for line in meminfo.read_text().splitlines())
     available = 1024 * (int(fields.get("MemAvailable:", fields["MemTotal:"])) + int(fields.get("SwapFree:", 0)))
     limit = container.read_text().strip() if container.exists() else ""
@@ -56,9 +75,15 @@ def shortage(needed: int, particles: int, device: torch.device, ranks_on_device:
     )
 
 
-def rows_that_fit(row_bytes: int, device: torch.device, ranks_on_device: int) -> int:
-    """How many particles may run at once, if each needs that much for the while."""
-    budget = (available_bytes(device) or 2**62) // (2 * ranks_on_device)
+def share_of(device: torch.device, ranks_on_device: int) -> int | None:
+    """One rank's share of the available bytes."""
+    available = available_bytes(device)
+    return None if available is None else available // ranks_on_device
+
+
+def rows_that_fit(row_bytes: int, device: torch.device, ranks_on_device: int, room: int | None = None) -> int:
+    """How many particles may run at once, if each needs that much for the while. `room` allows for state to come."""
+    budget = min(each for each in (share_of(device, ranks_on_device), room, 2**62) if each is not None) // 2
     if device.type == "cpu":
         budget = min(budget, _MOST_AT_ONCE_ON_CPU)
     return max(1, budget // max(1, row_bytes))

@@ -39,6 +39,7 @@ class Group:
         edited_by_model: The parameters that the model edits outside its optimizer.
         shared_object_edits: Counts the edits that particles made to the data module and the like.
         leader: The row that the main model follows between scorings.
+        home: Where its bests and its rules' state are between swarm steps: on the device or, to save that, the host.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Group:
         self.edited_by_model: set[str] = set()
         self.shared_object_edits = 0
         self.leader = 0
+        self.home = world.device
         self._log = log
         self._outputs = Batches()
         self._values_of_all = SearchedValues()

@@ -19,6 +19,7 @@ from lightning_particles.population.storage import is_inexact
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica.attributes import same
+from lightning_particles.runtime.collector import collected
 from lightning_particles.runtime.lightning import overrides
 from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.trees import on_cpu
@@ -80,11 +81,10 @@ def jittered(stack: Tensor) -> Tensor:
 def try_backend(backend: type[Backend], particles: Particles, batches: Batches, batch_idx: int) -> int:
     """Raise NotVectorizable if the backend and the loop disagree. Return the bytes of one particle's activations."""
     stacked(batches)
-    found, peak = _try_pair(backend, particles, batches, batch_idx, as_team=False)
+    row_bytes = _try_pair(backend, particles, batches, batch_idx, as_team=False)
     if particles.may_pool:
         _try_pair(backend, particles, batches, batch_idx, as_team=True)
-    # Gradients are there for all particles, in chunks or not.
-    return max(0, peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
+    return row_bytes
 
 
 def try_new_calls(
@@ -108,6 +108,7 @@ def try_new_calls(
     tried |= new
 
 
+@collected()
 def updates_once(particles: Particles) -> bool:
     """Whether an update asks for one gradient, at the weights as they are. Only then can a team pool that."""
     if not len(particles) or not update_runs_user_code(particles.modules[0], particles.proxies[0].optimizers[0]):
@@ -130,32 +131,36 @@ def updates_once(particles: Particles) -> bool:
     return False
 
 
-def _try_pair(
-    backend: type[Backend], particles: Particles, batches: Batches, batch_idx: int, as_team: bool
-) -> tuple[dict[str, Any], int]:
-    """What the backend gave, and the most bytes that it held."""
+def _try_pair(backend: type[Backend], particles: Particles, batches: Batches, batch_idx: int, as_team: bool) -> int:
+    """Return the most bytes that the backend held for one particle."""
     own = Batches(separate=[batches.of(0), batches.of(len(particles) - 1)])
     pair = batches if batches.stacked is None and batches.separate is None else own
-    looped = Loop(_pair(particles, particles.searched, as_team))
-    tried, meter = backend(_pair(particles, particles.searched, as_team)), PeakMeter()
-    with _WithoutDropout(), full_precision(particles.device):
-        expected = _observe(looped, pair, batch_idx, update=False)
-        found = _observe(tried, pair, batch_idx, update=False, around=None if as_team else meter)
+    meter = PeakMeter()
+
+    @collected()
+    def observed(kind: type[Backend], around: Any = None) -> dict[str, Any]:
+        trial = kind(_pair(particles, particles.searched, as_team))
+        with _WithoutDropout(), full_precision(particles.device):
+            return _observe(trial, pair, batch_idx, update=False, around=around)
+
+    expected, found = observed(Loop), observed(backend, None if as_team else meter)
     _compare(expected, found, tolerance(str(particles.trainer.precision), particles.device))
-    return found, meter.peak
+    # Gradients are there for all particles, in chunks or not.
+    return max(0, meter.peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
 
 
 def step_reads(
     particles: Particles, batch: Any, batch_idx: int, paths: Sequence[str], values: Sequence[Any], update: bool
 ) -> bool:
     """Whether giving these attributes one value or the other changes a training step, with or without its update."""
-    seen = []
-    for value in values:
+
+    @collected()
+    def step_with(value: Any) -> dict[str, Any]:
         pair = _pair(particles, SearchedValues(attributes={path: [value] * 2 for path in paths}))
         observed = _observe(Loop(pair), Batches(batch), batch_idx, update)
-        seen.append(
-            {name: tensor for name, tensor in observed.items() if not name.startswith(("the logged", "the output"))}
-        )
+        return {name: each for name, each in observed.items() if not name.startswith(("the logged", "the output"))}
+
+    seen = [step_with(value) for value in values]
     return seen[0].keys() != seen[1].keys() or any(differ(seen[0][name], seen[1][name]) for name in seen[0])
 
 
