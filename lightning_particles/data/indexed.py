@@ -74,7 +74,8 @@ class IndexedBatches:
             else:
                 return
         fetched = self._fetch(
-            (derive(key, step), indices) for step in steps for key, indices in zip(keys, order.at(step), strict=True)
+            ((derive(key, step), indices) for step in steps for key, indices in zip(keys, order.at(step), strict=True)),
+            len(keys),
         )
         for _ in steps:
             batches = [next(fetched) for _ in keys]
@@ -96,19 +97,24 @@ class IndexedBatches:
     def _keys(self, epoch: int, streams: Sequence[int] | None) -> list[int]:
         return [derive(self.seed, "data", epoch, stream) for stream in streams or [-1]]
 
-    def _fetch(self, requests: Iterable[tuple[int, Any]]) -> Iterator[Any]:
-        """One set of workers serves all particles."""
+    def _fetch(self, requests: Iterable[tuple[int, Any]], per_step: int = 1) -> Iterator[Any]:
+        """One set of workers serves all particles. It loads as many steps ahead as it would for one model."""
         loader = self.loader
         if not loader.num_workers and not loader.pin_memory:
             return map(_KeyedFetch(loader).__getitem__, requests)
-        if self._workers is None or not loader.persistent_workers:
+        options = {name: getattr(loader, name) for name in WORKER_OPTIONS}
+        options["prefetch_factor"] = loader.prefetch_factor and loader.prefetch_factor * per_step
+        is_short = self._workers is not None and (self._workers.prefetch_factor or 0) < (
+            options["prefetch_factor"] or 0
+        )
+        if self._workers is None or is_short or not loader.persistent_workers:
             self._workers = DataLoader(
                 _KeyedFetch(loader),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=self._requests,
                 collate_fn=_unchanged,
                 generator=torch.Generator().manual_seed(self.seed),
-                **{name: getattr(loader, name) for name in WORKER_OPTIONS},
+                **options,
             )
         self._requests.items = requests
         return iter(self._workers)

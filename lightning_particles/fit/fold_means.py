@@ -30,9 +30,7 @@ def mean_candidates(scored: Mapping[Island, list[Candidate]]) -> dict[Island, li
     """The same place in each fold's list is one setting. An island within another rank has none. This is collective."""
     found = dict(scored)
     for folds in by_group(scored):
-        rows = {
-            each.name: [[one.cost, *one.logged.values()] for one in scored[each]] for each in folds if each.is_here
-        }
+        rows = {each.name: [[one.cost, *one.logged.values()] for one in scored[each]] for each in folds if each.is_here}
         if any(island.owner_rank is not None for island in folds):
             rows = {name: own for told in folds[0].group.world.gather_objects(rows) for name, own in told.items()}
         found |= {island: [] for island in folds}

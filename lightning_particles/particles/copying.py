@@ -220,7 +220,9 @@ class _Copier:
         if id(item) in self.memo:  # a cycle led back here while the cells were copied
             return self.memo[id(item)]
         result = self._keep(item, types.FunctionType(item.__code__, scope, item.__name__, None, cells))
-        for name in ("__qualname__", "__module__", "__doc__", "__annotations__"):
+        # From Python 3.14 on, reading `__annotations__` would evaluate them.
+        annotations = "__annotate__" if getattr(item, "__annotate__", None) else "__annotations__"
+        for name in ("__qualname__", "__module__", "__doc__", annotations):
             setattr(result, name, getattr(item, name))
         result.__defaults__ = self.copy(item.__defaults__)
         result.__kwdefaults__ = self.copy(item.__kwdefaults__)

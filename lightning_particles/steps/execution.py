@@ -1,5 +1,6 @@
 """Chooses a group's backend, and falls back to a slower one when it has to."""
 
+import gc
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ from lightning_particles.steps.loop import Loop
 from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.trial import try_backend
 from lightning_particles.steps.vectorized import Vectorized
-from lightning_particles.vmap.reasons import NotVectorizable
+from lightning_particles.vmap.reasons import NotVectorizable, OutOfMemory
 
 # For each value of `execution`, the fastest first. The loop can run any model.
 BACKENDS: dict[str, tuple[type[Backend], ...]] = {
@@ -100,8 +101,9 @@ class Execution:
             try:
                 return attempt()
             except NotVectorizable as error:
-                reason = str(error)
-            self._fall_back(reason, quietly)
+                reason, needs_memory = str(error), isinstance(error, OutOfMemory)
+            if not (needs_memory and self._halve_chunks()):
+                self._fall_back(reason, quietly)
 
     def choose(self, batches: Batches, batch_idx: int) -> None:
         """Find the first backend that gives the loop's result on every rank. This is collective."""
@@ -139,6 +141,18 @@ class Execution:
     def stop_compiling(self, reason: str, quietly: bool) -> None:
         if self._kinds[0] is Compiled:
             self._fall_back(reason, quietly)
+
+    def _halve_chunks(self) -> bool:
+        """Return whether there was more than one particle in a chunk."""
+        gc.collect()  # the error's frames refer to each other, and hold the failed step's tensors
+        size = min(self._chunk_size or len(self._particles), len(self._particles))
+        if size > 1:
+            self.release()
+            self._chunk_size = (size + 1) // 2
+            console.info(
+                f"The step of {self._name!r} ran out of memory, and goes on with chunk_size={self._chunk_size}."
+            )
+        return size > 1
 
     def _trial_failure(self, batches: Batches, batch_idx: int) -> str | None:
         particles = self._particles

@@ -24,9 +24,9 @@ from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.stacked import RowOptimizers, StackedOptimizer, needs_rows
 from lightning_particles.steps.trial import try_new_calls
 from lightning_particles.vmap.batches import stacked
-from lightning_particles.vmap.call import BatchedModule
+from lightning_particles.vmap.call import BatchedModule, check_unscripted
 from lightning_particles.vmap.clipping import clip_each
-from lightning_particles.vmap.reasons import NotVectorizable, Refused, reason_for
+from lightning_particles.vmap.reasons import NotVectorizable, OutOfMemory, Refused, is_out_of_memory, reason_for
 from lightning_particles.vmap.snapshot import Cached, Snapshot, share
 
 _LOOPED_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", "optimizer_zero_grad")
@@ -45,6 +45,7 @@ class Vectorized(Backend):
     def check(module: LightningModule) -> None:
         if not module.automatic_optimization:
             raise NotVectorizable("the model uses manual optimization")
+        check_unscripted(module)
         for hook in _LOOPED_HOOKS:
             if overrides(module, hook):
                 raise NotVectorizable(f"the model overrides {hook}, which needs one particle's gradients")
@@ -123,7 +124,10 @@ class Vectorized(Backend):
     def finish_gradients(self, batch_idx: int) -> Outcome:
         entries: list[Entry] = []
         if not self._hooks.isdisjoint(_POOLED_HOOKS):
-            entries = self._run_gradient_hooks(batch_idx)
+            try:
+                entries = self._run_gradient_hooks(batch_idx)
+            except OutOfMemory as error:  # only the loop can take over gradients that have been pooled
+                raise NotVectorizable(str(error)) from None
         if self._members.has_leads:
             self._clip_and_set_aside()
         return Outcome(Batches(stacked={}), [entries])
@@ -370,6 +374,8 @@ class Vectorized(Backend):
             yield roll_back
         except Exception as error:
             roll_back()
+            if is_out_of_memory(error):
+                raise OutOfMemory(f"{self._running} runs out of memory under vmap") from None
             reason = reason_for(error, self._running, getattr(self._module, self._running))
             if self.particles.searched.attributes and (error.__cause__ or not isinstance(error, NotVectorizable)):
                 reason += f"; under vmap the searched {next(iter(self.particles.searched.attributes))!r} is a tensor"

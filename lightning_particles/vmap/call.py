@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from lightning_particles.replica import attributes, items
 from lightning_particles.replica.slots import Slot, placed, tensor_slots
-from lightning_particles.runtime import pytorch
+from lightning_particles.runtime import graph, pytorch
 from lightning_particles.vmap import diverged, escapes, masks
 from lightning_particles.vmap.axis import Axis, particle_axis
 from lightning_particles.vmap.draws import KeyedDraws, RowKeys
 from lightning_particles.vmap.edits import Edits
 from lightning_particles.vmap.metrics import MetricRouter
 from lightning_particles.vmap.mode import Rerouting
-from lightning_particles.vmap.reasons import Refused
+from lightning_particles.vmap.reasons import NotVectorizable, Refused
 
 
 class _Searched(NamedTuple):
@@ -25,6 +25,13 @@ class _Searched(NamedTuple):
     slot: Slot
     keys: list[str]
     column: Tensor
+    first: float
+
+
+def check_unscripted(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise NotVectorizable(f"{name!r} is a TorchScript module, whose calls cannot be watched")
 
 
 class BatchedModule:
@@ -41,6 +48,7 @@ class BatchedModule:
     def __init__(
         self, module: nn.Module, size: int, twins: Callable[[str], Sequence[Any]], device: torch.device
     ) -> None:
+        check_unscripted(module)
         self._module = module
         self._size = size
         self._device = device
@@ -65,7 +73,7 @@ class BatchedModule:
             attribute, keys = items.split(path)
             prefix, dot, name = attribute.rpartition(".")
             column = torch.tensor(numbers, dtype=torch.get_default_dtype(), device=self._device)
-            self._searched[path] = _Searched((holders[prefix + dot], name), keys, column)
+            self._searched[path] = _Searched((holders[prefix + dot], name), keys, column, numbers[0])
 
     def inputs(self) -> dict[Any, Tensor]:
         """The tensors of its own that a call reads, by names under which a trace finds them again."""
@@ -189,7 +197,7 @@ class BatchedModule:
         for searched, column in zip(self._searched.values(), columns, strict=True):
             table, key = searched.slot
             container = filled.get((id(table), key), table[key])
-            filled[id(table), key] = items.with_item(container, searched.keys, column)
+            filled[id(table), key] = _with_column(container, searched, column)
         return [((table, key), filled[id(table), key]) for table, key in self.searched_slots()]
 
     @contextmanager
@@ -209,3 +217,25 @@ class BatchedModule:
 
     def _owned(self) -> Iterator[tuple[str, Tensor, bool]]:
         return ((name, tensor, isinstance(tensor, nn.Parameter)) for name, tensor in self._tensors.items())
+
+
+def _with_column(container: Any, searched: _Searched, column: Tensor) -> Any:
+    """A config that accepts only numbers is given one, and the column then takes that number's place."""
+    try:
+        return items.with_item(container, searched.keys, column)
+    except (TypeError, ValueError):
+        number = searched.first + 0.0  # a new object, to be found again
+        container = items.with_item(container, searched.keys, number)
+        parts = [part for _, _, part in graph.walk([container], max_depth=2 * len(searched.keys))]
+        places = [
+            (part, key)
+            for part in parts
+            if isinstance(part, dict | list)
+            for key, item in graph.items(part)
+            if item is number
+        ]
+        if not places:
+            raise
+        for part, key in places:
+            (dict if isinstance(part, dict) else list).__setitem__(part, key, column)  # type: ignore[index]
+        return container

@@ -17,6 +17,8 @@ from lightning_particles.vmap.lowerings import lowers
 from lightning_particles.vmap.lowerings.packed import live_steps, sealed, unsealed
 from lightning_particles.vmap.reasons import Refused
 
+# Estimated from the counts of kernels, and not measured on a GPU.
+_MOST_ROWS_FOR_CUDNN = 16
 States = Sequence[Tensor]
 # Takes the input's share of the gates, the states, and the hidden weight and bias.
 Cell = Callable[[Tensor, States, Tensor, Tensor | None], States]
@@ -82,15 +84,51 @@ def _direction(
     return torch.stack(outputs[order], 2), states
 
 
-def _packed_layers(cell: Cell, axis: Axis, data: Tensor, batch_sizes: Tensor, hx: Any, *options: Any) -> Any:
+def _packed_layers(
+    cell: Cell, native: Any, axis: Axis, data: Tensor, batch_sizes: Tensor, hx: Any, *options: Any
+) -> Any:
     padded, lengths = unsealed(axis, data)
-    output, *finals = _layers(cell, axis, padded, hx, *options, False, live=live_steps(padded, lengths))
+    output, *finals = _layers(cell, native, axis, padded, hx, *options, False, live=live_steps(padded, lengths))
     return sealed(axis, output, lengths), *finals
 
 
-def _layers(cell: Cell, axis: Axis, input: Tensor, hx: Any, *options: Any, live: Tensor | None = None) -> Any:
+def _gains_from_own_kernel(cell: Cell, input: Tensor, steps: int, rows: int) -> bool:
+    """One fused call for each particle, against some 35 kernels for each step of the sequence."""
+    if input.is_cpu:  # oneDNN has a kernel for this cell alone
+        return cell is _lstm and input.dtype == torch.float32 and steps >= 2 * rows
+    return torch.backends.cudnn.is_acceptable(input) and rows <= min(steps, _MOST_ROWS_FOR_CUDNN)
+
+
+def _for_each_row(native: Any, axis: Axis, input: Tensor, hx: Any, params: Sequence[Tensor], *options: Any) -> Any:
+    stacks = axis.unwrap_all([input, *tensors_in(hx), *params])
+    states = len(stacks) - 1 - len(params)
+    with outside_vmap():
+        results = [
+            native(own, rest[0] if states == 1 else rest[:states], rest[states:], *options)
+            for own, *rest in zip(*(each.contiguous().unbind() for each in stacks), strict=True)
+        ]
+        stacks = [torch.stack(column) for column in zip(*results, strict=True)]
+    return tuple(map(axis.wrap, stacks))
+
+
+def _as_one_batch(native: Any, axis: Axis, input: Tensor, hx: Any, params: Sequence[Tensor], *options: Any) -> Any:
+    """For rows that share their weights, as the members of one team do."""
+    dims = [0 if options[-1] else 1, *[1] * len(tensors_in(hx))]
+    stacks = axis.unwrap_all([input, *tensors_in(hx)])
+    with outside_vmap():
+        joined, *states = (
+            x.movedim(0, dim).flatten(dim, dim + 1).contiguous() for x, dim in zip(stacks, dims, strict=True)
+        )
+        results = native(joined, states if len(states) > 1 else states[0], params, *options)
+        stacks = [each.unflatten(dim, (axis.size, -1)) for each, dim in zip(results, dims, strict=True)]
+    return tuple(map(axis.wrap, stacks, dims))
+
+
+def _layers(
+    cell: Cell, native: Any, axis: Axis, input: Tensor, hx: Any, *options: Any, live: Tensor | None = None
+) -> Any:
     if not isinstance(options[1], bool):  # The overload for packed sequences has one more argument in front.
-        return _packed_layers(cell, axis, input, hx, *options)
+        return _packed_layers(cell, native, axis, input, hx, *options)
     params, has_biases, layers, dropout, train, bidirectional, batch_first = options
     drops = train and layers > 1 and (isinstance(dropout, Tensor) or dropout > 0)
     if live is not None:
@@ -99,6 +137,11 @@ def _layers(cell: Cell, axis: Axis, input: Tensor, hx: Any, *options: Any, live:
         live = axis.unwrap(live).permute(0, 3, 1, 2)
     elif not drops and not any(map(is_batched, tensors_in((input, hx, params)))):
         return NotImplemented
+    elif not drops and not axis.for_compiler:
+        if not any(map(is_batched, params)):
+            return _as_one_batch(native, axis, input, hx, *options)
+        if _gains_from_own_kernel(cell, input, input.shape[1 if batch_first else 0], axis.size):
+            return _for_each_row(native, axis, input, hx, *options)
     sequence = axis.unwrap(input).permute((0, 3, 2, 1) if batch_first else (0, 3, 1, 2))
     starts = list(zip(*(axis.unwrap(each).mT.unbind(1) for each in tensors_in(hx)), strict=True))
     weights = [axis.unwrap(each) for each in params]
@@ -160,5 +203,5 @@ for _cell, _gates, _layer, _step in (
     (_plain(torch.tanh), 1, torch.rnn_tanh, torch.rnn_tanh_cell),
     (_plain(torch.relu), 1, torch.rnn_relu, torch.rnn_relu_cell),
 ):
-    lowers(_layer, sample=partial(_layer_sample, _gates))(partial(_layers, _cell))
+    lowers(_layer, sample=partial(_layer_sample, _gates))(partial(_layers, _cell, _layer))
     lowers(_step, sample=partial(_cell_sample, _gates))(partial(_one_step, _cell))
