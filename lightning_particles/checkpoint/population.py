@@ -82,7 +82,8 @@ def read(saved: Mapping[str, Any]) -> Saved | None:
     if saved["format"] < 3:
         settings = saved["settings"]
         population = population | {"rules": settings["rule"], "pace": {"interval": settings["every_n_steps"]}}
-    return population | {"particles": dict(sorted(particles.items())), "species": groups}
+    ranges = population.get("search", saved["settings"]["search"])
+    return population | {"particles": dict(sorted(particles.items())), "species": groups, "search": ranges}
 
 
 def resumable(population: Saved | None, settings: Settings) -> Saved:

@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_particles.fit import layout
+from lightning_particles.fit import extension, layout
 from lightning_particles.fit.feed import Feed
+from lightning_particles.fit.settings import decode
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.population.keys import derive
+from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.trainer_proxy import TrainerProxy, detach_proxy
 from lightning_particles.runtime.lightning import Trainer, overrides, rank_zero_warn
 from lightning_particles.runtime.patches import alone, as_rank_zero
@@ -54,7 +56,7 @@ def plan(state: SwarmState, feed: Feed) -> dict[str, SearchSpace]:
             for result in own:
                 result.compared_cost = None
         if not layout.is_arranged(own, *wanted):
-            own = layout.arrange(species, state.groups_of(species), *wanted, own)
+            own = layout.arrange(species, state.groups_of(species), *wanted, own, settings.team_size)
         if not feed.resumed:
             settings.check_team_size(species, [each.count for each in own])
             for result in own:
@@ -92,13 +94,15 @@ def _analyse(state: SwarmState, species: str, feed: Feed) -> dict[str, SearchSpa
     # A checkpoint's particles are what they are, even if they would be given architectures today.
     given = given or ([ArchitecturePlan({}, None)] if feed.resumed else [])
     teams = settings.particles[species] // (settings.team_size or 1)
+    count, starts = settings.architectures, settings.start or []
     with alone(trainer), as_rank_zero(feed.world.rank == 0):
         analysis = Analysis(
             factory, settings.search, Surroundings(trainer, factory.module, settings.gradient, feed.source)
         )
-        found = analysis.replan(given) if given else analysis.plan(teams, factory.key)
+        found = analysis.replan(given, starts) if given else analysis.plan(teams, factory.key, count, starts)
+        added = analysis.extend(_untried(state, species, teams - len(given))) if feed.resumed else []
     # Rounding, or data that is not seeded, could lead the ranks to different plans.
-    found, factory.aliases = feed.world.share_object((found, factory.aliases), 0)
+    found, added, factory.aliases = feed.world.share_object((found, added, factory.aliases), 0)
     for warning in analysis.warnings:
         rank_zero_warn(warning)
     for name, reason in analysis.reasons.items():
@@ -108,21 +112,71 @@ def _analyse(state: SwarmState, species: str, feed: Feed) -> dict[str, SearchSpa
             console.info(f"The searched {name!r} stays with its particle, which is built with it, because {reason}.")
     if not given and found[0].values is not None:
         names = [f"{species}#{number}" for number in range(len(found))]
-        recipes = {name: factory.make(each.values or {})[1] for name, each in zip(names, found, strict=True)}
-        architectures = [
-            Architecture(species, each.fixed, each.values or {}, asdict(recipe), factory.key)
-            for each, recipe in zip(found, recipes.values(), strict=True)
-        ]
-        mains = source.mains(recipes, factory, with_weights=True)
-        for main in mains:
-            main.module.to(feed.world.device)
-        state.set_mains(species, mains, architectures)
-        state.set_results(species, layout.arrange(species, names, settings.particles[species], settings.islands))
+        state.set_mains(species, *_build(state, species, dict(zip(names, found, strict=True)), factory, feed))
+        arranged = layout.arrange(
+            species, names, settings.particles[species], settings.islands, unit=settings.team_size
+        )
+        state.set_results(species, arranged)
         if feed.world.rank == 0 and found[0].fixed:
-            console.info(
-                _describe(species, found, combinations({name: settings.search[name] for name in found[0].fixed}))
-            )
-    return {name: _space(state, name, each) for name, each in zip(names, found, strict=True)}
+            possible = combinations({name: settings.search[name] for name in found[0].fixed})
+            console.info(_describe(species, found, possible - analysis.dropped))
+    elif added:
+        names += _add(state, species, added, factory, feed)
+    if not given and count not in (None, 1) and not found[0].fixed:
+        rank_zero_warn(
+            f"architectures={count} does nothing, since no searched name sets the architecture of {species!r}."
+        )
+    return {name: _space(state, name, each) for name, each in zip(names, found + added, strict=True)}
+
+
+def _build(
+    state: SwarmState, species: str, plans: dict[str, ArchitecturePlan], factory: ModelFactory, feed: Feed
+) -> tuple[list[MainModel], list[Architecture]]:
+    recipes = {name: factory.make(each.values or {})[1] for name, each in plans.items()}
+    mains = state.sources[species].mains(recipes, factory, with_weights=True)
+    for main in mains:
+        main.module.to(feed.world.device)
+    return mains, [
+        Architecture(species, each.fixed, each.values or {}, asdict(recipes[name]), factory.key)
+        for name, each in plans.items()
+    ]
+
+
+def _untried(state: SwarmState, species: str, room: int) -> list[dict[str, Any]]:
+    """For a resumed fit: the leading architecture with each value that its ranges have gained."""
+    leading = state.architectures.get(state.leading_main(species).name)
+    if leading is None or state.saved is None:
+        return []
+    earlier, search = decode(state.saved.get("search")) or {}, state.settings.search
+    found = [
+        leading.fixed | {name: value}
+        for name in leading.fixed
+        for value in extension.new_values(earlier.get(name), search[name])
+    ]
+    if left := found[room:]:
+        untried = "; ".join(map(shown, left[:4])) + ("; and more" if left[4:] else "")
+        rank_zero_warn(f"The resumed search has no particles to spare for {untried}; a new search would try that.")
+    return found[:room]
+
+
+def _add(
+    state: SwarmState, species: str, plans: list[ArchitecturePlan], factory: ModelFactory, feed: Feed
+) -> list[str]:
+    """Let these architectures join those of a checkpoint, and return their names."""
+    assert state.saved is not None
+    results, kept = state.results_of(species), state.groups_of(species)
+    first = 1 + max(int(each.group.rpartition("#")[2]) for each in results)
+    new = {f"{species}#{number}": each for number, each in enumerate(plans, first)}
+    mains, architectures = _build(state, species, new, factory, feed)
+    earlier = [state.mains[name] for name in kept], [state.architectures[name] for name in kept]
+    state.set_mains(species, earlier[0] + mains, earlier[1] + architectures)
+    start = feed.shards[species].first_index
+    state.saved, islands = extension.extended(state.saved, results, [*kept, *new], start, state.settings)
+    state.set_results(species, islands)
+    if feed.world.rank == 0:
+        listed = " and ".join(f"{name!r} ({shown(each.fixed)})" for name, each in new.items())
+        console.info(f"The resumed search also tries {listed}, from new weights.")
+    return list(new)
 
 
 def _space(state: SwarmState, main: str, found: ArchitecturePlan) -> SearchSpace:

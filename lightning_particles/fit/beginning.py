@@ -14,7 +14,8 @@ from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.joining import join
 from lightning_particles.fit.saved import Saved
-from lightning_particles.fit.start import Draws, Scattering, prepare, set_apart
+from lightning_particles.fit.start import Draws, Scattering, place_starts, prepare, set_apart
+from lightning_particles.fit.widening import widened
 from lightning_particles.population.teams import Teams, even_sizes
 from lightning_particles.rules import Halving
 from lightning_particles.rules.view import SEARCH
@@ -32,9 +33,9 @@ def begin(fit: Fit, earlier: Saved | None, draws: Draws) -> AtTrainStart:
     for group in fit.groups:
         prepare(group, fit.settings.gradient)
     if earlier is not None and fit.feed.resumed:
-        restore_islands = _resume(fit, earlier)
+        restore_islands = _resume(fit, widened(fit, earlier))
     elif earlier is not None and saved.can_continue(fit.groups, earlier):
-        restore_islands = _continue(fit, earlier)
+        restore_islands = _continue(fit, widened(fit, earlier))
     else:
         restore_islands = _start_anew(fit, draws)
     for group in fit.groups:
@@ -70,6 +71,7 @@ def _start_anew(fit: Fit, draws: Draws) -> AtTrainStart:
         for island in fit.islands:
             if isinstance(island.rule, Halving):
                 _start_level(island)
+        place_starts(fit.islands)
         for group in fit.groups:
             group.apply_bounds_and_values()
         _score_start(fit)
@@ -98,8 +100,12 @@ def _continue(fit: Fit, earlier: Saved) -> AtTrainStart:
 
 def _resume(fit: Fit, checkpoint: Saved) -> AtTrainStart:
     quietly = fit.world.rank > 0
-    for group in fit.groups:
+    added = [group for group in fit.groups if group.name not in checkpoint["species"]]
+    if added:
+        fit.scattering = Scattering(added, fit.settings)
+    for group in (each for each in fit.groups if each not in added):
         saved.restore_group(group, checkpoint, resumed=True)
+        group.faults.failure = checkpoint.get("failures", {}).get(group.name)
         if group.main.vectorized is False and fit.settings.execution == "auto":
             group.execution.loop("the checkpoint's run did", quietly)
         if group.name in checkpoint.get("uncompiled", ()):
@@ -114,6 +120,9 @@ def _resume(fit: Fit, checkpoint: Saved) -> AtTrainStart:
         if checkpoint["fitness_digest"] != fit.fitness_digest:
             if not quietly:
                 console.info("The fitness or its batches differ from the checkpoint's, so its best is scored again.")
+            fit.islands.score_anew()
+            fit.reporter.log_scoring()
+        elif added:
             fit.islands.score_anew()
             fit.reporter.log_scoring()
         elif fit.islands.are_scored and position.last and position.validated:
@@ -158,16 +167,23 @@ def _score_start(fit: Fit) -> None:
 
 
 def _resume_islands(fit: Fit, checkpoint: Saved) -> None:
+    added = [island for island in fit.islands if island.group.name not in checkpoint["species"]]
+    for island in added:
+        if isinstance(island.rule, Halving):
+            _start_level(island)
+        island.group.apply_bounds_and_values()
     for group in fit.groups:
         if group.particles.history and not group.particles.history.steps:
             group.particles.record_values()
-    for island in fit.islands:
+    for island in (each for each in fit.islands if each not in added):
         island.load_state_dict(saved.of_island(island, checkpoint))
         saved.restore_rule_state(island, checkpoint)
         # A scoring off the schedule was for the checkpoint alone.
         bests = island.result.bests
         leader = bests.leader if checkpoint["fresh"] or not bests.best else None
         island.result.bests = replace(bests, leader=leader, override=None)
+    for island in added:
+        island.moves = max(each.moves for each in fit.islands if each.result.species == island.result.species)
 
 
 def _resume_trainer(fit: Fit, checkpoint: Saved) -> None:

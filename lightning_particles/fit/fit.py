@@ -28,6 +28,7 @@ from lightning_particles.rules import Halving, SwarmRule
 from lightning_particles.rules.view import Clock, Pace
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.trees import on_cpu
+from lightning_particles.search import refusals
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.logs import TrainingLog
@@ -78,6 +79,8 @@ class Fit:
         self._last_step = 0
         self._rules: dict[str, SwarmRule | None] = {}
         self._pace = Pace(1)
+        self._told_of_failure: set[str] = set()
+        self._note_rivals()
         self._closing_epoch = False
         self._kept_files: set[tuple[str, str, str]] = set()
 
@@ -121,8 +124,9 @@ class Fit:
     def start_batch(self, batch: Any, batch_idx: int) -> bool:
         """Return whether a particle asked to skip the rest of the epoch."""
         # Architectures are compared here and not in the swarm step, so that a checkpoint of that leads to the same.
+        self._tell_of_failures()
         if len(self.groups) > len(self.settings.particles) and self.settings.gradient:
-            self._prune()
+            self._prune(batch_idx)
         self._batches = self.feed.take(batch, batch_idx, [len(each.particles) for each in self.groups])
         self._take_changes("batch")
         if not self.hooks.overridden("on_train_batch_start"):
@@ -237,6 +241,8 @@ class Fit:
             self.reporter.log_scoring()
         if self.settings.gradient:
             self.islands.warn_if_worse()
+        self._tell_of_failures()
+        self._warn_if_nothing_was_chosen()
 
     def end(self) -> None:
         if self.hooks.overridden("on_fit_end"):
@@ -269,6 +275,8 @@ class Fit:
             "rules": encode(self._rules),
             "pace": asdict(self._pace),
             "uncompiled": [each.name for each in self.groups if each.execution.stopped_compiling],
+            "failures": {each.name: each.faults.failure for each in self.groups if each.faults.failure},
+            "search": encode(self.settings.search),
             "position": asdict(position),
             "fresh": self.islands.are_scored_on_schedule,
             "fitness_digest": self.fitness_digest,
@@ -304,10 +312,36 @@ class Fit:
         self.sync.find_frequency(self.feed.loader)
         self.islands.watched = self.sync[0].frequency.asks_for_best
 
-    def _prune(self) -> None:
+    def _note_rivals(self) -> None:
+        species = {each.group: each.species for each in self.results}
+        for group in self.groups:
+            others = [each for each in self.groups if each is not group and species[each.name] == species[group.name]]
+            group.faults.rivals = [each.faults for each in others]
+
+    def _tell_of_failures(self) -> None:
+        for group in self.groups:
+            if group.faults.failure and group.name not in self._told_of_failure:
+                self._told_of_failure.add(group.name)
+                why = f"raised an exception by step {self.trainer.global_step}"
+                lightning.rank_zero_warn(f"{refusals.dropped(group.space.fixed, why)}\n{group.faults.failure}")
+
+    def _warn_if_nothing_was_chosen(self) -> None:
+        steps, interval = self.trainer.global_step, self._pace.interval
+        ruled = [each for each in self.islands if each.rule is not None]
+        if self.settings.search and ruled and all(each.moves <= (steps == interval) for each in ruled):
+            lightning.rank_zero_warn(
+                f"The fit ended after {steps} steps, before a swarm step could choose among the searched values, so it "
+                f"was a random search. Swarm steps come every {interval} steps; train for longer, or pass "
+                f"every_n_steps={max(1, steps // 8)}."
+            )
+
+    def _prune(self, batch_idx: int) -> None:
         needed = self.groups[0].name if self.sync.first_is_needed else None
         for islands in self.islands.by_species():
-            leaving = [each for each in pruning.losers(islands) if each != needed]
+            # Copying a particle loses the gradients that it is accumulating.
+            is_between_updates = batch_idx % self.trainer.accumulate_grad_batches == 0
+            failed = [each.group.name for each in islands if each.group.faults.failure and is_between_updates]
+            leaving = [each for each in dict.fromkeys(failed or pruning.losers(islands)) if each != needed]
             if not leaving:
                 continue
             self._take_changes("always")
@@ -321,6 +355,7 @@ class Fit:
             self.groups[:] = [each.group for each in self.sync]
             for name in leaving:
                 self._retire(name)
+            self._note_rivals()
             self.sync.follow("always")
             self.reporter.tell("on_regrouped")
 

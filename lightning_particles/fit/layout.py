@@ -16,21 +16,30 @@ def island_name(species: str, number: int) -> str:
 
 
 def arrange(
-    species: str, groups: Sequence[str], particles: int, islands: int, earlier: Sequence[IslandResult] = ()
+    species: str,
+    groups: Sequence[str],
+    particles: int,
+    islands: int,
+    earlier: Sequence[IslandResult] = (),
+    unit: int | None = None,
 ) -> list[IslandResult]:
-    """Islands of equal size, and at least one for each group. The first of each group inherits its best so far."""
+    """Islands of equal size, and at least one for each group. The first of each group inherits its best so far.
+
+    If there are enough particles, the sizes are multiples of `unit`, and as equal as that allows.
+    """
     total = max(islands, len(groups))
     if total > particles:
         raise ValueError(
             f"particles={particles} is too few for the {total} architectures of {species!r}; use particles>={total}."
         )
+    unit = unit if unit and particles % unit == 0 and particles // unit >= total else 1
     results: list[IslandResult] = []
-    for number, rows in enumerate(spread(particles, 0, total).rows_by_rank):
+    for number, rows in enumerate(spread(particles // unit, 0, total).rows_by_rank):
         group = groups[number * len(groups) // total]
         name = species if total == 1 else island_name(species, number)
         is_first = all(each.group != group for each in results)
         best = fittest(*(each.winner for each in earlier if each.group == group)) if is_first else None
-        results.append(IslandResult(name, species, number, group, len(rows), Bests(best)))
+        results.append(IslandResult(name, species, number, group, unit * len(rows), Bests(best)))
     return results
 
 

@@ -16,6 +16,7 @@ from lightning_particles.population.teams import even_sizes
 from lightning_particles.rules import Halving, SwarmRule
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search.distributions import Choice, Distribution, IntUniform, LogUniform, Uniform
+from lightning_particles.search.starts import checked_starts
 
 DEFAULT_SPECIES = "model"
 DEFAULT_INTERVAL = 50
@@ -51,6 +52,8 @@ class Settings:
     chunk_size: int | None = None
     islands: int = 1
     team_size: int | None = None
+    start: list[dict[str, Any]] | None = None
+    architectures: int | None = None
     folds: Folds | None = None
 
     def __post_init__(self) -> None:
@@ -65,7 +68,7 @@ class Settings:
                 raise TypeError(
                     f"rule must be an instance of a SwarmRule, such as PSO(), or 'auto' or None; got {rule!r}."
                 )
-        for name in ("every_n_steps", "fitness_batches", "chunk_size", "team_size"):
+        for name in ("every_n_steps", "fitness_batches", "chunk_size", "team_size", "architectures"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         if not (isinstance(self.fitness, str | Unsaved | None) or callable(self.fitness)) or self.fitness == "":
@@ -87,6 +90,13 @@ class Settings:
             if not isinstance(name, str) or not isinstance(values, Distribution | Unsaved):
                 raise TypeError(
                     f"search[{name!r}] must be Uniform, LogUniform, IntUniform, Choice or a list, got {values!r}."
+                )
+        object.__setattr__(self, "start", checked_starts(self.start, self.search))
+        teams = min(self.particles.values()) // (self.team_size or 1)
+        for name, wanted in (("architectures", self.architectures or 0), ("start", len(self.start or ()))):
+            if wanted > max(teams, 1):
+                raise ValueError(
+                    f"{name} asks for {wanted} settings to be tried, but there are only {teams} teams; add particles."
                 )
         if self.seed is not None and (isinstance(self.seed, bool) or not isinstance(self.seed, numbers.Integral)):
             raise TypeError(f"seed must be a whole number or None, got {self.seed!r}.")
@@ -142,7 +152,9 @@ class Settings:
         return 1.0 if self.mode == "min" else -1.0
 
     def encoded(self) -> dict[str, Any]:
-        return {field.name: encode(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        found = {field.name: encode(getattr(self, field.name)) for field in dataclasses.fields(self)}
+        found["start"] = self.start and {"plain": self.start}
+        return {name: each for name, each in found.items() if each or name not in ("start", "architectures")}
 
     def check_complete(self) -> None:
         for name in ("rule", "fitness", "init", "search"):

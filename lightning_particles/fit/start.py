@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lightning_particles.fit.island import Island
 from lightning_particles.fit.islands import Islands
 from lightning_particles.fit.settings import Settings
 from lightning_particles.population.keys import derive
@@ -13,7 +14,9 @@ from lightning_particles.population.roles import rest_untrained, unconfigured
 from lightning_particles.population.start import scatter
 from lightning_particles.population.teams import Teams
 from lightning_particles.replica.attributes import same
+from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.patches import alone
+from lightning_particles.search.starts import with_starts
 from lightning_particles.steps.group import Group
 
 # Other starts for the weights of a main model, by key.
@@ -46,6 +49,26 @@ def set_apart(group: Group, islands: Sequence[Teams], draw: Callable[[int], dict
             for name, tensor in draw(derive(particles.seed, "island", shard.first_index)).items():
                 if name in stacked:
                     stacked[name][shard.within(group.shard)] = tensor.to(stacked[name])
+
+
+@torch.no_grad()
+def place_starts(islands: Sequence[Island]) -> None:
+    """Give the values of `start`, and the model's own, to some teams. The islands of a group take turns."""
+    for group in dict.fromkeys(each.group for each in islands):
+        space, own = group.space, [each for each in islands if each.group is group]
+        if not space.search or not space.given:
+            continue
+        places = [each for turn in range(len(space.given)) for each in own if turn < each.shard.total]
+        if (asked := sum(each.is_explicit for each in space.given)) > len(places):
+            raise ValueError(
+                f"start has {asked} entries for {group.name!r}, which has {len(places)} teams; add particles."
+            )
+        for island in own:
+            starts = [start for start, place in zip(space.given, places, strict=False) if place is island]
+            if starts and island.is_here:
+                stack = island.current_stacks()[SEARCH]
+                positions = island.world.gather_rows(stack, island.shard).float()
+                stack.copy_(with_starts(positions, space.search, starts, space.settings.get("lr"))[island.shard.span])
 
 
 class Scattering:

@@ -184,5 +184,9 @@ def _set_decay(island: IslandBetweenSteps, clock: Clock) -> None:
         _MEMORY_IN_EPOCHS * clock.pace.epoch / island.shard.members.total, _SHORTEST_MEMORY * clock.pace.horizon
     )
     positions = island.current_stacks()[SEARCH]
-    rates = island.space.columns(positions)[settings["lr"]]
-    island.space.write(positions, settings["weight_decay"], [1 / max(1e-30, gain * rate * memory) for rate in rates])
+    values, name = island.space.columns(positions), settings["weight_decay"]
+    decays = [
+        own if island.space.was_asked_for(name, own) else 1 / max(1e-30, gain * rate * memory)
+        for rate, own in zip(values[settings["lr"]], values[name], strict=True)
+    ]
+    island.space.write(positions, name, decays)

@@ -57,6 +57,7 @@ class Analysis:
     Attributes:
         reasons: For each real number that cannot evolve, why.
         warnings: What the user should hear.
+        dropped: How many architectures could not be built or run.
     """
 
     def __init__(self, factory: ModelFactory, search: Mapping[str, Distribution], surroundings: Surroundings) -> None:
@@ -69,9 +70,10 @@ class Analysis:
         self._fixed: set[str] = set()
         # The names that a build has shown to change the architecture.
         self._confirmed: set[str] = set()
-        self._is_given = False
+        self._is_given = self._may_be_the_trials_fault = False
         self.reasons: dict[str, str] = {}
         self.warnings: list[str] = []
+        self.dropped = 0
 
     def plan(
         self, teams: int, key: int, count: int | None = None, starts: Sequence[Mapping[str, Any]] = ()
@@ -107,6 +109,21 @@ class Analysis:
             except _Again:
                 continue
             return [replace(each, starts=tuple(self._starts(starts))) for each in plans]
+
+    def extend(self, added: Sequence[dict[str, Any]]) -> list[ArchitecturePlan]:
+        """After `replan`: those of these further architectures that can be built and run."""
+        plans = []
+        for fixed in added:
+            try:
+                trial = self._try(_new(fixed), is_first=False)
+            except CannotBuild as error:
+                self.warnings.append(refusals.dropped(fixed, f"cannot be built ({error.cause})"))
+                continue
+            if trial.verdict.early_error and not self._may_be_the_trials_fault:
+                self.warnings.append(refusals.dropped(fixed, f"cannot run (in a trial, {trial.verdict.early_error})"))
+            else:
+                plans.append(self._with_direct(trial.plan))
+        return plans
 
     # What the names stand for
 
@@ -206,6 +223,7 @@ class Analysis:
             raise unbuilt[0][1]
         # What strikes all architectures is a fault of the trial, or a bug that the fit will raise.
         trials = working or failing[:count]
+        self._may_be_the_trials_fault = all(each.verdict.early_error for each in trials)
         if len({repr([seen.value for seen in each.verdict.built if seen.kind == SHARED]) for each in trials}) > 1:
             raise refusals.put_into_the_data(min(self._fixed))
         if all(each.verdict.doubt for each in trials):
@@ -216,6 +234,7 @@ class Analysis:
             self._check_effects(trials)
         self._warn_of_attributes(trials[0].plan.bindings)
         self.warnings += [refusals.dropped(fixed, why) for fixed, why in dropped]
+        self.dropped = len(dropped)
         found = [self._with_direct(each.plan) for each in trials]
         self._builds.free()
         return found

@@ -31,6 +31,7 @@ class Binding:
         base: The value with which the particles' optimizers are built.
         reference: The value that it had in the builds from which the curves of other names come.
         is_read: For a setting, whether training finds its own value in the attributes, and not the base.
+        unread: The paths that keep the base in training, since a vectorized step could not put a tensor there.
         floor: The lowest position. It is above 0 if the model is another one for the value 0.
         built: Whether the constructor sets the paths.
         touched: All the entries of a snapshot that change with the value.
@@ -46,6 +47,7 @@ class Binding:
     base: Any = None
     reference: Any = None
     is_read: bool = False
+    unread: tuple[str, ...] = ()
     floor: float = 0.0
     built: bool = False
     touched: frozenset[Key] = field(default=frozenset(), repr=False)
@@ -66,6 +68,8 @@ class Binding:
         apply twice. Code that uses it for anything else must find the value.
         """
         yield self
+        if self.unread:
+            yield replace(self, unread=())
         if self.settings:
             others = tuple(replace(each, reaches_new_groups=not each.reaches_new_groups) for each in self.settings)
             yield from (replace(self, is_read=True), replace(self, settings=others))

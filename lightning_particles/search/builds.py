@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_particles.population.storage import named_tensors
+from lightning_particles.replica import attributes, items
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.trainer_proxy import plain_copy
 from lightning_particles.search import refusals, schedules
@@ -162,6 +163,9 @@ class Builds:
                 binding, sets_architecture=True
             ), f"it changes the buffer {drawn!r}, which is random or loaded"
         binding = replace(binding, built=bool(self._factory.argument_paths(name)))
+        strict = tuple(path for path in binding.paths if not self._takes_a_tensor(path))
+        if not binding.settings and len(strict) < len(binding.paths):
+            binding = replace(binding, unread=strict)
         if binding.rate and any(key[0] == SCHEDULER for key in reference):
             return self._with_schedule(name, binding, values, [values[name], *reversed(ends(range_))])
         return binding, ""
@@ -192,6 +196,15 @@ class Builds:
         optimization = surroundings.optimize(module)
         with surroundings.quietly():
             return schedules.courses(module, optimization, surroundings.length, most)
+
+    def _takes_a_tensor(self, path: str) -> bool:
+        """A config may check the types of its entries, as OmegaConf's does."""
+        base, keys = items.split(path)
+        try:
+            items.with_item(attributes.values(self._factory.module).get(base), keys, torch.zeros(()))
+        except Exception:
+            return False
+        return True
 
     def _drawn_buffer(self, name: str, binding: Binding) -> str | None:
         """One of the binding's buffers that the user's model has otherwise than a build does."""

@@ -4,6 +4,7 @@ import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import EnumType
 from functools import cached_property
@@ -188,12 +189,23 @@ class Choice(Distribution):
         return map_leaves(lambda leaf: names.get(id(leaf), leaf), value)
 
 
-def as_given(search: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """With the classes, functions and enum members that the labels among these values stand for."""
-    ranges = {name: search.get(name, search.get(name.removeprefix("search/"))) for name in values}
-    return {
-        name: each.given(values[name]) if isinstance(each, Choice) else values[name] for name, each in ranges.items()
-    }
+def as_given(search: Mapping[str, Any], values: Mapping[str, Any], model: Any = None) -> dict[str, Any]:
+    """With the classes, functions and enum members that the labels among these values stand for.
+
+    A search that came from a checkpoint has only labels. Those stay unless they can be found again for the `model`.
+    """
+    found = dict(values)
+    for name, value in values.items():
+        if isinstance(choice := search.get(name, search.get(name.removeprefix("search/"))), Choice):
+            found[name] = choice.given(value)
+            with suppress(ValueError):
+                found[name] = as_object(found[name], model)
+    return found
+
+
+def as_object(value: Any, model: Any) -> Any:
+    """A copy of a value, in which no label is left."""
+    return map_leaves(lambda leaf: labels.found_again(leaf, model) if labels.is_label(leaf) else leaf, value)
 
 
 def has_labels(value: Any) -> bool:

@@ -16,8 +16,7 @@ from lightning_particles.replica import attributes, items
 from lightning_particles.replica.trainer_proxy import plain_copy, without_proxy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.namespaces import MODULES
-from lightning_particles.search import labels
-from lightning_particles.search.distributions import Choice, has_objects, is_number, map_leaves
+from lightning_particles.search.distributions import Choice, as_object, has_objects, is_number
 
 T = TypeVar("T")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -248,11 +247,6 @@ def set_values(module: Any, values: Mapping[str, Any]) -> None:
         else:
             plain[path] = as_object(value, type(module))
     attributes.assign(module, plain, module.device)
-
-
-def as_object(value: Any, model: Any) -> Any:
-    """A copy of a value, in which no label is left."""
-    return map_leaves(lambda leaf: labels.found_again(leaf, model) if labels.is_label(leaf) else leaf, value)
 
 
 def built_by(

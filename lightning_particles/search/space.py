@@ -111,7 +111,8 @@ class SearchSpace:
         for name, values in columns.items():
             binding = self.bindings[name]
             attributes = searched.attributes if name in self.read else searched.reported
-            attributes.update(dict.fromkeys(binding.paths, values))
+            for path in binding.paths:
+                (searched.reported if path in binding.unread else attributes)[path] = values
             for setting in binding.settings:
                 searched.settings[setting] = self._combined(searched, setting, values, binding.base)
             targets: list[Any] = [(searched.buffers, *pair) for pair in binding.buffers.items()]

@@ -12,12 +12,19 @@ from lightning_particles.steps.particles import Particles
 
 
 class Faults:
-    """An exception kills one particle. One that strikes them all is a bug, and is raised."""
+    """An exception kills one particle. One that strikes a whole species is a bug, and is raised.
+
+    Attributes:
+        rivals: Those of the species' other architectures.
+        failure: The traceback of the exception that struck all particles of this one.
+    """
 
     def __init__(self, name: str, world: World, total: int) -> None:
         self._name, self._world, self._total = name, world, total
         self._epoch, self._warned = -1, False
         self._struck: set[int] = set()
+        self.rivals: list[Faults] = []
+        self.failure: str | None = None
 
     def agree(self, errors: Mapping[int, Exception], survivors: bool, epoch: int, pooled: bool = False) -> None:
         """Takes this rank's errors by particle, and whether any of its particles lives. This is collective.
@@ -33,6 +40,9 @@ class Faults:
         self._epoch, self._struck = epoch, texts.keys() | earlier
         first, goes_on = min(texts), any(alive for _, alive in told) or (pooled and earlier.isdisjoint(texts))
         if len(self._struck) == self._total or not goes_on:
+            if any(each.failure is None for each in self.rivals):
+                self.failure = self.failure or texts[first]
+                return
             raise errors[min(errors)] if errors else RuntimeError(f"Particle {first} raised:\n{texts[first]}")
         if not self._warned and self._world.rank == 0:
             self._warned = True

@@ -97,6 +97,8 @@ def read_space(space: Mapping[Any, Any]) -> dict[str, Choices | Range]:
 
 def _read_axis(key: str, written: Any) -> Choices | Range:
     name = f"sweep.space[{key!r}]"
+    if isinstance(written, Mapping) and "class_path" in written:
+        return _read_class(key, written)
     if isinstance(written, list) and written:
         choices = Choices(written)
         if len(set(choices.labels)) < len(written):
@@ -112,3 +114,15 @@ def _read_axis(key: str, written: Any) -> Choices | Range:
     if log and low <= 0:
         raise UsageError(f"{name} has log: true, which needs low above 0; got {low!r}.")
     return Range(low, high, log)
+
+
+def _read_class(key: str, written: Mapping[str, Any]) -> Choices | Range:
+    """A range as `model.search` may have it."""
+    kind, arguments = str(written["class_path"]).rpartition(".")[2], written.get("init_args")
+    if kind not in ("Uniform", "LogUniform", "IntUniform", "Choice") or not isinstance(arguments, Mapping):
+        raise UsageError(f"sweep.space[{key!r}] must be Uniform, LogUniform, IntUniform or Choice, with init_args.")
+    if kind == "Choice":
+        return _read_axis(key, arguments.get("values"))
+    axis = _read_axis(key, {"log": kind == "LogUniform", **arguments})
+    assert isinstance(axis, Range)
+    return axis.as_whole(key) if kind == "IntUniform" else axis
