@@ -374,3 +374,5 @@ class Island:
                 for member in team.rows:  # a validation may come in the middle of an accumulation
                     particles.modules[member].zero_grad()
         particles.nan_if_dead[self.rows] = 0
+        for scale in particles.loss_scales[self.rows]:
+            scale.load(None)

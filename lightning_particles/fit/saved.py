@@ -14,7 +14,7 @@ from lightning_particles.steps.group import Group
 
 Saved = dict[str, Any]
 # The entries of a particle that only the lead of its team holds.
-OF_A_TEAM = ("tensors", "optimizers", "rule", "trail", "reported", "sick")
+OF_A_TEAM = ("tensors", "optimizers", "rule", "trail", "reported", "sick", "loss_scale")
 
 
 @paused_collector()

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -63,12 +64,13 @@ class Optimization:
         for group, values in zip(self.groups, settings, strict=False):
             for key, value in values.items():
                 # Schedulers fill a tensor rate in place, so optimizers must not share one.
-                group[key] = value.clone() if isinstance(value, Tensor) else value
+                device = getattr(group.get(key), "device", None)
+                group[key] = value.to(device or value.device, copy=True) if isinstance(value, Tensor) else value
 
     def schedule_state(self) -> dict[str, Any]:
-        """A copy of everything except the per-parameter state."""
+        """A copy of everything except the per-parameter state. It is on the CPU, since it travels between ranks."""
         schedulers = [config.scheduler.state_dict() for config in self.schedulers]
-        return copy.deepcopy({"settings": self.settings(), "schedulers": schedulers})
+        return copy.deepcopy(on_cpu({"settings": self.settings(), "schedulers": schedulers}))
 
     def load_schedule_state(self, state: Mapping[str, Any]) -> None:
         # Not strict, as in Lightning: a callback may put in its scheduler only after a resume.
@@ -100,5 +102,6 @@ def load_optimizer(optimizer: Optimizer, saved: Mapping[str, Any], copy: bool = 
     groups = optimizer.param_groups
     optimizer.load_state_dict(on_cpu(saved, copy))
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        group.update(loaded)
+        rates = {key: each.device for key, each in group.items() if isinstance(each, Tensor)}
+        group.update(loaded, **{key: torch.as_tensor(loaded[key], device=device) for key, device in rates.items()})
     optimizer.param_groups = groups

@@ -173,6 +173,20 @@ def _step_fused_adam(optimizer: Optimizer) -> bool:
     return True
 
 
+def unscale(gradients: Sequence[Tensor], scale: float) -> bool:
+    """Divide them in place with the kernel of `GradScaler`, and return whether all are finite."""
+    dense = [each._values() if each.is_sparse else each for each in gradients]
+    if any(each.dtype == torch.float16 for each in dense):
+        raise ValueError("precision='16-mixed' cannot unscale float16 gradients; keep trained weights in float32.")
+    found = torch.zeros((), dtype=torch.float32, device=dense[0].device)
+    inverse = torch.full_like(found, 1 / scale if scale > 2.0**-127 else torch.inf)
+    for dtype in {each.dtype for each in dense}:
+        torch._amp_foreach_non_finite_check_and_unscale_(
+            [each for each in dense if each.dtype == dtype], found, inverse
+        )
+    return not found and scale > 2.0**-127
+
+
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 

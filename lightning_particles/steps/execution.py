@@ -8,6 +8,7 @@ from lightning_particles.data.batches import Batches
 from lightning_particles.population.memory import is_large, rows_that_fit
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
+from lightning_particles.replica.loss_scale import scales_losses
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.process import console, ranks_on_device
@@ -52,6 +53,8 @@ class Execution:
             raise RuntimeError(f"execution='compiled' needs {missing}; or use execution='auto'.")
         self.adopt(particles, shard)
         if particles.main.optimization.optimizers:
+            if scales_losses(particles.trainer):
+                self.stop_compiling("a loss scale decides on each update; bf16-mixed needs none", world.rank > 0)
             self.run(lambda: self._kinds[0].check(particles.main.module), quietly=world.rank > 0)
 
     @property

@@ -351,6 +351,8 @@ class Group:
         if losses is None:
             return
         self._log.put(LOSS, losses, {}, len(losses))
+        if self.particles.loss_scales:  # an overflow only skips a step, and the next scoring finds a team that diverged
+            return
         if rows is not None:
             losses = losses.new_zeros(len(self.particles)).index_put_((torch.tensor(rows),), losses)
         # Zero times a loss that is not finite is NaN. Unlike a test, this does not wait for the device.

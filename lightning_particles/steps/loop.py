@@ -86,6 +86,7 @@ class Loop(Backend):
         for row in particles.in_order() if has_hooks else leads:
             module, strategy, is_lead = particles.modules[row], particles.proxies[row].strategy, particles.is_lead(row)
             optimizer = particles.proxies[row].optimizers[0]
+            strategy.steps_optimizer = is_lead
             if has_hooks or surrounds:
                 particles.seed_team(row, "update", trainer.current_epoch, batch_idx)
             with particles.isolated_call(row, "on_before_optimizer_step", watch_weights=batch_idx % _WATCH_EVERY == 0):
@@ -93,7 +94,7 @@ class Loop(Backend):
                     _copy_gradients(module)
                 module.on_after_backward()
                 if surrounds:
-                    strategy.around_update, strategy.steps_optimizer = partial(_around_update, particles, row), is_lead
+                    strategy.around_update = partial(_around_update, particles, row)
                     closure = _Once(self._losses.get(row))
                     module.optimizer_step(trainer.current_epoch, batch_idx, strategy.wrapped_optimizers()[0], closure)
                 else:
@@ -107,6 +108,8 @@ class Loop(Backend):
         particles = self.particles
         rows, self._waiting = self._waiting, []
         for row in rows:
+            if particles.skips_step(particles.team_of[row]):
+                continue
             optimizers = particles.optimizations[row].optimizers
             try:
                 with particles.searched.applied(optimizers, particles.team_of[row]) as apply_values:
@@ -134,8 +137,9 @@ class Loop(Backend):
             if loss is None:
                 return {}
             loss = loss / accumulate if accumulate > 1 else loss
-            module.on_before_backward(loss)
-            module.backward(buckets.watch(loss) if buckets else loss)
+            scaled = particles.loss_scales[particles.team_of[row]].scaled(loss) if particles.loss_scales else loss
+            module.on_before_backward(scaled)
+            module.backward(buckets.watch(scaled) if buckets else scaled)
         return {"loss": loss.detach(), **extra}
 
     def _buckets(self, row: int) -> Buckets | None:
@@ -252,7 +256,7 @@ def _set_aside_shared_gradients(particles: Particles, row: int) -> None:
     """The species steps a shared parameter once, so the particle's optimizer must not see its gradient."""
     for name in particles.storage.shared:
         parameter = particles.modules[row].get_parameter(name)
-        if parameter.grad is not None and particles.is_lead(row):
+        if parameter.grad is not None and particles.is_lead(row) and not particles.skips_step(particles.team_of[row]):
             if name not in particles.shared_gradients:
                 particles.shared_gradients[name] = parameter.new_zeros(len(particles.teams), *parameter.shape)
             particles.shared_gradients[name][particles.team_of[row]] = parameter.grad

@@ -15,6 +15,7 @@ from lightning_particles.population.roles import Role, check_roles
 from lightning_particles.population.storage import Storage, checksums
 from lightning_particles.population.teams import Team
 from lightning_particles.replica import attributes
+from lightning_particles.replica.loss_scale import scale_teams
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT
@@ -70,6 +71,7 @@ class Particles:
     Attributes:
         modules: One for each particle, as for `proxies` and `optimizations`. All else has a row for each team.
         nan_if_dead: Turns NaN for a team in which a loss was not finite.
+        loss_scales: Empty unless the precision is 16-mixed.
         may_pool: Whether teams may form later in the fit.
         reduction: How teams take the mean of their gradients. See `steps/pooling.py`.
         shared_gradients: For each parameter that the species shares, the teams' gradients of the last update.
@@ -107,6 +109,7 @@ class Particles:
             for index, module in zip(indices, self.modules, strict=True)
         ]
         self.optimizations = [proxy.optimization for proxy in self.proxies]
+        self.loss_scales = [] if trial else scale_teams(self.proxies, teams)
         if not trial:
             # Without a Particle in it, there is only the structure to check, which all copies have alike.
             holds_particles = bool(list(holders(main.module)))
@@ -153,6 +156,7 @@ class Particles:
             own = range(start - rows.start, stop - rows.start)
             part.teams.append(replace(team, rows=own, has_lead=start == team.rows.start))
         part.nan_if_dead = self.nan_if_dead[teams]
+        part.loss_scales = self.loss_scales[teams]
         part.storage = self.storage.part(teams, rows, [len(team.rows) for team in part.teams])
         part.searched = self.searched.of(teams)
         part.shared_gradients = {}
@@ -165,6 +169,7 @@ class Particles:
         self.team_of = [place for place, team in enumerate(teams) for _ in team.rows]
         self.storage.set_sizes([len(team.rows) for team in teams])
         self.nan_if_dead = torch.zeros(len(teams), device=self.device)
+        self.loss_scales = scale_teams(self.proxies, teams)
         self.kept.clear()
         if self.history:
             self.history = History(len(teams), self.history.positions.shape[2], self.history.steps, self.history.offset)
@@ -191,6 +196,10 @@ class Particles:
         team = self.teams[self.team_of[row]]
         return team.has_lead and row == team.rows.start
 
+    def skips_step(self, team: int) -> bool:
+        """Whether the team's scaled gradients have just overflowed."""
+        return bool(self.loss_scales) and self.loss_scales[team].skips_step
+
     def move_to(self, device: torch.device) -> None:
         """Call this inside `Group.as_particles`."""
         self.storage.collect()
@@ -212,6 +221,8 @@ class Particles:
         if not self.is_lead(row):
             return on_cpu(saved | {"team": self.indices[self.teams[team].rows.start]})
         saved["tensors"] = {name: stack[team] for name, stack in self.storage.stacked.items()}
+        if self.loss_scales:
+            saved["loss_scale"] = self.loss_scales[team].state()
         if self.history:
             saved |= {"trail": self.history.positions[team], "reported": self.searched.reported_of(team)}
         return on_cpu(saved)
@@ -236,6 +247,8 @@ class Particles:
             if self.history and self.history.steps and "trail" in saved:
                 self.history.positions[team] = saved["trail"]
             self.nan_if_dead[team] = torch.nan if saved["sick"] else 0.0
+            if self.loss_scales and with_optimizers:
+                self.loss_scales[team].load(saved.get("loss_scale"))
 
     def repeat(self, hook: str) -> None:
         """Run a hook that the particles missed, for what it sets up. Call this inside `Group.as_particles`."""

@@ -62,7 +62,11 @@ def _names_by_group(optimizer: optim.Optimizer, parameters: Mapping[str, Tensor]
 
 
 class RowOptimizers:
-    """Each particle's own optimizer steps on its row of the stacked gradients, with the first one's settings."""
+    """Each particle's own optimizer steps on its row of the stacked gradients, with the first one's settings.
+
+    Attributes:
+        skipped: The rows that take no step.
+    """
 
     def __init__(
         self,
@@ -72,6 +76,7 @@ class RowOptimizers:
         searched: SearchedValues,
     ) -> None:
         self._members, self._leaves, self._searched = optimizers, leaves, searched
+        self.skipped: list[int] = []
         self._parameters = [parameters_by_name(module) for module in modules]
         self.names_by_group = _names_by_group(optimizers[0], self._parameters[0])
 
@@ -84,6 +89,8 @@ class RowOptimizers:
         for row, (member, parameters) in enumerate(zip(self._members, self._parameters, strict=True)):
             for group, values in zip(member.param_groups, settings, strict=True):
                 group.update(values)
+            if row in self.skipped:
+                continue
             for name, rows in gradients.items():
                 parameters[name].grad = rows[row]
             with self._searched.applied([member], row) as apply_values:

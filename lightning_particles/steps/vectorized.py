@@ -12,6 +12,7 @@ from lightning_particles.data.batches import Batches
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.memory import keep_freed_pages
 from lightning_particles.replica.attributes import derived
+from lightning_particles.replica.loss_scale import scales_losses
 from lightning_particles.replica.slots import placed
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime import pytorch
@@ -49,6 +50,9 @@ class Vectorized(Backend):
         for hook in _LOOPED_HOOKS:
             if overrides(module, hook):
                 raise NotVectorizable(f"the model overrides {hook}, which needs one particle's gradients")
+        for hook in ("on_before_backward", *_POOLED_HOOKS):
+            if overrides(module, hook) and scales_losses(module.trainer):
+                raise NotVectorizable(f"the model overrides {hook}, which under 16-mixed needs one team's loss scale")
 
     def __init__(self, particles: Particles) -> None:
         super().__init__(particles)
@@ -72,7 +76,9 @@ class Vectorized(Backend):
         self._is_mean = False  # whether the gradients have been pooled since the last backward pass
         stepped = {name: leaf for name, leaf in self.leaves.items() if name not in storage.shared}
         optimizers = [particles.optimizations[row].optimizers[0] for row in leads]
-        kind = RowOptimizers if needs_rows(optimizers[0], particles.searched) else StackedOptimizer
+        # Teams that skip steps after an overflow come to differ in their optimizers' step counts.
+        by_rows = needs_rows(optimizers[0], particles.searched) or particles.loss_scales
+        kind = RowOptimizers if by_rows else StackedOptimizer
         self._optimizer = kind([particles.modules[row] for row in leads], optimizers, stepped, particles.searched)
         self._layout = _layout(optimizers[0])
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
@@ -306,7 +312,7 @@ class Vectorized(Backend):
                     raise Refused("returns a loss that is no scalar")
                 losses, loss = axis.unwrap(loss), loss.detach()
                 with pytorch.outside_vmap():
-                    losses.backward(torch.ones_like(losses))
+                    losses.backward(self._loss_scales(losses))
                     _part_gradients(self.leaves.values())
             # The earlier gradients stay as they are, for a rollback.
             for leaf, gradient in earlier:
@@ -326,8 +332,30 @@ class Vectorized(Backend):
             getattr(self._module, name)(*args)
             self._running = "training_step"
 
+    def _loss_scales(self, losses: Tensor) -> Tensor:
+        if not (scales := self.particles.loss_scales):
+            return torch.ones_like(losses)
+        values = torch.tensor([scales[team].value for team in self.particles.team_of], dtype=torch.float32)
+        return values.to(losses).view_as(losses)
+
+    def _unscale(self) -> None:
+        particles = self.particles
+        assert isinstance(self._optimizer, RowOptimizers)
+        stacks = [each for name in self._optimized if (each := self.leaves[name].grad) is not None]
+        for team, scale in enumerate(particles.loss_scales):
+            scale.unscale(stack[team] for stack in stacks)
+            scale.update()
+        self._optimizer.skipped = [team for team in range(len(particles.teams)) if particles.skips_step(team)]
+        for leaf in (self.leaves[name] for name in particles.storage.shared):
+            if len(self._optimizer.skipped) == len(particles.teams):
+                leaf.grad = None
+            elif leaf.grad is not None and self._optimizer.skipped:
+                leaf.grad[self._optimizer.skipped] = 0
+
     def _clip_and_set_aside(self) -> None:
         trainer = self.particles.trainer
+        if self.particles.loss_scales:
+            self._unscale()
         if trainer.gradient_clip_val:
             gradients = [each for name in self._optimized if (each := self.leaves[name].grad) is not None]
             clip_each(gradients, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)

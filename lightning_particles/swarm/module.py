@@ -23,6 +23,7 @@ from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import ranked
 from lightning_particles.particles.config import ParamConfig
 from lightning_particles.population.keys import derive, kept_random_state
+from lightning_particles.replica.loss_scale import scaled_by_teams
 from lightning_particles.replica.table import SwarmSpecies, setting
 from lightning_particles.rules import PSO, SwarmRule
 from lightning_particles.runtime import lightning
@@ -300,6 +301,7 @@ class SwarmModule(Findings, EitherModule):
         assert feed is not None, "this hook belongs to Trainer.fit"
         # The fit keys every draw, and puts the global generators back afterwards.
         self._on_leaving.enter_context(kept_random_state(feed.world.device))
+        self._on_leaving.enter_context(scaled_by_teams(self.trainer))
         refusals.check_fit(self.trainer, state.modules, self._settings, feed.has_data)
         for main in state.mains.values():
             main.follow_structure()

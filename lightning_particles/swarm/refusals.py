@@ -60,11 +60,6 @@ def check_fit(trainer: Trainer, mains: Sequence[LightningModule], settings: Sett
             "sync_batchnorm=True would mix the statistics of different particles; leave it off, since every particle "
             "sees whole batches."
         )
-    if trainer.precision == "16-mixed":
-        raise ValueError(
-            "precision='16-mixed' has one loss scale, so one particle's overflow would stall the others; "
-            "use precision='bf16-mixed'."
-        )
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise ValueError("overfit_batches cannot reach a swarm's loader; use limit_train_batches with shuffle=False.")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
