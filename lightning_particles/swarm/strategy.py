@@ -16,7 +16,7 @@ from lightning_particles.population.shard import ShardsParticles
 from lightning_particles.population.world import join_job
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.lightning import LightningModule, SIGTERMException, Trainer, TrainerFn
-from lightning_particles.runtime.namespaces import REGISTRIES, EitherDDPStrategy, both
+from lightning_particles.runtime.namespaces import DATA_MODULES, REGISTRIES, EitherDDPStrategy, both
 from lightning_particles.swarm.module import SwarmModule
 
 # How long a failing rank waits to learn whether the others failed with it.
@@ -170,6 +170,13 @@ class _Terminable:
         return getattr(self._launcher, name)
 
     def launch(self, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        if trainer is not None:
+            # Lightning attaches the model and its data in the workers, but this process goes on to use both.
+            vars(trainer.lightning_module)[lightning.TRAINER] = trainer
+            if trainer.state.fn == TrainerFn.FITTING:
+                _, training, validation, module = args[:4]
+                module = training if isinstance(training, DATA_MODULES) else module
+                trainer.lightning_module._keep_validation_data(validation if module is None else module)
         return self._launcher.launch(partial(_in_worker, trainer, function), *args, trainer=trainer, **kwargs)
 
 
