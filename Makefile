@@ -34,7 +34,8 @@ bench: $(VENV)/.bench
 
 # It needs none of the bench extras, and so downloads nothing once `make test` has run.
 bench-gpu: $(VENV)/.installed
-	$(BIN)/pytest tests/steps/test_cuda.py
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "PyTorch sees no GPU.")'
+	$(BIN)/pytest -rs tests/steps/test_cuda.py tests/gpu
 	$(BIN)/python -m benchmarks.speed --device cuda --only steps crowd --without compiled-peers
 
 bench-quality: $(VENV)/.bench

@@ -4,7 +4,6 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
-from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_particles import PSO, LogUniform, SwarmModule
 from tests.support import zoo
@@ -55,7 +54,6 @@ def test_wrong_arguments(arguments, message):
             {},
             r"particles=1000000 needs [\d.,]+ TB .* use at most about \d+ particles",
         ),
-        ({}, {"plugins": MixedPrecision("16-mixed", "cpu")}, "use precision='bf16-mixed'"),
         ({}, {"sync_batchnorm": True}, "sync_batchnorm=True would mix"),
         ({}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging works on a single model"),
         ({}, {"overfit_batches": 1}, "use limit_train_batches"),
