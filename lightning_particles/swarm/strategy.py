@@ -1,5 +1,6 @@
 """`particle_ddp`: Lightning's launchers and process group, with particles in place of data split over the ranks."""
 
+import atexit
 import signal
 import time
 import warnings
@@ -13,7 +14,7 @@ from typing_extensions import override
 from lightning_particles.checkpoint import files, folders
 from lightning_particles.fit.feed import world_of
 from lightning_particles.population.shard import ShardsParticles
-from lightning_particles.population.world import join_job
+from lightning_particles.population.world import join_job, leave_job
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.lightning import LightningModule, SIGTERMException, Trainer, TrainerFn
 from lightning_particles.runtime.namespaces import DATA_MODULES, REGISTRIES, EitherDDPStrategy, both
@@ -84,6 +85,12 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         join_job(self.root_device, self._timeout)
+        if self.world_size < (asked := self.num_nodes * self.num_processes):
+            lightning.rank_zero_warn(
+                f"The Trainer asks for {asked} devices, but {type(self.cluster_environment).__name__} has started "
+                f"{self.world_size} of the ranks, so the other devices are idle. Start a task for each device, or pass "
+                "plugins=LightningEnvironment() to let the Trainer start them."
+            )
 
     @override
     def process_dataloader(self, dataloader: object) -> object:
@@ -125,9 +132,17 @@ class ParticleDDPStrategy(EitherDDPStrategy, ShardsParticles):
     @override
     def on_exception(self, exception: BaseException) -> None:
         """Close the connections, so that ranks waiting in a collective fail now even if this process lives on."""
-        if dist.is_initialized() and dist.get_backend() == "gloo" and not self.ranks_are_together():
-            with suppress(Exception):
+        if not dist.is_initialized() or self.ranks_are_together():
+            return
+        with suppress(Exception):
+            if dist.get_backend() == "gloo":
                 dist.destroy_process_group()
+                return
+            # NCCL's cannot be closed while others are in a collective, and a rank that waits for its GPU hears nothing.
+            lightning.exit_without_destroying_groups()
+            if self._start_method == "popen" and self.launcher is not None:
+                atexit.register(self.launcher.kill, getattr(signal, "SIGKILL", signal.SIGTERM))
+            leave_job()
 
     def _check_distributed_checkpoints(self, trainer: Trainer) -> None:
         if not isinstance(self.checkpoint_io, files.SafeCheckpointIO):
