@@ -183,7 +183,8 @@ def _space(state: SwarmState, main: str, found: ArchitecturePlan) -> SearchSpace
     architecture, bindings = state.architectures.get(main), found.bindings
     state.mains[main].from_arguments = [path for each in bindings.values() if each.built for path in each.attributes]
     fixed, assigned = (architecture.fixed, architecture.recipe["attributes"]) if architecture else ({}, {})
-    return SearchSpace(state.settings.search, bindings, fixed, assigned, found.starts)
+    state.mains[main].title = f"{main!r} ({shown(fixed)})" if fixed else repr(main)
+    return SearchSpace(state.settings.search, bindings, fixed, assigned, found.starts, found.repeats_validation)
 
 
 def _describe(species: str, found: list[ArchitecturePlan], possible: float) -> str:

@@ -124,7 +124,7 @@ def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin
         if not settings.gradient:
             group.execution.loop(reason, quietly=not is_rank_zero)
         elif is_rank_zero:
-            console.info(f"Scoring the particles of {group.name!r} one by one, because {reason}.")
+            console.info(f"Scoring the particles of {group.main.title} one by one, because {reason}.")
 
     module, find = particles.main.module, partial(resolve, settings.fitness, batches, origin == "validation")
     tensors = {name: tensor.detach() for name, tensor in named_tensors(module) if name not in particles.frozen}

@@ -58,7 +58,7 @@ def prune(
     gone = [each.pruned() for each in own if not each.count or each.group in leaving]
     results[results.index(own[0]) : results.index(own[-1]) + 1] = new_results + gone
     if feed.world.rank == 0:
-        names = " and ".join(map(repr, leaving))
+        names = " and ".join(groups[name].main.title for name in leaving)
         console.info(f"At step {feed.trainer.global_step}, the particles of {names} go to the architectures that lead.")
     return new_islands
 

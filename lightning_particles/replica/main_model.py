@@ -28,13 +28,14 @@ class MainModel:
     """A group's one registered module. It takes no steps, and runs all else with the state that it is shown.
 
     Attributes:
+        title: How messages name it, with the values of its architecture.
         baseline: During a fit, its state when it last agreed with the particles.
         vectorized: Whether the group's particles ran together in the latest fit.
         from_arguments: The searched attributes that its constructor sets.
     """
 
     def __init__(self, name: str, model: LightningModule) -> None:
-        self.name = name
+        self.name, self.title = name, repr(name)
         self.module: Any = plain_copy(model)
         self.table = SwarmSpecies.from_module(model)
         self.table.modules = weakref.ref(self.module), weakref.ref(model)

@@ -31,6 +31,7 @@ class ArchitecturePlan:
         bindings: What each name does in it.
         needs_building: For a model that must stay as it is: the names that do not fully reach it.
         starts: The values with which some of its teams begin.
+        repeats_validation: Whether it must validate for itself when another architecture has been validated.
     """
 
     fixed: dict[str, Any]
@@ -38,6 +39,7 @@ class ArchitecturePlan:
     bindings: dict[str, Binding] = field(default_factory=dict)
     needs_building: tuple[str, ...] = ()
     starts: tuple[Start, ...] = ()
+    repeats_validation: bool = False
 
 
 class _Again(Exception):
@@ -278,6 +280,7 @@ class Analysis:
         verdict = verification.verdict(evolving) if values else Verdict()
         self._keep_with_particles(verdict.reasons)
         found = ArchitecturePlan(fixed, values if rebuilds else None, bindings | verdict.bindings, needs_building)
+        found = replace(found, repeats_validation=bool(fixed) and verification.is_steered_by_validation())
         return _Trial(found, verdict, verification)
 
     def _means_the_setting(self, name: str, binding: Binding, values: Mapping[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -74,6 +75,7 @@ class Verification:
         self._surroundings, self._make, self._search, self._values = surroundings, make, search, dict(values)
         self._noise: dict[str, float] | None = None
         self._records: dict[str, Record] = {}
+        self._validation_edits = False
 
     def verdict(self, bindings: Mapping[str, Binding]) -> Verdict:
         """Usually one pair of runs clears all these names at once."""
@@ -88,6 +90,17 @@ class Verification:
         elif max((self._noise or {}).values(), default=0) > _MOST_NOISE:
             verdict.doubt = "two trials with the same seed differ"
         return verdict
+
+    def is_steered_by_validation(self) -> bool:
+        """Whether validation leaves something in the model that training reads."""
+        if not self._validation_edits:
+            return False
+        without = Rehearsal(self._surroundings, self._make(self._values), observes_all=True, validates=False)
+        return any(_distance(*pair) for pair in zip_longest(self._whole, without.run()))
+
+    @cached_property
+    def _whole(self) -> Record:
+        return self._record(self._values, observes_all=True)
 
     def matters_at_all(self, name: str) -> bool:
         range_ = self._search[name]
@@ -109,13 +122,12 @@ class Verification:
         return self._trains_otherwise(name, without_it)
 
     def _trains_otherwise(self, name: str, make: Callable[[], Any]) -> bool:
-        if "whole" not in self._records:
-            self._records["whole"] = self._record(self._values, observes_all=True)
+        whole = self._whole
         try:
             found = Rehearsal(self._surroundings, make(), observes_all=True).run()
         except Exception:  # the model or its optimizer cannot be built so
             return True
-        different = next((pair for pair in zip_longest(self._records["whole"], found) if _distance(*pair)), None)
+        different = next((pair for pair in zip_longest(whole, found) if _distance(*pair)), None)
         if different and any(each and each.kind == SHARED for each in different):
             raise refusals.put_into_the_data(name)
         return different is not None
@@ -153,7 +165,10 @@ class Verification:
         return self._records[key]
 
     def _record(self, values: Mapping[str, Any], filled: Iterable[str] = (), observes_all: bool = False) -> Record:
-        return list(Rehearsal(self._surroundings, self._make(values), None, set(filled), observes_all).run())
+        rehearsal = Rehearsal(self._surroundings, self._make(values), None, set(filled), observes_all)
+        record = list(rehearsal.run())
+        self._validation_edits |= rehearsal.validation_edits
+        return record
 
     def _applied(self, bindings: Mapping[str, Binding]) -> Record:
         space = SearchSpace({name: self._search[name] for name in bindings}, bindings, {}, {})

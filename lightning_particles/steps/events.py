@@ -47,7 +47,7 @@ class Faults:
         if not self._warned and self._world.rank == 0:
             self._warned = True
             warnings.warn(
-                f"Particle {first} of {self._name!r} raised an exception, so it counts as dead and restarts from the "
+                f"Particle {first} of {self._name} raised an exception, so it counts as dead and restarts from the "
                 f"leader; 'swarm/restarts' counts any further ones.\n{texts[first]}",
                 stacklevel=1,
             )

@@ -44,7 +44,7 @@ class Execution:
         self, particles: Particles, shard: Teams, world: World, requested: str, chunk_size: int | None
     ) -> None:
         self._particles, self._world = particles, world
-        self._name, self._requested, self._chunk_size = particles.main.name, requested, chunk_size
+        self._name, self._requested, self._chunk_size = particles.main.title, requested, chunk_size
         self._kinds = list(BACKENDS[requested])
         self._kinds_after_step: list[type[Backend]] | None = None
         self.backend: Backend | None = None
@@ -152,9 +152,7 @@ class Execution:
         if size > 1:
             self.release()
             self._chunk_size = (size + 1) // 2
-            console.info(
-                f"The step of {self._name!r} ran out of memory, and goes on with chunk_size={self._chunk_size}."
-            )
+            console.info(f"The step of {self._name} ran out of memory, and goes on with chunk_size={self._chunk_size}.")
         return size > 1
 
     def _trial_failure(self, batches: Batches, batch_idx: int) -> str | None:
@@ -176,12 +174,12 @@ class Execution:
     def _fall_back(self, reason: str, quietly: bool) -> None:
         if self._requested in ("compiled", "vectorized") and not self._kinds[1].together:
             raise RuntimeError(
-                f"execution={self._requested!r} cannot run {self._name!r}, because {reason}; use execution='auto'."
+                f"execution={self._requested!r} cannot run {self._name}, because {reason}; use execution='auto'."
             )
         self.release()
         if self._kinds.pop(0) is Compiled and not quietly:
-            console.info(f"The step of {self._name!r} runs vectorized but not compiled, because {reason}.")
+            console.info(f"The step of {self._name} runs vectorized but not compiled, because {reason}.")
         if not self.together:
             self._particles.storage.align_rows()
             if not quietly:
-                console.info(f"Looping over the particles of {self._name!r}, because {reason}.")
+                console.info(f"Looping over the particles of {self._name}, because {reason}.")

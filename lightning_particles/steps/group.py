@@ -58,7 +58,7 @@ class Group:
         self.shared = SharedParameters(particles)
         self.execution = Execution(particles, shard, world, execution, chunk_size)
         self.optimizer_sync = OptimizerSync(self.shown)
-        self.faults = Faults(self.name, world, shard.members.total)
+        self.faults = Faults(self.main.title, world, shard.members.total)
         self.edited_by_model: set[str] = set()
         self.shared_object_edits = 0
         self.leader = 0
@@ -314,7 +314,7 @@ class Group:
         self.shard, self._outputs = shard, Batches()
         if particles is not None:
             self.particles, self.shared = particles, SharedParameters(particles)
-            self.faults = Faults(self.name, self.world, shard.members.total)
+            self.faults = Faults(self.main.title, self.world, shard.members.total)
             self.execution.adopt(particles, shard)
 
     def set_teams(self, shard: Teams) -> None:

@@ -1,6 +1,6 @@
 """Try one step on throw-away particles, to see whether a backend gives the loop's result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -24,7 +24,7 @@ from lightning_particles.runtime.lightning import overrides
 from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.values import SearchedValues
-from lightning_particles.steps.agreement import differ, first_difference, numbers_in, tolerance
+from lightning_particles.steps.agreement import first_difference, numbers_in, tolerance
 from lightning_particles.steps.backend import Backend
 from lightning_particles.steps.loop import Loop, update_runs_user_code
 from lightning_particles.steps.particles import Particles
@@ -147,21 +147,6 @@ def _try_pair(backend: type[Backend], particles: Particles, batches: Batches, ba
     _compare(expected, found, tolerance(str(particles.trainer.precision), particles.device))
     # Gradients are there for all particles, in chunks or not.
     return max(0, meter.peak - sum(each.nbytes for name, each in found.items() if name.startswith("the gradient"))) // 2
-
-
-def step_reads(
-    particles: Particles, batch: Any, batch_idx: int, paths: Sequence[str], values: Sequence[Any], update: bool
-) -> bool:
-    """Whether giving these attributes one value or the other changes a training step, with or without its update."""
-
-    @collected()
-    def step_with(value: Any) -> dict[str, Any]:
-        pair = _pair(particles, SearchedValues(attributes={path: [value] * 2 for path in paths}))
-        observed = _observe(Loop(pair), Batches(batch), batch_idx, update)
-        return {name: each for name, each in observed.items() if not name.startswith(("the logged", "the output"))}
-
-    seen = [step_with(value) for value in values]
-    return seen[0].keys() != seen[1].keys() or any(differ(seen[0][name], seen[1][name]) for name in seen[0])
 
 
 def _pair(particles: Particles, searched: SearchedValues, as_team: bool = False) -> Particles:

@@ -89,7 +89,7 @@ class GroupSync:
 
     def take_from_sibling(self, changes: State, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
         """Like `take_validation`, when another group was validated. Only attributes suit every architecture."""
-        if replace(changes, attributes={}):
+        if replace(changes, attributes={}) or self.group.space.repeats_validation:
             self._validate_each(batches)
             return True
         changes.write(self._main.module)

@@ -63,7 +63,11 @@ class Sync(list[GroupSync]):
         """Pass on what a validation did, to the species' other groups too. Yield those that had to repeat it."""
         changes = self.of(main).validation_changes() if siblings else None
         for group_sync in self:
-            if changes and group_sync.group.name in siblings:
+            if (
+                changes is not None
+                and group_sync.group.name in siblings
+                and (changes or group_sync.group.space.repeats_validation)
+            ):
                 if group_sync.take_from_sibling(changes, batches):
                     yield group_sync
             elif group_sync.group.name == main.name:

@@ -90,11 +90,11 @@ def test_an_architecture_that_clearly_loses_gives_up_its_particles(islands, line
     callbacks = [monitor := LearningRateMonitor(), counts]
     swarm = searched(trainer(max_epochs=4, callbacks=callbacks, logger=CSVLogger(".")), islands=islands)
     assert swarm.vectorized and len(widths(swarm)) == 6 and 1 not in widths(swarm)
-    assert any("the particles of 'model#0' go to" in line for line in lines)
+    assert any("the particles of 'model#0' (hidden=1) go to" in line for line in lines)
     assert {row["hidden"] for row in swarm.results} == {1, 16, 24}
     assert len(swarm.ensemble().members) >= islands and sizes == {12} and len([*swarm.parameters()]) < 12
     assert {swarm.particle(index).validations for index in range(6)} == {4}
-    assert min(map(len, monitor.lrs.values())) < 4 == max(map(len, monitor.lrs.values()))
+    assert list(map(len, monitor.lrs.values())) == [4]
 
 
 @pytest.mark.parametrize("adds_a_group", [False, True])
