@@ -1,16 +1,14 @@
 """The best model of a checkpoint: how it is stored, and the ways back to a plain model."""
 
-import io
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_particles.checkpoint import files
+from lightning_particles.checkpoint.arguments import SavedArguments, as_bytes, as_tensor, describe, from_bytes
 from lightning_particles.fit.result import Bests
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.storage import named_tensors, stand_ins
@@ -50,14 +48,15 @@ def stored_best(main: MainModel, best: Candidate | None, trainer: Trainer) -> tu
         try:
             arguments[key] = attributes.plain(value)
         except TypeError:
-            objects[key] = _as_bytes(value)
+            objects[key] = as_bytes(value)
     names = {id(tensor): name for name, tensor in named_tensors(module)}
     packed = {path: each for path, each in (best.attributes if best else {}).items() if isinstance(each, Packed)}
     own |= {
         "hparams_name": given.get(module.CHECKPOINT_HYPER_PARAMS_NAME),
-        "hparams_type": _as_bytes(given[key]) if (key := module.CHECKPOINT_HYPER_PARAMS_TYPE) in given else None,
+        "hparams_type": as_bytes(given[key]) if (key := module.CHECKPOINT_HYPER_PARAMS_TYPE) in given else None,
         "argument_objects": objects,
-        "attribute_objects": {path: (_as_tensor(each.data), each.kind) for path, each in packed.items() if each.data},
+        "constructor": describe(module, main.start(), objects),
+        "attribute_objects": {path: (as_tensor(each.data), each.kind) for path, each in packed.items() if each.data},
         "names": {key: names[id(each)] for key, each in module.state_dict(keep_vars=True).items() if id(each) in names},
         "from_arguments": main.from_arguments,
         "mirrored": [
@@ -74,6 +73,7 @@ class StoredBest:
 
     Attributes:
         weights: Its state dict.
+        arguments: Those of its constructor.
     """
 
     def __init__(
@@ -87,6 +87,7 @@ class StoredBest:
         others = stored.get("other_islands", {})
         own = stored["faces"][self._main], stored["model_hyper_parameters"][self._main]
         self._own, self._hyperparameters = others.get(island["name"], own)
+        self.arguments = SavedArguments(self._own, self._hyperparameters, best.hyperparameters, trusted)
         self._arguments = saved["variant"]["recipe"]["arguments"] if "variant" in saved else {}
         state, prefix = checkpoint["state_dict"], f"{self._main}."
         self.weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
@@ -103,9 +104,7 @@ class StoredBest:
                 training = model.training
                 Constructor.of(model)(self._arguments, into=model).train(training)
             return model
-        saved, whole = self._hyperparameters or {}, self._own.get("hparams_name")
-        given = {whole: saved} if whole in Constructor(model, {}).arguments else saved
-        return built_by(Constructor(model, given if isinstance(model, type) else {}), self._candidate.hyperparameters)
+        return built_by(Constructor(self.arguments.bound_to(model), {}), self._candidate.hyperparameters)
 
     def fill(self, model: LightningModule) -> None:
         build_layers(model, self._parameters)
@@ -129,15 +128,19 @@ class StoredBest:
 
     def export(self) -> tuple[dict[str, Any], list[str]]:
         """A checkpoint of the model's own class, and a note for each thing that it does not hold."""
-        arguments = self._hyperparameters
-        objects, notes = self._own.get("argument_objects", {}), []
-        loaded = {key: _from_bytes(data) for key, data in objects.items() if self._trusted and data is not None}
-        if arguments is None:  # format 1 kept all of them or none
+        saved, notes = self.arguments, []
+        if self._hyperparameters is None:  # format 1 kept all of them or none
             notes.append("The model's arguments are not plain data; pass them to load_from_checkpoint.")
-        elif left := [key for key in objects if key not in loaded]:
+        elif saved.left_out:
             remedy = "" if self._trusted else "export with --weights_only false, or "
-            notes.append(f"The arguments {left} are not plain data; {remedy}pass them to load_from_checkpoint.")
-        changes, arguments = attributes.without_modes(self._candidate.attributes), (arguments or {}) | loaded
+            notes.append(
+                f"The arguments {saved.left_out} are not plain data; {remedy}pass them to load_from_checkpoint."
+            )
+        # The searched ones count even if the model does not save them, or the default architecture would be built.
+        searched = {key: value for key, value in self._arguments.items() if key in saved.names}
+        changes, arguments = attributes.without_modes(self._candidate.attributes), searched | saved.values
+        if needed := [name for name in saved.required if name not in arguments]:
+            notes.append(f"The model does not save its arguments {needed}; pass them to load_from_checkpoint.")
         # An attribute that began as a copy of an argument comes back through the constructor.
         values = {key: changes[key] for key in self._own.get("mirrored", ()) if key in changes}
         values |= {key: value for key, value in self._candidate.hyperparameters.items() if key in arguments}
@@ -151,7 +154,7 @@ class StoredBest:
             )
         plain = self._as_plain(arguments | values)
         if self._trusted and self._own.get("hparams_type") is not None:
-            plain[LightningModule.CHECKPOINT_HYPER_PARAMS_TYPE] = _from_bytes(self._own["hparams_type"])
+            plain[LightningModule.CHECKPOINT_HYPER_PARAMS_TYPE] = from_bytes(self._own["hparams_type"])
         return plain, notes
 
     def _as_plain(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -188,6 +191,16 @@ def stored_bests(checkpoint: Mapping[str, Any], species: str | None, trusted: bo
     return [StoredBest(checkpoint, *each, trusted) for each in sorted(scored, key=lambda each: each[1].cost)]
 
 
+def saved_arguments(checkpoint: Mapping[str, Any], trusted: bool) -> dict[str, tuple[str, SavedArguments]]:
+    """For each species, the name of its first architecture, and the arguments of that one's best."""
+    stored, found = checkpoint[files.KEY], {}
+    searched = stored["settings"]["search"]["items"]
+    for group, own in reversed(stored["faces"].items()):
+        species = checkpoint["state_dict"][files.SUMMARY]["species"][group].get("variant", {}).get("species", group)
+        found[species] = group, SavedArguments(own, stored["model_hyper_parameters"][group], searched, trusted)
+    return found
+
+
 def load_best(
     path: str | os.PathLike[str],
     model: ModuleT | Callable[..., ModuleT],
@@ -209,19 +222,5 @@ def load_best(
         raise TypeError(f"model must be the LightningModule that was trained, or its class or function; got {model!r}.")
     best = stored_bests(files.read(path, weights_only), species, trusted=weights_only is False)[0]
     best.fill(module := best.shaped(model))
+    best.arguments.check(module, model)
     return module
-
-
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def _as_bytes(value: Any) -> Tensor | None:
-    with suppress(Exception):  # as Lightning leaves out an argument that cannot be pickled
-        torch.save(value, file := io.BytesIO())
-        return _as_tensor(file.getvalue())
-    return None
-
-
-def _from_bytes(data: Tensor) -> Any:
-    return torch.load(io.BytesIO(data.numpy().tobytes()), map_location="cpu", weights_only=False)

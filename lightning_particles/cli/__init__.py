@@ -18,6 +18,7 @@ _COMMANDS = {
     "validate": ("training", "cli", "validate the best model of a checkpoint"),
     "test": ("training", "cli", "test the best model of a checkpoint"),
     "predict": ("training", "cli", "predict with the best model of a checkpoint"),
+    "refit": ("refit", "cli", "train the winner of a checkpoint anew, as a plain model"),
     "sweep": ("sweep.command", "sweep", "search config keys, with one fit for each trial"),
     "export": ("export", None, "write the best model as a checkpoint of its own class"),
     "demo": ("demo", "demo", "train and test on handwritten digits, on two ranks"),

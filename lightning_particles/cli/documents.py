@@ -1,6 +1,7 @@
 """YAML, from a file or the command line: of bounded size, with one meaning, and with its quotes kept."""
 
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, field
 from typing import Any
 
 import jsonargparse
@@ -14,9 +15,14 @@ from lightning_particles.runtime.parsing import Quoted
 _construct = jsonargparse.get_loader("yaml")
 
 
-def load(text: str, name: str) -> tuple[Any, list[str]]:
-    """The value, and where it has keys or items with nothing after them. `name` is for messages."""
+def load(text: str, name: str, lists: list[list[str]] | None = None) -> tuple[Any, list[str]]:
+    """The value, and where it has keys or items with nothing after them. `name` is for messages.
+
+    `lists` gets the items of each list as they are spelled.
+    """
     survey = _Survey(text, name)
+    if lists is not None:
+        lists += survey.lists
     try:
         value = _construct(text)
     except ValueError as error:  # as for `!!int x`, or a number of thousands of digits
@@ -24,6 +30,17 @@ def load(text: str, name: str) -> tuple[Any, list[str]]:
     if not isinstance(value, dict | list):
         return value, []
     return _marked(value, set(filter(_has_two_readings, survey.quoted))), survey.empty
+
+
+def scalar(text: str) -> Any:
+    """What this means without quotes."""
+    return _construct(text) if _has_two_readings(text) else text
+
+
+def odd_space(text: str) -> str | None:
+    """The name of the first character that looks like a space, and is none to YAML."""
+    odd = (each for each in text if each != " " and unicodedata.category(each) == "Zs")
+    return next((f"the character U+{ord(each):04X} ({unicodedata.name(each).lower()})" for each in odd), None)
 
 
 def dump(value: Any) -> str:
@@ -41,6 +58,7 @@ class _Section:
     height: int = 0
     children: int = 0
     key: str = ""
+    items: list[str] = field(default_factory=list)
 
 
 class _Survey:
@@ -49,6 +67,7 @@ class _Survey:
     def __init__(self, text: str, name: str) -> None:
         self.quoted: set[str] = set()
         self.empty: list[str] = []
+        self.lists: list[list[str]] = []
         self._name = name
         self._values = 0
         self._characters = 0
@@ -59,6 +78,8 @@ class _Survey:
                 self._enter(event)
             elif isinstance(event, yaml.CollectionEndEvent):
                 section = self._open.pop()
+                if section.items:
+                    self.lists.append(section.items)
                 size = self._values - section.values, self._characters - section.characters, section.height + 1
                 self._anchored[section.anchor] = size
                 self._grow(0, 0, section.height + 1)
@@ -86,8 +107,12 @@ class _Survey:
         section.children += 1
         if not isinstance(event, yaml.ScalarEvent):
             return
+        if section.lines is None:
+            section.items.append(event.value)
         if section.lines is not None and section.children % 2:
             section.key = key = event.value
+            if not event.style and (space := odd_space(key[:1] + key[-1:])):
+                raise ConfigError(f"{self._name}, line {line} has {space}; replace it with an ordinary space.")
             # YAML lets the later of two equal keys win, so a second `trainer:` would silently drop the first.
             if key in section.lines and key != "<<":
                 raise ConfigError(

@@ -27,7 +27,7 @@ def run(command: str, args: list[str]) -> None:
         help="false also reads objects, which can run any code; use it only for a file that you trust",
     )
     options = parser.parse_args(args)
-    source, output = options.checkpoint, options.output
+    source, output = options.checkpoint.expanduser(), options.output.expanduser()
     if not source.is_file() and not files.is_distributed(source):
         raise UsageError(f"{str(source)!r} is not a file; pass a .ckpt that a fit wrote.")
     if output.is_dir():
@@ -54,3 +54,5 @@ def run(command: str, args: list[str]) -> None:
         notes += own_notes
     for note in dict.fromkeys(notes):
         print(note, file=sys.stderr)
+    if lost := sorted({name for best in members.values() for name in best.arguments.lost}):
+        raise UsageError(f"By itself, the file does not load as the model that was trained, since it lacks {lost}.")

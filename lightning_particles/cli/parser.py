@@ -11,6 +11,7 @@ from lightning_particles.cli import documents, limits
 from lightning_particles.cli.errors import UsageError
 from lightning_particles.cli.files import Files
 from lightning_particles.cli.messages import with_suggestion
+from lightning_particles.cli.spelling import keep_texts
 from lightning_particles.runtime.parsing import keep_quoted_strings
 from lightning_particles.runtime.patches import files_read_by
 
@@ -34,9 +35,11 @@ class ConfigParser(LightningArgumentParser):
         jsonargparse.set_loader(_MODE, files.load, (yaml.YAMLError,))
         try:
             with files_read_by(lambda path: files.read(path)):
-                return self.parse_args(args)
+                config = self.parse_args(args)
         except RecursionError as error:  # through a chain of files
             raise UsageError(_TOO_DEEP) from error
+        keep_texts(config.model, files.lists)
+        return config
 
     @override
     def dump(self, *args: Any, **kwargs: Any) -> str:

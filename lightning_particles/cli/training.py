@@ -3,21 +3,22 @@
 import difflib
 import importlib
 import inspect
+import os
 import pkgutil
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 import lightning_particles.demos  # noqa: F401 - a short class name is looked up among the imported subclasses
-from lightning_particles.checkpoint.files import SafeCheckpointIO
-from lightning_particles.cli import limits, table
+from lightning_particles.checkpoint.files import SafeCheckpointIO, is_distributed
+from lightning_particles.cli import limits, reports
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
@@ -27,7 +28,6 @@ from lightning_particles.runtime.parsing import PlainCLI
 from lightning_particles.search.factory import Constructor
 from lightning_particles.swarm.module import SwarmModule
 
-_PRINTED_ROWS = 20
 _EVALUATIONS = ("validate", "test", "predict")
 
 
@@ -72,8 +72,9 @@ class SwarmCLI(PlainCLI):
 
     @override
     def before_instantiate_classes(self) -> None:
-        path = self.config.ckpt_path
-        if path and path != "last" and "://" not in path and not get_filesystem(path).isfile(path):
+        path = self.config.ckpt_path = self.config.ckpt_path and os.path.expanduser(self.config.ckpt_path)
+        is_local = path and path != "last" and "://" not in path
+        if is_local and not os.path.isfile(path) and not is_distributed(Path(path)):
             raise UsageError(f"ckpt_path={path!r} is not a file; pass a .ckpt that a fit wrote.")
         devices = str(self.config.trainer.devices)
         if devices.isdecimal() and int(devices) > limits.DEVICES:  # on the CPU, Lightning starts a process for each
@@ -106,15 +107,14 @@ class SwarmCLI(PlainCLI):
         options = {"weights_only": self.config.weights_only} if TAKES_WEIGHTS_ONLY else {}
         if not options and type(self.trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             self.trainer.strategy.checkpoint_io = SafeCheckpointIO(self.config.weights_only)
+        self.trainer.callbacks.append(reports.SaveTheBest())  # type: ignore[attr-defined]
         getattr(self.trainer, self.stage)(self.model, datamodule=self.datamodule, ckpt_path=path, **options)
         if self.stage != "fit":
             return
         folder = self.trainer.log_dir  # all ranks must ask
-        given = self.config.model
         if self.trainer.is_global_zero:
-            if self.model.vectorized is not None and (given.search or given.islands > 1):
-                print(_ranking(self.model.results, None if self.trainer.fast_dev_run else folder))  # type: ignore[attr-defined]
-            print(_summary(self.model, self.trainer))
+            config = self.parser.dump(self.config, skip_unset=False)
+            print(reports.report(self.model, self.trainer, config, None if self.trainer.fast_dev_run else folder))  # type: ignore[attr-defined]
 
 
 class _SaveConfig(SaveConfigCallback):
@@ -126,20 +126,7 @@ class _SaveConfig(SaveConfigCallback):
             return
         folder = trainer.log_dir  # all ranks must ask
         if trainer.is_global_zero and folder is not None:
-            _write_new(folder, "config", "yaml", self.parser.dump(self.config, skip_unset=False))
-
-
-def _write_new(folder: str, stem: str, suffix: str, text: str) -> str:
-    """Under a free name, since a resumed fit may share the folder."""
-    system = get_filesystem(folder)
-    system.makedirs(folder, exist_ok=True)
-    path = f"{folder}/{stem}.{suffix}"
-    version = 0
-    while system.exists(path):
-        version += 1
-        path = f"{folder}/{stem}-v{version}.{suffix}"
-    system.pipe_file(path, text.encode())
-    return path
+            reports.write_new(folder, "config", "yaml", self.parser.dump(self.config, skip_unset=False))
 
 
 def _model_function(given: Any) -> Any:
@@ -156,14 +143,6 @@ def _model_function(given: Any) -> Any:
     return partial(function, **arguments)
 
 
-def _ranking(results: list[dict[str, Any]], folder: str | None) -> str:
-    rows = [[rank, *row.values()] for rank, row in enumerate(results[:_PRINTED_ROWS], 1)]
-    lines = [table.aligned([["rank", *results[0]], *rows]), ""]
-    if folder is not None:
-        lines.append(f"All {len(results)} rows: {_write_new(folder, 'results', 'csv', table.as_csv(results))}")
-    return "\n".join(lines)
-
-
 def _function_or_name(fitness: Any) -> Any:
     """The parser takes every string for a logged name, but `my_module.my_fitness` means the function."""
     if not isinstance(fitness, str):
@@ -178,19 +157,3 @@ def _function_or_name(fitness: Any) -> Any:
             raise
         return fitness
     return function if callable(function) else fitness
-
-
-def _summary(swarm: SwarmModule, trainer: Trainer) -> str:
-    if swarm.vectorized is None:
-        return "The fit took no step."
-    species = f", of the species {swarm.best_species!r}" if len(swarm.species) > 1 else ""
-    lines = [f"Best fitness: {swarm.best_fitness:.6g}{species} ({'vectorized' if swarm.vectorized else 'loop'} path)"]
-    if swarm.best_hyperparameters:
-        values = ", ".join(
-            f"{name}={value:.3g}" if type(value) is float else f"{name}={value!r}"
-            for name, value in swarm.best_hyperparameters.items()
-        )
-        lines.append(f"Best hyperparameters: {values}")
-    if path := getattr(trainer.checkpoint_callback, "best_model_path", ""):
-        lines.append(f"Checkpoint: {path}")
-    return "\n".join(lines)

@@ -1,19 +1,28 @@
 """What users ask of a swarm after a search. None of it needs a collective."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
+from lightning_particles.fit.lineage import generations
 from lightning_particles.fit.settings import check_count
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import over_time
-from lightning_particles.runtime.lightning import overrides
+from lightning_particles.runtime.lightning import Trainer, overrides
 from lightning_particles.swarm.ensemble import Combine, Ensemble
 from lightning_particles.swarm.greedy import greedy_counts
+from lightning_particles.swarm.refit import refit
+from lightning_particles.swarm.starts import Untrained
+from lightning_particles.swarm.study import study_of
+
+if TYPE_CHECKING:
+    import optuna
 
 
 class Findings:
     """A part of `SwarmModule`."""
 
     _state: SwarmState
+    _untrained: dict[str, Untrained]
     _validation_data: Any = None
 
     @property
@@ -34,6 +43,33 @@ class Findings:
             `[row for row in swarm.history if row["step"] == swarm.best_step]`
         """
         return self._state.best()[1].step
+
+    def to_optuna(self) -> "optuna.Study":
+        """An in-memory study, with a trial for each setting at the last step at which all had trained by themselves.
+
+        Example:
+            `optuna.importance.get_param_importances(swarm.to_optuna())`
+        """
+        state = self._state
+        if not state.settings.search:
+            raise ValueError("to_optuna gives the settings of a search, and this swarm has none; pass search=.")
+        state.best()
+        if not (steps := generations(state.results)):
+            raise ValueError("The checkpoint of this swarm is from before histories were kept; use results.")
+        return study_of(steps, state.settings.search, state.settings.mode)
+
+    def refit(self, data: Any, trainer: Trainer | None = None) -> Any:
+        """A plain model, in eval mode, that is trained anew with the winner's arguments, rates, team and steps.
+
+        Args:
+            data: Training loaders with the fit's batch size, a data module, or None for the model's own loader.
+            trainer: A new Trainer, for its devices, loggers and callbacks. Its length and its accumulation are set
+                to the winner's. The default uses one device, and neither validates nor writes a file.
+
+        Example:
+            `model = swarm.refit(DataLoader(train_set + val_set, batch_size=32, shuffle=True))`
+        """
+        return refit(self._state, self._untrained, data, trainer)
 
     def ensemble(
         self,
@@ -74,6 +110,17 @@ class Findings:
             members, combine, greedy_counts(members, combine, state.settings, state.results[0].training, data)
         )
 
+    def to_torchscript(self, *args: Any, **kwargs: Any) -> Any:
+        """That of the best model."""
+        return self.ensemble(size=1).members[0].to_torchscript(*args, **kwargs)
+
+    def to_onnx(self, *args: Any, **kwargs: Any) -> Any:
+        """That of the best model."""
+        return self.ensemble(size=1).members[0].to_onnx(*args, **kwargs)
+
+    def _keep_untrained(self, models: Mapping[str, Any]) -> None:
+        vars(self)["_untrained"] = {name: Untrained(each, models[name]) for name, each in self._state.sources.items()}
+
     def _keep_validation_data(self, data: Any) -> None:
         vars(self)["_validation_data"] = None if data is self else data
 
@@ -92,6 +139,6 @@ class _UnlessTheModelHasIt:
 
 
 # A model's member or a species of one of these names wins over the swarm's.
-YIELDING_NAMES = ("history", "best_step")
+YIELDING_NAMES = ("history", "best_step", "to_optuna", "refit")
 for _name in YIELDING_NAMES:
     setattr(Findings, _name, _UnlessTheModelHasIt(_name, vars(Findings)[_name]))

@@ -16,6 +16,7 @@ from lightning_particles.population.storage import stand_ins
 from lightning_particles.replica.attributes import same
 from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
 from lightning_particles.runtime.namespaces import DATA_MODULES, as_new
+from lightning_particles.runtime.patches import without_process_group
 from lightning_particles.runtime.trees import fresh
 from lightning_particles.swarm.ensemble import Combine, Ensemble, answered_by, combined
 from lightning_particles.swarm.trainers import quiet_trainer
@@ -39,7 +40,7 @@ def greedy_counts(
     weigher = _Weigher(copies, combine, settings, training.get("fitness_key", 0))
     trainer = quiet_trainer(members[0], training, limit_val_batches=training.get("limit_val_batches") or 1.0)
     given = {"datamodule": data} if isinstance(data, DATA_MODULES) else {"dataloaders": data}
-    with kept_random_state(trainer.strategy.root_device):
+    with kept_random_state(trainer.strategy.root_device), without_process_group():
         trainer.validate(weigher, verbose=False, **given)
     return weigher.found
 

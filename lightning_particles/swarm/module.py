@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_particles.checkpoint import files, saving
+from lightning_particles.checkpoint.best import saved_arguments
 from lightning_particles.data.ranks import as_real_rank, evaluating_on_all_data
 from lightning_particles.fit import architectures
 from lightning_particles.fit.beginning import AtTrainStart, begin
@@ -48,6 +49,7 @@ from lightning_particles.swarm.hyperparameters import Hyperparameters
 from lightning_particles.swarm.relay import Relay, relays_evaluation
 from lightning_particles.swarm.search_board import SearchBoard
 from lightning_particles.swarm.split_evaluation import split_evaluation
+from lightning_particles.swarm.terminal import Terminal
 
 Builder = Callable[..., Any]
 if TYPE_CHECKING:
@@ -156,6 +158,7 @@ class SwarmModule(Findings, EitherModule):
             raise ValueError(
                 "The species in model mix automatic and manual optimization; fit the two kinds separately."
             )
+        self._keep_untrained(models)
         self._relay = Relay(self, state)
         self._seed = _global_seed() if seed is None else int(seed)
         self._on_leaving = ExitStack()  # undoes what a run did to the Trainer and the process
@@ -259,7 +262,7 @@ class SwarmModule(Findings, EitherModule):
     def configure_callbacks(self) -> list[Callback]:
         own = self._state.modules[0].configure_callbacks()
         board = [SearchBoard(self._settings.search)] if self._settings.search else []
-        return [*([own] if isinstance(own, CALLBACKS) else own), *board, _BeforeCheckpoints()]
+        return [*([own] if isinstance(own, CALLBACKS) else own), *board, Terminal(self._state), _BeforeCheckpoints()]
 
     def prepare_data(self) -> None:
         self._relay.attach_proxies()
@@ -365,7 +368,7 @@ class SwarmModule(Findings, EitherModule):
         self._leave_fit()
         self._state.show_best()
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints | SearchBoard)]
+        callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints | SearchBoard | Terminal)]
 
     # Saving and loading
 
@@ -423,6 +426,7 @@ class SwarmModule(Findings, EitherModule):
 
         Args:
             model: A new instance of what was trained, or its class or function. A checkpoint holds no classes.
+                A class gets the arguments that were saved.
             overrides: Arguments of the constructor. To train on, pass your own functions and rules again.
         """
         if model is None:
@@ -431,9 +435,14 @@ class SwarmModule(Findings, EitherModule):
         arguments = {name: decode(value) for name, value in checkpoint[files.KEY]["settings"].items()}
         if not isinstance(model, Mapping) and len(arguments["particles"]) == 1:
             model = dict.fromkeys(arguments["particles"], model)
-        swarm = cls(model, **(arguments | overrides))
+        given, saved = species_of(as_python(model)), saved_arguments(checkpoint, trusted=weights_only is False)
+        models = {name: saved[name][1].bound_to(each) if name in saved else each for name, each in given.items()}
+        swarm = cls(models, **(arguments | overrides))
         swarm.load_state_dict(checkpoint["state_dict"], strict=strict)
         swarm.on_load_checkpoint(checkpoint)
+        swarm._state.show_best()
+        for name, (group, own) in saved.items():
+            own.check(swarm._state.mains[group].module, given[name])
         return swarm if map_location is None else swarm.to(map_location)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,9 +12,13 @@ from lightning_particles.runtime.namespaces import NEW, namespace_of
 def trainer_like(model: LightningModule, training: Mapping[str, Any], **options: Any) -> Trainer:
     """On one device, of the model's namespace, with the precision of the fit. It writes no file."""
     usual = {"devices": 1, "logger": False, "enable_checkpointing": False, "enable_model_summary": False}
-    kind = importlib.import_module(namespace_of(model) or NEW).Trainer
+    package = importlib.import_module(namespace_of(model) or NEW)
+    # It runs in this process alone, whatever launcher started that.
+    plugins = [importlib.import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()]
     accelerator = "cpu" if training.get("device") == "cpu" else "auto"
-    return kind(accelerator=accelerator, precision=training.get("precision"), **usual | options)
+    return package.Trainer(
+        accelerator=accelerator, plugins=plugins, precision=training.get("precision"), **usual | options
+    )
 
 
 def quiet_trainer(model: LightningModule, training: Mapping[str, Any], **options: Any) -> Trainer:

@@ -57,7 +57,8 @@ def test_an_export_loads_as_the_checkpoint_of_a_plain_fit_does():
 def test_objects_among_the_arguments_leave_the_file_plain_data(capsys):
     swarm = saved(twins(built(Library, 5, Fraction(1, 2))))
     assert_same(load_best("swarm.ckpt", Library(5, None)).state_dict(), swarm.best_module().state_dict())
-    main(["export", "swarm.ckpt", "model.ckpt"])
+    with pytest.raises(SystemExit, match="2"):
+        main(["export", "swarm.ckpt", "model.ckpt"])
     assert torch.load("model.ckpt", weights_only=True)["hyper_parameters"] == {"width": 5, "temperature": 0.25}
     assert "['share'] are not plain data; export with --weights_only false" in capsys.readouterr().err
 

@@ -13,7 +13,7 @@ from lightning_particles.cli.demo import tensorboard_command
 from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.sweep.channel import CHECKPOINT, CONFIG, LOG
 from lightning_particles.cli.sweep.plan import SweepPlan
-from lightning_particles.cli.table import aligned, shown
+from lightning_particles.swarm.summary import aligned, shown
 
 _STATES = {
     TrialState.COMPLETE: "complete",

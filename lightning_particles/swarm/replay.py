@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_particles.fit import architectures
+from lightning_particles.fit.state import SwarmState
 from lightning_particles.replica import attributes, items
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.slots import placed
@@ -24,7 +25,6 @@ from lightning_particles.search.factory import ModelFactory, set_values
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.search.surroundings import Surroundings
 from lightning_particles.search.values import SearchedValues
-from lightning_particles.swarm.module import SwarmModule
 
 
 class ScheduleReplay(EitherCallback):
@@ -64,7 +64,7 @@ class ScheduleReplay(EitherCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage == "fit" and isinstance(pl_module, SwarmModule):
+        if stage == "fit" and isinstance(vars(pl_module).get("_state"), SwarmState):
             raise TypeError(
                 "ScheduleReplay is for a plain fit; pass the model itself to Trainer.fit, not a SwarmModule."
             )

@@ -1,0 +1,120 @@
+"""What a fit shows in the terminal: the model's summary, the progress bar, and what it found."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+from typing_extensions import override
+
+from lightning_particles.fit.report import Report, SwarmObserver
+from lightning_particles.fit.result import fittest
+from lightning_particles.fit.state import SwarmState
+from lightning_particles.replica.slots import placed
+from lightning_particles.runtime.lightning import Trainer, callbacks, rank_zero_warn
+from lightning_particles.runtime.namespaces import both
+from lightning_particles.runtime.process import console
+from lightning_particles.swarm import summary
+
+_PRINTED_ROWS = 5
+
+
+class Terminal(SwarmObserver):
+    """Every swarm adds this to its Trainer. Its lines go through Lightning's logger, and are silenced with it."""
+
+    def __init__(self, state: SwarmState) -> None:
+        # Bound methods, so that what looks for the holders of a model does not take this for one.
+        self._state = lambda: state
+        self._changes = ExitStack()
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        console.addFilter(_above_the_bars)
+        self._changes.callback(console.removeFilter, _above_the_bars)
+        for each in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(each, both(callbacks.ModelSummary)):
+                summarize = partial(self._summarize, each.on_fit_start)
+                self._changes.enter_context(placed([((vars(each), "on_fit_start"), summarize)]))
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self._changes.close()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self._changes.close()
+
+    @override
+    def on_swarm_start(self, trainer: Trainer, islands: Sequence[Report]) -> None:
+        self._moves = islands[0].moves
+        self.on_after_move(trainer, islands)
+
+    @override
+    def on_regrouped(self, trainer: Trainer, islands: Sequence[Report]) -> None:
+        self.on_after_move(trainer, islands)
+
+    @override
+    def on_after_move(self, trainer: Trainer, islands: Sequence[Report]) -> None:
+        if trainer.progress_bar_callback:
+            trainer.progress_bar_metrics["teams"] = sum(each.shard.total for each in islands)
+            leader = fittest(*(each.result.bests.leader or each.result.bests.best for each in islands))
+            if leader and leader.hyperparameters:
+                trainer.progress_bar_metrics["leader"] = f"({summary.as_text(leader.hyperparameters)})"
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        state = self._state()
+        if not state.started or not trainer.is_global_zero:
+            return
+        islands = state.started.islands
+        could_choose = any(each.rule and each.space.search and each.shard.total > 1 for each in islands)
+        if could_choose and not islands[0].moves and not trainer.fast_dev_run:
+            rank_zero_warn(
+                f"The fit ended at step {trainer.global_step}, before its first swarm step, so the search has only "
+                "ranked its starting values. Train longer, or set every_n_steps below "
+                f"{islands[0].settings.every_n_steps}."
+            )
+        # The command line prints a summary of its own.
+        has_own = any(getattr(each, "summarizes_the_fit", False) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        if has_own or not console.isEnabledFor(logging.INFO):
+            return
+        lines = summary.about_the_best(state)
+        if state.settings.search or len(state.results) > 1:
+            lines.append(summary.top_of_the_results(state, _PRINTED_ROWS))
+        if path := summary.file_with_the_best(state, trainer):
+            lines.append(f"Checkpoint: {path}")
+        elif trainer.checkpoint_callbacks and not trainer.fast_dev_run:
+            lines.append("To be sure of a file that holds this best, call trainer.save_checkpoint(path).")
+        console.info("\n".join(lines))
+
+    def _summarize(self, print_table: Any, trainer: Trainer, swarm: Any) -> None:
+        """Lightning would add up the architectures, which gives the size of neither a model nor the population."""
+        state, sizes = self._state(), {}
+        for species in state.sources:
+            print_table(trainer, state.leading_main(species).module)
+        for name, main in state.mains.items():
+            sizes[name] = sum(each.numel() for each in main.module.parameters() if each.requires_grad)
+        live = [each for each in state.results if each.count]
+        teams, total = sum(len(each.team_sizes) for each in live), sum(len(e.team_sizes) * sizes[e.group] for e in live)
+        low, high = min(sizes.values()), max(sizes.values())
+        own = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+        if trainer.is_global_zero:
+            console.info(f"One model has {own} trainable parameters, and the {teams} teams have {total:,} together.")
+
+
+def _above_the_bars(record: logging.LogRecord) -> bool:
+    """Hand a line to the handlers while no bar stands in it."""
+    with ExitStack() as stack:
+        stack.enter_context(tqdm.external_write_mode(sys.stderr))
+        # Rich's bar makes room for what goes to the stream that it has put in the place of stderr.
+        replaced, logger = getattr(sys.stderr, "rich_proxied_file", None), console
+        while logger and replaced:
+            for handler in logger.handlers:
+                if isinstance(handler, logging.StreamHandler) and handler.stream is replaced:
+                    stack.callback(handler.setStream, handler.setStream(sys.stderr))
+            logger = logger.parent  # type: ignore[assignment]
+        console.callHandlers(record)
+    return False

@@ -1,0 +1,71 @@
+"""What a fit shows in the terminal."""
+
+import logging
+import re
+import sys
+
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary, TQDMProgressBar
+
+from lightning_particles import Halving, LogUniform, load_best
+from tests.checkpoint.test_best import TwoScores
+from tests.fit.test_history import RATE, Ramp, fitted
+from tests.support.basics import built, trainer
+from tests.support.tunable import Usual
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def test_a_fit_ends_with_what_won_and_the_file_that_holds_it(lines):
+    swarm = fitted(Ramp(), 8, fit=trainer(enable_checkpointing=True), search=RATE, rule=None)
+    first, values, step, header, *rows, file = lines[-1].splitlines()
+    assert first == f"Best fitness: {swarm.best_fitness:.6g}" and step == "Best step: 10"
+    assert values == f"Best hyperparameters: lr={swarm.best_hyperparameters['lr']:.3g}"
+    assert header.split() == ["particle", "fitness", "lr", "step", "kind", "double"]
+    assert [int(row.split()[0]) for row in rows] == [row["particle"] for row in swarm.results[:5]]
+    assert -load_best(file.removeprefix("Checkpoint: "), Ramp()).w.item() == pytest.approx(swarm.best_fitness)
+
+
+def test_a_file_that_holds_another_model_is_not_named(lines):
+    saver = ModelCheckpoint(".", monitor="val_reach", mode="max")
+    fitted(TwoScores(), 2, fit=trainer(callbacks=[saver], enable_checkpointing=True), rule=None)
+    assert "Checkpoint:" not in lines[-1] and "trainer.save_checkpoint" in lines[-1]
+
+
+def test_it_is_silenced_with_lightnings_lines(lines):
+    logging.getLogger("lightning.pytorch.particles").setLevel(logging.WARNING)
+    fitted(Ramp(), 2, 2)
+    assert lines == []
+
+
+def test_a_search_that_could_not_choose_says_so():
+    with pytest.warns(UserWarning, match="before its first swarm step.*every_n_steps below 50"):
+        fitted(Ramp(), 4, 3, search=RATE, rule=Halving(), every_n_steps=50)
+
+
+def test_the_bar_shows_the_teams_and_the_leader_and_no_line_runs_into_it(capsys):
+    class Speaks(TQDMProgressBar):
+        def on_train_batch_end(self, *args):
+            super().on_train_batch_end(*args)
+            logging.getLogger("lightning.pytorch.particles").warning("A line")
+
+    logger = logging.getLogger("lightning.pytorch.particles")
+    logger.addHandler(handler := logging.StreamHandler(sys.stdout))
+    try:
+        swarm = fitted(
+            Ramp(), 4, fit=trainer(callbacks=[Speaks()], enable_progress_bar=True), search=RATE, rule=Halving()
+        )
+    finally:
+        logger.removeHandler(handler)
+    out = capsys.readouterr().out
+    assert list(dict.fromkeys(re.findall(r"teams=(\d)", out))) == ["4", "2", "1"]
+    assert f"leader=(lr={swarm.best_hyperparameters['lr']:.3g})" in out
+    assert set(re.findall(r"(.)A line", out, re.S)) == {"\r"}
+
+
+def test_the_model_summary_is_of_one_model(lines, capsys, caplog):
+    search = {"hidden": [2, 4], "learning_rate": LogUniform(0.01, 0.1)}
+    with caplog.at_level(logging.INFO):
+        fitted(built(Usual), 4, fit=trainer(max_steps=1, callbacks=[ModelSummary()]), search=search, rule=None)
+    assert re.search(r"\n23 +Total params", caplog.text)
+    assert "One model has 23 to 43 trainable parameters, and the 4 teams have 132 together." in lines
