@@ -114,6 +114,9 @@ def _results_to_save(fit: Fit) -> dict[str, IslandResult]:
     if fit.is_monitored_save():
         for result in results.values():  # the score that the file is kept for is the leader's
             result.published = replace(result.published, override=result.published.leader)
+    if not fit.islands.are_scored_on_schedule and fit.resume_point is None:  # a resume will not use these leaders
+        for result in results.values():
+            result.published = result.published.without_stale_leader()
     return results
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from lightning_particles.fit.scores import IslandScores
 from lightning_particles.fitness.scorer import Scorer
-from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.candidate import Candidate, Deferred, is_worth_deferring
 from lightning_particles.population.shard import spread
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.population.teams import Teams
@@ -58,8 +59,14 @@ class Candidates:
         self._group, self._shard, self._world, self._scorer, self._sign = group, shard, world, scorer, sign
         self._rows = shard.within(group.shard)
 
-    def of_particle(self, scores: IslandScores, row: int, cost: float) -> tuple[Candidate, set[str]]:
-        """One team, and the parameters that it trains. Whatever it has frozen, the rule leaves alone too."""
+    def of_particle(
+        self, scores: IslandScores, row: int, cost: float, weights: Mapping[str, Tensor] | None = None
+    ) -> tuple[Candidate, set[str]]:
+        """One team, and the parameters that it trains. Whatever it has frozen, the rule leaves alone too.
+
+        Large trained weights are fetched each time that they are read, since most of them never are. `weights` has
+        this rank's rows of tensors that take the place of the teams' own.
+        """
 
         def question(module: Any, optimization: Optimization) -> tuple[dict[str, Any], set[str]]:
             changes = attributes.changes(module, group.main.start())
@@ -67,8 +74,12 @@ class Candidates:
 
         group, index = self._group, self._shard.index(row)
         changes, trained = group.ask(group.shard.row_of(index), question, self._world)
+        storage, copies = group.particles.storage, partial(_copies, self._world, self._shard, row)
+        stacks = {name: stack[self._rows] for name, stack in storage.stacked.items()} | dict(weights or {})
+        large = {name: stack for name, stack in stacks.items() if name in trained and is_worth_deferring(stack)}
+        tensors = copies({name: stack for name, stack in stacks.items() if name not in large})
         candidate = Candidate(
-            tensors=group.fetch(group.shard.row_of(index), self._world),
+            tensors=tensors | {name: tensor.clone() for name, tensor in storage.shared.items()},
             label=f"particle {index}",
             cost=cost,
             attributes=changes,
@@ -78,16 +89,13 @@ class Candidates:
             team=self._shard.bounds[row + 1] - self._shard.bounds[row],
             logged={name: column[row] for name, column in scores.logged.items()},
         )
-        return self._with_values(candidate), trained
+        makers = {name: partial(lambda name: copies({name: large[name]})[name], name) for name in large}
+        return self._with_values(candidate).deferring(makers), trained
 
     def of_average(self, scores: IslandScores, averages: Mapping[str, Tensor], table: Tensor) -> Candidate:
         """The best moving average. `averages` has this rank's rows, and `table` the scorer's rows of all."""
-        row, shard = int(scores.ranking_cost.argmin()), self._shard
-        candidate, _ = self.of_particle(scores, row, float(scores.ranking_cost[row]))
-        if shard.owner(row) == self._world.rank:
-            for name, stack in averages.items():
-                candidate.tensors[name].copy_(stack[row - shard.rows.start])
-        self._world.share([candidate.tensors[name] for name in averages], shard.owner(row))
+        row = int(scores.ranking_cost.argmin())
+        candidate, _ = self.of_particle(scores, row, float(scores.ranking_cost[row]), averages)
         return replace(candidate, label="moving average", logged=self.by_name(table[row]))
 
     def mean(self, scores: IslandScores, mask: Tensor) -> Candidate:
@@ -95,11 +103,12 @@ class Candidates:
         first, storage = scores.best_particle, self._group.particles.storage
         assert first is not None
         if not mask.any():
-            return first
+            return self.kept(first)
         names = [*storage.finite_names, *([SEARCH] if self._group.space.search else [])]
         stacks = [storage.stacked[name][self._rows] for name in names]
-        means = self._world.mean(stacks, self._shard.owned(mask[self._shard.span]), self._shard.total)
-        tensors = first.tensors | dict(zip(names, means, strict=True))
+        means = self._world.means(stacks, self._shard.owned(mask[self._shard.span]), self._shard.total)
+        tensors = {name: mean.to(self._group.home) for name, mean in zip(names, means, strict=True)}
+        tensors |= {name: first.tensors[name] for name in first.tensors if name not in tensors}
         return Candidate(tensors, "mean", math.inf, first.attributes, {}, first.particle, self._history(scores, mask))
 
     def scored(self, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -107,16 +116,17 @@ class Candidates:
         if not candidates:
             return []
         main, ready = self._group.main, []
+        with_bounds = [name for name, config in zip(main.table.names, main.table.configs, strict=True) if config.bounds]
         for candidate in candidates:
-            tensors = dict(candidate.tensors)
-            main.table.clamp(tensors, in_place=False)
-            ready.append(self._with_values(replace(candidate, tensors=tensors)))
+            bounded = {name: candidate.tensors[name] for name in with_bounds if name in candidate.tensors}
+            main.table.clamp(bounded, in_place=False)
+            ready.append(self._with_values(replace(candidate, tensors=candidate.tensors | bounded)))
         share = spread(len(ready), self._world.position, self._world.size)
         own = ready[share.span]
-        stacked = {name: torch.stack([each.tensors[name] for each in own]) for name in own[0].tensors} if own else {}
-        changes = [main.attributes_for(each.attributes) for each in own]
         together = self._group.together and len(own) > 1
-        table, _ = self._scorer.score([main.module] * len(own), stacked, changes, together)
+        size = (self._scorer.chunk_size or len(own)) if together else 1
+        chunks = [own[start : start + size] for start in range(0, len(own), size)] or [[]]
+        table = torch.cat([self._table(chunk, together) for chunk in chunks])
         return [
             replace(candidate, cost=float(cost_of(row[0], self._sign)), logged=self.by_name(row))
             for candidate, row in zip(ready, self._world.gather_rows(table, share), strict=True)
@@ -148,18 +158,28 @@ class Candidates:
         }
         single = [name for name, each in group.main.module.named_buffers() if each.numel() == 1]
         buffers = {name: leader.tensors[name].to(self._world.device) for name in single}
-        buffers = {name: each for name, each in buffers.items() if not attributes.same(each, best.tensors[name])}
+        buffers = {
+            name: each for name, each in buffers.items() if not attributes.same(each, best.tensors[name].to(each))
+        }
         differing = self._differing(numbers, buffers)
         numbers = {path: value for path, value in numbers.items() if path not in differing}
         buffers = {name: each for name, each in buffers.items() if name not in differing}
         changed = replace(best, tensors=best.tensors | buffers, attributes=best.attributes | numbers)
         return self.scored([changed])[0], [*numbers, *buffers]
 
-    def on_device(self, candidate: Candidate | None) -> Candidate | None:
-        device = self._world.device
-        if candidate is None or all(each.device == device for each in candidate.tensors.values()):
-            return candidate
-        return replace(candidate, tensors={name: each.to(device) for name, each in candidate.tensors.items()})
+    def kept(self, candidate: Any) -> Any:
+        """The candidate, or None, with all its tensors made and in the place where the group keeps those."""
+        return candidate and candidate.on(self._group.home)
+
+    def _table(self, candidates: Sequence[Candidate], together: bool) -> Tensor:
+        def stack(name: str) -> Tensor:
+            rows = [each.tensors[name].to(self._world.device) for each in candidates]
+            return torch.stack(rows) if len(rows) > 1 else rows[0].contiguous()[None]
+
+        main = self._group.main
+        stacked = Deferred({name: partial(stack, name) for each in candidates[:1] for name in each.tensors})
+        changes = [main.attributes_for(each.attributes) for each in candidates]
+        return self._scorer.score([main.module] * len(candidates), stacked, changes, together)[0]
 
     def by_name(self, numbers: Tensor) -> dict[str, Any]:
         """All but the fitness, of one of the scorer's rows or of their columns. A mean over folds has one more."""
@@ -191,6 +211,16 @@ class Candidates:
         changes = candidate.attributes | space.attributes(position)
         tensors = candidate.tensors | space.buffers(position, candidate.tensors)
         return replace(candidate, tensors=tensors, attributes=changes, hyperparameters=space.values(position))
+
+
+def _copies(world: World, shard: Teams, row: int, stacks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """One row of the island on every rank, given this rank's rows."""
+    tensors = {name: stack.new_empty(stack.shape[1:]) for name, stack in stacks.items()}
+    if shard.owner(row) == world.rank:
+        for name, stack in stacks.items():
+            tensors[name].copy_(stack[row - shard.rows.start])
+    world.share(list(tensors.values()), shard.owner(row))
+    return tensors
 
 
 def _is_single(value: Any) -> bool:

@@ -170,7 +170,7 @@ class Islands(list[Island]):
         for island, result in results.items():
             if scheduled:
                 result.bests = replace(result.bests, best=fittest(result.bests.best, result.bests.leader))
-            best, leader = island.candidates.on_device(result.bests.best), result.bests.leader
+            best, leader = island.candidates.kept(result.bests.best), result.bests.leader
             if best and leader and best.cost < leader.cost and island.is_here and not island.scorer.reads_optimizer:
                 again, changed[island] = island.candidates.scored_as_now(best, leader)
                 scored[island].append(again)

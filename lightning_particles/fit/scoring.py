@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import groupby
 
 import torch
@@ -13,7 +14,7 @@ from lightning_particles.fit.island import Island
 from lightning_particles.fit.result import fittest
 from lightning_particles.fit.scores import IslandScores
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.rules.view import SEARCH
+from lightning_particles.rules.view import AVERAGE, SEARCH
 
 Scores = dict[Island, IslandScores]
 
@@ -28,7 +29,8 @@ def score(islands: Sequence[Island]) -> Scores:
     for group in groups:
         group.particles.check_storage()
         group.execution.agree()
-    tables = fold_means.mean_tables({island: _whole_table(island, *local[island]) for island in islands})
+    whole = {island: _whole_table(island, *local[island]) for island in islands}
+    tables = fold_means.mean_tables(whole)
     scores = {island: _scores_of(island, tables[island]) for island in islands}
     proposals = {}
     for _, members in groupby(islands, lambda island: island.result.species):
@@ -44,10 +46,10 @@ def score(islands: Sequence[Island]) -> Scores:
         proposals |= {island: [next(scored) for _ in proposals[island]] for island in alike}
     for island, own in fold_means.mean_candidates(proposals).items():
         scores[island] = _with_proposals(island, scores[island], own)
-    averaged = {each: _scored_averages(each, scores[each]) for each in islands if _has_averages(each)}
+    averaged = {each: _scored_averages(each, scores[each], whole[each]) for each in islands if _has_averages(each)}
     for island, table in fold_means.mean_tables(averaged).items():
         scores[island] = _with_averages(island, scores[island], table)
-    return exchange.shared_scores(scores)
+    return exchange.shared_scores({island: _with_leader_kept(island, own) for island, own in scores.items()})
 
 
 def _local_tables(islands: Sequence[Island]) -> dict[Island, tuple[Tensor, Mapping[int, Exception]]]:
@@ -94,7 +96,9 @@ def _with_best_particle(island: Island, scores: IslandScores) -> IslandScores:
     if not island.is_here or not scores.cost.isfinite().any():
         return scores
     first, trained = island.candidates.of_particle(scores, scores.leading, float(scores.cost.min()))
-    best = fittest(island.candidates.on_device(scores.best), first)
+    if not island.has_stock_rule:
+        first = island.candidates.kept(first)
+    best = fittest(island.candidates.kept(scores.best), first)
     return replace(scores, trained=trained, best_particle=first, leader=first, best=best)
 
 
@@ -102,14 +106,17 @@ def _proposals(island: Island, scores: IslandScores) -> list[Candidate]:
     rule, view = island.acting_rule(scores.trained), island.view_of(scores)
     if not (rule and view):
         return []
-    return [replace(each, step=scores.step, team=view.best_particle.team) for each in rule.propose(view)]
+    proposals = rule.propose(view) if island.has_stock_rule else map(island.candidates.kept, rule.propose(view))
+    return [replace(each, step=scores.step, team=view.best_particle.team) for each in proposals]
 
 
 def _has_averages(island: Island) -> bool:
     return island.rule is not None and island.rule.scores_averages() and island.admits_proposals
 
 
-def _scored_averages(island: Island, scores: IslandScores) -> Tensor:
+def _scored_averages(island: Island, scores: IslandScores, of_particles: Tensor) -> Tensor:
+    if not island.group.world.maximum(any(name.startswith(AVERAGE) for name in island.rule_state)):
+        return of_particles  # before the first step, the averages are the weights
     own, _ = score_particles(island.group, island.scorer, island.rows, island.moving_averages(scores.trained))
     return island.group.world.gather_rows(own, island.shard)
 
@@ -120,6 +127,15 @@ def _with_averages(island: Island, scores: IslandScores, table: Tensor) -> Islan
         return scores
     leader = island.candidates.of_average(scores, island.moving_averages(scores.trained), table)
     return replace(scores, leader=leader, best=fittest(scores.best, leader))
+
+
+def _with_leader_kept(island: Island, scores: IslandScores) -> IslandScores:
+    """Only the leader outlives the swarm step, so only its tensors are made to stay."""
+    if scores.leader is None:
+        return scores
+    kept = cache(lambda each: island.candidates.kept(each) if each in (scores.leader, scores.best) else each)
+    first, leader, best, *proposals = map(kept, (scores.best_particle, scores.leader, scores.best, *scores.proposals))
+    return replace(scores, best_particle=first, leader=leader, best=best, proposals=tuple(proposals))
 
 
 def _with_proposals(island: Island, scores: IslandScores, proposals: list[Candidate]) -> IslandScores:
