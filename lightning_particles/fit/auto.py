@@ -118,7 +118,7 @@ def _against_halving(group: Group, settings: Settings, feed: Feed) -> str | None
     main, table = group.main, group.main.table
     if not settings.gradient:
         return "there are no gradients to pool"
-    if group.shard.total == 1 and not group.space.fixed:
+    if group.shard.total == settings.fold_count and not group.space.fixed:
         return "there is a single team"
     if not main.module.automatic_optimization:
         return "gradients cannot be pooled under manual optimization"

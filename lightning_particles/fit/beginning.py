@@ -14,7 +14,7 @@ from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.joining import join
 from lightning_particles.fit.saved import Saved
-from lightning_particles.fit.start import Draws, Scattering, place_starts, prepare, set_apart
+from lightning_particles.fit.start import Draws, Scattering, place_starts, prepare, refuse_swarm_only, set_apart
 from lightning_particles.fit.widening import widened
 from lightning_particles.population.teams import Teams, even_sizes
 from lightning_particles.rules import Halving
@@ -32,6 +32,8 @@ def begin(fit: Fit, earlier: Saved | None, draws: Draws) -> AtTrainStart:
     fit.hooks.call("on_fit_start")
     for group in fit.groups:
         prepare(group, fit.settings.gradient)
+        if fit.settings.folds:
+            refuse_swarm_only(group)
     if earlier is not None and fit.feed.resumed:
         restore_islands = _resume(fit, widened(fit, earlier))
     elif earlier is not None and saved.can_continue(fit.groups, earlier):

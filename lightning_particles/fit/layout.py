@@ -5,7 +5,10 @@ indices.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 
+from lightning_particles.data.folds import Folds
 from lightning_particles.fit.result import Bests, IslandResult, fittest
 from lightning_particles.population.shard import Shard, spread
 from lightning_particles.population.teams import Teams
@@ -43,9 +46,23 @@ def arrange(
     return results
 
 
+def in_folds(
+    islands: list[IslandResult], folds: Folds | None, earlier: Sequence[IslandResult] = ()
+) -> list[IslandResult]:
+    """Each of these, which are of different groups, once for every fold. A best is inherited only within its fold."""
+    if folds is None:
+        return islands
+    results: list[IslandResult] = []
+    for island, fold in product(islands, range(folds.count)):
+        best = fittest(*(each.winner for each in earlier if (each.group, each.fold) == (island.group, fold)))
+        name = island_name(island.species, len(results))
+        results.append(replace(island, name=name, number=len(results), bests=Bests(best), scores={}, fold=fold))
+    return results
+
+
 def is_arranged(results: Sequence[IslandResult], particles: int, islands: int) -> bool:
     """Whether these islands of one species are what the settings ask for."""
-    live = [each for each in results if each.count]
+    live = [each for each in results if each.count and not each.fold]
     groups = {each.group for each in live}
     return sum(each.count for each in live) == particles and len(live) == max(islands, len(groups))
 

@@ -52,7 +52,9 @@ def successors(
     ranked = sorted(staying, key=lambda each: float(_costs(each).min()))
     split = [ranked[place % len(ranked)] for place in range(wanted - len(ranked))]
     parents = [island for island in staying for _ in range(1 + split.count(island))]
-    sizes = spread(sum(each.result.count for each in islands), 0, len(parents)).rows_by_rank
+    folds = islands[0].settings.fold_count
+    shares = spread(sum(each.result.count for each in islands) // folds, 0, len(parents) // folds).rows_by_rank
+    sizes = [rows for rows in shares for _ in range(folds)]
     found = []
     for place, (parent, rows) in enumerate(zip(parents, sizes, strict=True)):
         result = replace(parent.result, count=len(rows))

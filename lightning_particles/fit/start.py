@@ -35,6 +35,18 @@ def prepare(group: Group, gradient: bool) -> None:
         rest_untrained(main.table, main.optimization.trained_names(main.module))
 
 
+def refuse_swarm_only(group: Group) -> None:
+    """For a cross-validation."""
+    main = group.main
+    trained = main.optimization.trained_names(main.module)
+    for name, config in zip(main.table.names, main.table.configs, strict=True):
+        if config.operational and name not in trained:
+            raise ValueError(
+                f"Only the swarm moves {name!r}, so under folds it would be fitted to the held-out rows; give it to "
+                "the optimizer, set operational=False, or make it an argument that you search."
+            )
+
+
 @torch.no_grad()
 def set_apart(group: Group, islands: Sequence[Teams], draw: Callable[[int], dict[str, Tensor]]) -> None:
     """Give each island but the first new weights, unless a hook has set some by now."""
@@ -58,6 +70,7 @@ def place_starts(islands: Sequence[Island]) -> None:
         space, own = group.space, [each for each in islands if each.group is group]
         if not space.search or not space.given:
             continue
+        own = [each for each in own if not each.result.fold]  # the other folds take the first one's values
         places = [each for turn in range(len(space.given)) for each in own if turn < each.shard.total]
         if (asked := sum(each.is_explicit for each in space.given)) > len(places):
             raise ValueError(
@@ -75,22 +88,31 @@ class Scattering:
     """Scatters the particles, and remembers enough to take that back for weights which turn out not to train."""
 
     def __init__(self, groups: Sequence[Group], settings: Settings) -> None:
-        # For each group that gets noise, the user's weights. Except after a reset, its first particle keeps them.
-        self._before: dict[Group, dict[str, Tensor] | None] = {}
+        self._folds = settings.fold_count
+        # The user's weights, for each group and fold with noise. Except after a reset, its first particle keeps them.
+        self._before: dict[tuple[Group, int], dict[str, Tensor] | None] = {}
         if settings.gradient and settings.init in ("perturb", "uniform", "reset"):
-            self._before = {group: group.fetch(0) if settings.init == "reset" else None for group in groups}
+            self._before = {
+                (group, fold): group.fetch(rows.start) if settings.init == "reset" else None
+                for group in groups
+                for fold, rows in enumerate(_folds(group, self._folds))
+            }
         for group in groups:
             particles, main = group.particles, group.main
-            trained, first = main.optimization.trained_names(main.module), group.shard.first_index
+            trained = main.optimization.trained_names(main.module)
+            firsts = {group.shard.index(rows.start) for rows in _folds(group, self._folds)}
             with group.as_particles():
                 indices = [team.index for team in particles.teams]
-                scatter(particles.storage, main.table, settings.init, indices, first, trained, particles.seed)
+                scatter(particles.storage, main.table, settings.init, indices, firsts, trained, particles.seed)
 
     def take_back_noise(self, islands: Islands) -> None:
         """After the first step, for weights that were frozen by then or got no gradient."""
-        restored = {group: self._take_back(group, before) for group, before in self._before.items()}
+        restored = {
+            (group, fold): self._take_back(group, _folds(group, self._folds)[fold], before)
+            for (group, fold), before in self._before.items()
+        }
         for island in islands:
-            bests, tensors = island.result.bests, restored.get(island.group)
+            bests, tensors = island.result.bests, restored.get((island.group, island.result.fold or 0))
             if bests.winner:
                 override = replace(bests.winner, tensors=bests.winner.tensors | tensors) if tensors else None
                 island.result.bests = replace(bests, override=override)
@@ -100,16 +122,22 @@ class Scattering:
             islands.note_change()
 
     @staticmethod
-    def _take_back(group: Group, before: dict[str, Tensor] | None) -> dict[str, Tensor]:
+    def _take_back(group: Group, rows: range, before: dict[str, Tensor] | None) -> dict[str, Tensor]:
         particles, table = group.particles, group.main.table
         reached = set().union(*group.world.gather_objects(group.reached_names()))
         configs = zip(table.names, table.configs, strict=True)
         idle = [name for name, config in configs if name not in reached and config.operational and unconfigured(config)]
         if not reached or not idle:
             return {}
-        first, last = group.fetch(0), group.fetch(group.shard.total - 1)
+        first, last, own = group.fetch(rows.start), group.fetch(rows[-1]), group.shard.rows.start
         # If they agree, a hook has set them since.
         values = {name: (before or first)[name] for name in idle if not torch.equal(first[name], last[name])}
         for name, value in values.items():
-            particles.storage.stacked[name].copy_(value)
+            particles.storage.stacked[name][max(0, rows.start - own) : max(0, rows.stop - own)] = value
         return values
+
+
+def _folds(group: Group, count: int) -> list[range]:
+    """The rows of each, or else all as one."""
+    size = group.shard.total // count
+    return [range(start, start + size) for start in range(0, group.shard.total, size)]

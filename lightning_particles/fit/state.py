@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning_particles.fit.fit import Fit
-from lightning_particles.fit.layout import arrange
+from lightning_particles.fit.layout import arrange, in_folds
 from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.saved import Saved, whole
 from lightning_particles.fit.settings import Settings
@@ -43,7 +43,8 @@ class SwarmState:
         self.results: list[IslandResult] = []
         for name, source in self.sources.items():
             self.set_mains(name, [source.main], [])
-            self.set_results(name, arrange(name, [name], settings.particles[name], settings.islands))
+            arranged = arrange(name, [name], settings.particles[name], settings.islands)
+            self.set_results(name, in_folds(arranged, settings.folds))
         self.fit: Fit | None = None
         self.saved: Saved | None = None
         self.resume_point: Saved | None = None
@@ -119,6 +120,11 @@ class SwarmState:
         live = [each for each in self.results if each.count and where(each)]
         pairs = [(self.mains[each.group], each.winner) for each in live if each.winner]
         return sorted(pairs, key=lambda pair: pair[1].cost)
+
+    def members(self) -> list[tuple[MainModel, Candidate]]:
+        """Those of an ensemble: each island's best or, under folds, the winner's model in each of those."""
+        winner, _ = self.best()
+        return self.bests(lambda result: result.fold is None or result.group == winner.name)
 
     def best_of(self, group: str) -> Candidate | None:
         return next((best for _, best in self.bests(lambda result: result.group == group)), None)

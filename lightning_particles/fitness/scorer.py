@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lightning_particles.fitness.sources import Fitness
+from lightning_particles.fitness.batches import FitnessBatch
+from lightning_particles.fitness.sources import Fitness, validation_logs
 from lightning_particles.population.candidate import Deferred
 from lightning_particles.population.keys import keyed
 from lightning_particles.population.memory import PeakMeter, rows_that_fit
@@ -61,6 +63,7 @@ class Scorer:
         self._trainer, self._key, self._device = trainer, key, trainer.strategy.root_device
         self._module, self._tensors, self._on_refusal = module, tensors, on_refusal
         self._searched, self._refused = searched, False
+        self._fold = 0
         self.reads_optimizer = False
         self.chunk_size: int | None = None
         self.fitness: Fitness = self._one(find, module, tensors, {})
@@ -92,6 +95,18 @@ class Scorer:
                     raise
                 errors[row] = error
         return scores, errors
+
+    def for_fold(self, fold: int, batches: Sequence[FitnessBatch]) -> "Scorer":
+        """The same, on those of these batches that the fold holds out."""
+        other = copy.copy(self)
+        other.fitness = replace(self.fitness, batches=[each for each in batches if each.fold == fold])
+        other._fold = fold
+        return other
+
+    def validation_logs(
+        self, module: LightningModule, tensors: Mapping[str, Tensor], changes: Changes, batches: Sequence[FitnessBatch]
+    ) -> dict[str, float]:
+        return self._one(partial(validation_logs, batches), module, tensors, changes)
 
     def depends_on(self, one: Changes, other: Changes) -> bool:
         """The changes may also fill buffers."""
@@ -180,6 +195,7 @@ class Scorer:
         State(attributes=changes).write(module)
         _reset_metrics(module)
         proxy = TrainerProxy(self._trainer, module.eval(), False, partial(self._optimization_like, source), trial=True)
+        proxy.fold = self._fold
         isolated_call = proxy.isolated_call("validation_step or a validation hook")
         with (
             keyed(self._key, self._device),

@@ -43,11 +43,11 @@ def scatter(
     table: Species,
     init: Init,
     indices: Sequence[int],
-    first_index: int,
+    firsts: Collection[int],
     trained: Collection[str],
     seed: int,
 ) -> None:
-    """Move this shard's particles from the user's weights to their starts. The species' first index stays put."""
+    """Move this shard's particles from the user's weights to their starts. The indices in `firsts` stay put."""
     configs = dict(zip(table.names, table.configs, strict=True))
     owned = [name for name in table.names if storage.roles[name] is Role.OWN]
     # With nothing operational, the particles would be identical, so their own trained weights take the noise.
@@ -66,8 +66,8 @@ def scatter(
             seed_generators(derive(seed, "init", index), device)
             if callable(init):
                 init(module, index)
-            elif mover and (init != "perturb" or index != first_index):
-                mover.move(module, index == first_index)
+            elif mover and (init != "perturb" or index not in firsts):
+                mover.move(module, index in firsts)
     if runs_model:
         storage.collect()
 
