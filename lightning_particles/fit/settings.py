@@ -192,13 +192,6 @@ def default_interval(rules: Mapping[str, Any], gradient: bool) -> int | None:
     return None if any(rule == AUTO or isinstance(rule, Halving) for rule in rules.values()) else DEFAULT_INTERVAL
 
 
-def search_of(search: Any) -> Any:
-    """A list stands for a `Choice`."""
-    if not isinstance(search, Mapping):
-        return search
-    return {name: Choice(each) if isinstance(each, list) else each for name, each in search.items()}
-
-
 def species_of(model: Any) -> dict[str, Any]:
     """Each is a module, or a class or function that gives one."""
     models = dict(model) if isinstance(model, Mapping) else {DEFAULT_SPECIES: model}

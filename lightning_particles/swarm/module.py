@@ -18,7 +18,7 @@ from lightning_particles.fit import architectures
 from lightning_particles.fit.beginning import AtTrainStart, begin
 from lightning_particles.fit.feed import Feed, world_of
 from lightning_particles.fit.fit import Fit
-from lightning_particles.fit.settings import Settings, decode, default_interval, per_species, search_of, species_of
+from lightning_particles.fit.settings import Settings, decode, default_interval, per_species, species_of
 from lightning_particles.fit.start import Draws
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import ranked
@@ -39,9 +39,10 @@ from lightning_particles.runtime.namespaces import (
     let_wrapped_models_keep_their_hparams,
 )
 from lightning_particles.runtime.trees import as_python
-from lightning_particles.search.distributions import Distribution
+from lightning_particles.search.distributions import Distribution, as_given
 from lightning_particles.search.factory import Finish
 from lightning_particles.search.history import schedule
+from lightning_particles.search.written import Ends, search_of
 from lightning_particles.swarm import refusals
 from lightning_particles.swarm.facades import Facades
 from lightning_particles.swarm.findings import YIELDING_NAMES, Findings
@@ -97,6 +98,10 @@ class SwarmModule(Findings, EitherModule):
             batches. With "split" they divide each epoch, and the ranks divide validation and test, as under DDP.
         search: Hyperparameters that each particle carries: the model's arguments or attributes, or settings of its
             optimizer. A list stands for a `Choice`.
+        start: Values that are tried first, as in ``[{"lr": 1e-3}]``. A name that is left out is drawn. The model's own
+            values are tried too, if they all lie in their ranges.
+        architectures: How many combinations of the names that set the architecture are tried. None follows the
+            number of particles.
         param_config: Switches and tags by parameter name or glob, as for ``set_param_config``.
         execution: "auto" vectorizes where a trial shows that this gives the loop's result. "compiled" also
             traces the step and compiles it.
@@ -119,7 +124,9 @@ class SwarmModule(Findings, EitherModule):
         gradient: bool = True,
         init: Literal["perturb", "copy", "reset", "uniform"] | Callable[[Any, int], object] = "perturb",
         batches: Literal["own", "shared", "split"] = "own",
-        search: Mapping[str, Distribution | list[Any]] | None = None,
+        search: Mapping[str, Distribution | list[Any] | Ends] | None = None,
+        start: list[dict[str, Any]] | None = None,
+        architectures: int | None = None,
         param_config: Mapping[str, Mapping[str, Any]] | None = None,
         execution: Literal["auto", "compiled", "vectorized", "loop"] = "auto",
         chunk_size: int | None = None,
@@ -141,7 +148,9 @@ class SwarmModule(Findings, EitherModule):
             gradient=gradient,
             init=init,
             batches=batches,
-            search={} if search is None else search_of(as_python(search)),
+            search={} if search is None else search_of(as_python(search), models.values()),
+            start=as_python(start),
+            architectures=architectures,
             execution=execution,
             chunk_size=chunk_size,
             seed=seed,
@@ -197,19 +206,20 @@ class SwarmModule(Findings, EitherModule):
     @property
     def best_hyperparameters(self) -> dict[str, Any]:
         """The searched values that the best candidate had when it was scored."""
-        return dict(self._state.best()[1].hyperparameters)
+        return self._as_given(self._state.best()[1].hyperparameters)
 
     @property
     def best_schedule(self) -> list[tuple[int, dict[str, Any]]]:
         """The searched values along the best's ancestry, each with the optimizer step from which on it held."""
         best = self._state.best()[1]
-        return schedule(best.trail, best.hyperparameters, self._settings.search)
+        pairs = schedule(best.trail, best.hyperparameters, self._settings.search)
+        return [(step, self._as_given(values)) for step, values in pairs]
 
     @property
     def results(self) -> list[dict[str, Any]]:
         """What was tried, the fittest first: each particle's latest fitness and values, and each island's best."""
         self._state.best()
-        return ranked(self._state.results, self._settings.sign)
+        return list(map(self._as_given, ranked(self._state.results, self._settings.sign)))
 
     @property
     def local_particles(self) -> list[int]:
@@ -473,6 +483,9 @@ class SwarmModule(Findings, EitherModule):
             setattr(module, name, value)
         if not owners:
             super().__setattr__(name, value)
+
+    def _as_given(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return as_given(self._state.settings.search, values, type(self._state.modules[0]))
 
     def _is_foreign(self, name: str) -> bool:
         own = name in vars(self) or (hasattr(type(self), name) and name not in YIELDING_NAMES)
