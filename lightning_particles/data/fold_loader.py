@@ -22,15 +22,17 @@ from lightning_particles.data.folds import Partition
 from lightning_particles.data.indexed import WORKER_OPTIONS, IndexedBatches, obstacle
 from lightning_particles.data.loader import KeyedLoader
 from lightning_particles.data.orders import sampler_of
-from lightning_particles.data.ranks import digest_of
 from lightning_particles.data.sample import spread
 from lightning_particles.data.split import Split
 from lightning_particles.data.streams import unsharded
 from lightning_particles.population.keys import derive
 from lightning_particles.runtime import pytorch
+from lightning_particles.runtime.trees import tensors_in
 
 _SAMPLERS = (SequentialSampler, RandomSampler, WeightedRandomSampler)
-_DIGESTED_ROWS = 8
+_SOME_ROWS = 8
+# Limits on a batch of held-out rows that is larger than those of training.
+_LARGEST_MULTIPLE, _MOST_ROWS, _MOST_BYTES = 16, 512, 1 << 18
 
 
 class Stream(NamedTuple):
@@ -49,6 +51,8 @@ def check_loader(loader: Any) -> None:
             f"folds needs a training loader whose data set can be indexed, but {obstacle(loader) or 'it has no length'}"
             "; pass one DataLoader over a data set with __getitem__ and __len__."
         )
+    if not len(loader.dataset):  # type: ignore[arg-type]
+        raise ValueError("The training data set is empty, so it has no rows for folds; give it data.")
     batcher = loader.batch_sampler
     sampler: Any = batcher.sampler if type(batcher) is BatchSampler else batcher
     covered = getattr(sampler, "weights", getattr(sampler, "data_source", ()))
@@ -60,9 +64,10 @@ def check_loader(loader: Any) -> None:
         )
 
 
-def over_rows(loader: DataLoader, rows: Tensor) -> DataLoader:
+def over_rows(loader: DataLoader, rows: Tensor, batch_size: int | None = None) -> DataLoader:
     """A loader like this one that gives those rows in order."""
-    options: dict[str, Any] = {"batch_size": sampler_of(loader).batch_size, "collate_fn": loader.collate_fn}
+    batch_size = batch_size or sampler_of(loader).batch_size
+    options: dict[str, Any] = {"batch_size": batch_size, "collate_fn": loader.collate_fn}
     if not loader.num_workers:
         return DataLoader(Subset(loader.dataset, rows.tolist()), **options)
     # A worker_init_fn expects to find the user's own data set.
@@ -70,10 +75,18 @@ def over_rows(loader: DataLoader, rows: Tensor) -> DataLoader:
     return DataLoader(loader.dataset, sampler=rows.tolist(), **options)
 
 
-def digest_of_rows(loader: DataLoader) -> str:
-    """That of a few rows. It reseeds the global generators."""
-    rows = torch.tensor(spread(len(loader.dataset), _DIGESTED_ROWS))  # type: ignore[arg-type]
-    return digest_of([each.shared for each in IndexedBatches(over_rows(loader, rows), 0).epoch(0, 0, None)])
+def some_rows(loader: DataLoader) -> list[Any]:
+    """A few from all over the data set, in batches. It reseeds the global generators."""
+    rows = torch.tensor(spread(len(loader.dataset), _SOME_ROWS))  # type: ignore[arg-type]
+    return [each.shared for each in IndexedBatches(over_rows(loader, rows), 0).epoch(0, 0, None)]
+
+
+def held_out_batch_size(loader: DataLoader, sample: list[Any]) -> int:
+    """The loader's, or a multiple if its batches are so small that calls would cost more than their arithmetic."""
+    size = sampler_of(loader).batch_size
+    sampled_bytes = sum(each.nbytes for each in tensors_in(sample) if not each.is_sparse)
+    rows = min(_MOST_ROWS, _MOST_BYTES * _SOME_ROWS // sampled_bytes) if sampled_bytes else 0
+    return size * min(max(rows // size, 1), _LARGEST_MULTIPLE)
 
 
 class _Orders:

@@ -56,7 +56,8 @@ def plan(state: SwarmState, feed: Feed) -> dict[str, SearchSpace]:
             for result in own:
                 result.compared_cost = None
         if not layout.is_arranged(own, *wanted):
-            own = layout.arrange(species, state.groups_of(species), *wanted, own, settings.team_size)
+            arranged = layout.arrange(species, state.groups_of(species), *wanted, own, settings.team_size)
+            own = layout.in_folds(arranged, settings.folds, own)
         if not feed.resumed:
             settings.check_team_size(species, [each.count for each in own])
             for result in own:
@@ -116,7 +117,7 @@ def _analyse(state: SwarmState, species: str, feed: Feed) -> dict[str, SearchSpa
         arranged = layout.arrange(
             species, names, settings.particles[species], settings.islands, unit=settings.team_size
         )
-        state.set_results(species, arranged)
+        state.set_results(species, layout.in_folds(arranged, settings.folds))
         if feed.world.rank == 0 and found[0].fixed:
             possible = combinations({name: settings.search[name] for name in found[0].fixed})
             console.info(_describe(species, found, possible - analysis.dropped))

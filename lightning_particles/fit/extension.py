@@ -39,14 +39,12 @@ def extended(
     starts = {each: first + sum(other.count for other in live[:place]) for place, each in enumerate(live)}
     waiting = sorted(live, key=lambda each: getattr(each.winner, "cost", torch.inf))
     number, index = 1 + max(each.number for each in results), first
-    particles = {
-        key: each for key, each in population["particles"].items() if not 0 <= key - first < settings.particles[species]
-    }
+    others = population["particles"].items()
+    particles = {key: each for key, each in others if not 0 <= key - first < settings.population[species]}
     entries, islands = dict(population["species"]), []
-    for place in layout.arrange(
-        species, groups, settings.particles[species], settings.islands, unit=settings.team_size
-    ):
-        parent = next((each for each in waiting if each.group == place.group), None)
+    places = layout.arrange(species, groups, settings.particles[species], settings.islands, unit=settings.team_size)
+    for place in layout.in_folds(places, settings.folds):
+        parent = next((each for each in waiting if (each.group, each.fold) == (place.group, place.fold)), None)
         if parent is None:
             teams = place.count // settings.team_size if settings.team_size else None
             island = replace(place, name=layout.island_name(species, number), number=number, bests=Bests(), teams=teams)

@@ -38,6 +38,7 @@ class Group:
         shown: The main model's optimizers, which Lightning and callbacks see.
         edited_by_model: The parameters that the model edits outside its optimizer.
         shared_object_edits: Counts the edits that particles made to the data module and the like.
+        folds: Its rows are that many equal parts, each of which has the first one's searched values.
         leader: The row that the main model follows between scorings.
         home: Where its bests and its rules' state are between swarm steps: on the device or, to save that, the host.
     """
@@ -61,6 +62,7 @@ class Group:
         self.faults = Faults(self.main.title, world, shard.members.total)
         self.edited_by_model: set[str] = set()
         self.shared_object_edits = 0
+        self.folds = 1
         self.leader = 0
         self.home = world.device
         self._log = log
@@ -135,6 +137,9 @@ class Group:
         if self.space.search:
             positions = self.space.clamp(self.particles.storage.stacked[SEARCH])
             of_all = self.world.gather_rows(positions, self.shard)
+            if self.folds > 1:  # a rule may have gone by the weights, which differ between them
+                of_all = of_all[: len(of_all) // self.folds].repeat(self.folds, 1)
+                positions.copy_(of_all[self.shard.span])
             self._unscheduled = self.space.values_at(positions), self.space.values_at(of_all)
             own, self._values_of_all = (self.space.scheduled(each, self.shown) for each in self._unscheduled)
             self.particles.set_values(own)

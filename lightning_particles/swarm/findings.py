@@ -7,9 +7,10 @@ from lightning_particles.fit.lineage import generations
 from lightning_particles.fit.settings import check_count
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import over_time
-from lightning_particles.runtime.lightning import Trainer, overrides
+from lightning_particles.runtime.lightning import TRAINER, Trainer, overrides
 from lightning_particles.swarm.ensemble import Combine, Ensemble
 from lightning_particles.swarm.greedy import greedy_counts
+from lightning_particles.swarm.out_of_fold import out_of_fold
 from lightning_particles.swarm.refit import refit
 from lightning_particles.swarm.starts import Untrained
 from lightning_particles.swarm.study import study_of
@@ -81,6 +82,8 @@ class Findings:
     ) -> Ensemble:
         """An independent LightningModule, in eval mode, that averages the outputs of the islands' bests.
 
+        Under folds, its members are the winner's model from each fold, in their order.
+
         Args:
             combine: `combine(outputs)` takes the place of the mean. A member's weight repeats its output in that list.
             size: Only this many members, the fittest.
@@ -96,8 +99,12 @@ class Findings:
             check_count("size", size)
         if weights not in ("equal", "greedy"):
             raise ValueError(f"weights must be 'equal' or 'greedy', got {weights!r}.")
-        state.best()
-        members = [main.copy(best.tensors, best.attributes) for main, best in state.bests()[:size]]
+        if weights == "greedy" and state.settings.folds and data is None:
+            raise ValueError(
+                "weights='greedy' needs rows on which no member has trained, and under folds there are none; use "
+                "weights='equal', or pass data= with other rows."
+            )
+        members = [main.copy(best.tensors, best.attributes) for main, best in state.members()[:size]]
         if weights == "equal" or len(members) == 1:
             return Ensemble(members, combine)
         data = self._validation_data if data is None else data
@@ -121,6 +128,24 @@ class Findings:
     def _keep_untrained(self, models: Mapping[str, Any]) -> None:
         vars(self)["_untrained"] = {name: Untrained(each, models[name]) for name, each in self._state.sources.items()}
 
+    def out_of_fold(self, data: Any = None) -> Any:
+        """For each training row, in order, what the winner's `predict_step` gives in the fold that held it out.
+
+        A row that no fold held out is NaN, and one that several did has their mean.
+
+        Args:
+            data: The training loader or the data module. The default is that of the fit, which a checkpoint does
+                not hold.
+
+        Example:
+            `roc_auc_score(labels, swarm.out_of_fold())`
+        """
+        folds = self._state.settings.folds
+        if folds is None:
+            raise ValueError("out_of_fold() needs a cross-validation; pass folds= to SwarmModule, and fit it.")
+        models = [main.copy(best.tensors, best.attributes) for main, best in self._state.members()]
+        return out_of_fold(models, folds, data, vars(self)[TRAINER])
+
     def _keep_validation_data(self, data: Any) -> None:
         vars(self)["_validation_data"] = None if data is self else data
 
@@ -139,6 +164,6 @@ class _UnlessTheModelHasIt:
 
 
 # A model's member or a species of one of these names wins over the swarm's.
-YIELDING_NAMES = ("history", "best_step", "to_optuna", "refit")
+YIELDING_NAMES = ("history", "best_step", "out_of_fold", "to_optuna", "refit")
 for _name in YIELDING_NAMES:
     setattr(Findings, _name, _UnlessTheModelHasIt(_name, vars(Findings)[_name]))
