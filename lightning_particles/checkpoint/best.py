@@ -20,6 +20,7 @@ from lightning_particles.replica.state import State
 from lightning_particles.replica.table import build_layers, check_structure
 from lightning_particles.replica.trainer_proxy import TrainerProxy, detach_proxy, plain_copy
 from lightning_particles.runtime import lightning
+from lightning_particles.runtime.collector import collected
 from lightning_particles.runtime.lightning import TRAINER, LightningModule, Trainer, overrides
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.runtime.patches import alone
@@ -29,6 +30,7 @@ from lightning_particles.search.factory import Constructor, built_by
 ModuleT = TypeVar("ModuleT", bound=LightningModule)
 
 
+@collected()
 def stored_best(main: MainModel, best: Candidate | None, trainer: Trainer) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the model's hooks save for the best, and its arguments that are plain data.
 
@@ -36,7 +38,10 @@ def stored_best(main: MainModel, best: Candidate | None, trainer: Trainer) -> tu
     """
     module = main.module
     if best is not None:
-        module = plain_copy(module, stand_ins(module, {name: each.clone() for name, each in best.tensors.items()}))
+        # Only a hook could edit them, or need them on the device.
+        has_hook, device = overrides(module, "on_save_checkpoint"), module.device
+        tensors = {name: each.to(device, copy=True) if has_hook else each for name, each in best.tensors.items()}
+        module = plain_copy(module, stand_ins(module, tensors))
         State(attributes=main.attributes_for(best.attributes)).write(module)
         TrainerProxy(trainer, module, trainer.is_global_zero, trial=True)
     with alone(trainer):

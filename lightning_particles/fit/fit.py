@@ -12,6 +12,7 @@ from lightning_particles.data.batches import Batches
 from lightning_particles.fit import auto, layout, plan, pruning, saved, training_record
 from lightning_particles.fit.algorithm import Algorithm
 from lightning_particles.fit.feed import Feed, Position
+from lightning_particles.fit.footprint import Budget
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.islands import Islands
 from lightning_particles.fit.regroup import prune
@@ -63,7 +64,8 @@ class Fit:
         self._retire = retire
         self._log = TrainingLog(self.trainer, self.world)
         self._signals = Signals(self.trainer, self.world)
-        self.groups = plan.groups(mains, spaces, results, settings, feed, self._log)
+        self._budget = Budget(settings, feed)
+        self.groups = plan.groups(mains, spaces, results, settings, feed, self._log, self._budget)
         self.islands = Islands(self.trainer)
         self.sync = Sync(self.groups)
         self.hooks = UserHooks(self.groups, self.islands, feed, self._log, self._signals)
@@ -100,6 +102,7 @@ class Fit:
         self.sync.follow("always")
         batches, origin, self.fitness_digest = self.feed.fitness_batches()
         self._settle_rules(checkpoint)
+        self._budget.settle(self.groups, self.results, self._rules)
         settled = replace(self.settings, rule=self._rules, every_n_steps=self._pace.interval)
         shards = layout.island_shards(self.results, self.feed.shards)
         for group in self.groups:

@@ -137,6 +137,7 @@ class Island:
             _mean=partial(self.candidates.mean, replace(scores, proposals=())),
             _replace=self._replace,
             _gather=partial(self.world.gather_rows, shard=self.shard),
+            _on_host=self.group.home != self.world.device,
         )
 
     def blocks(self, trained: set[str]) -> list[Block]:
@@ -325,9 +326,10 @@ class Island:
         self.leading, self._rule_has_begun = saved["leading"], not saved["unbegun"]
         self.rate_factor = saved.get("rate_factor")
         if self.is_here:
+            home = self.group.home if self.has_stock_rule else self.world.device
             for name, each in saved["memory"].items():  # a rule keeps on the CPU what MPS has no dtype for
                 fits = each.dtype != torch.float64 or self.world.device.type != "mps"
-                self.memory[name] = each.to(self.world.device if fits else "cpu", copy=True)
+                self.memory[name] = each.to(home if fits else "cpu", copy=True)
 
     def _operational(self) -> list[str]:
         table = self.main.table

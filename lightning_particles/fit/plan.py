@@ -7,13 +7,12 @@ import torch
 
 from lightning_particles.fit import layout
 from lightning_particles.fit.feed import Feed
-from lightning_particles.fit.footprint import needed_bytes
+from lightning_particles.fit.footprint import Budget
 from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.fitness.sources import resolve
-from lightning_particles.population import memory
 from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import Role, assign_roles
 from lightning_particles.population.start import check_init
@@ -26,7 +25,7 @@ from lightning_particles.replica.state import State
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.collector import paused_collector
 from lightning_particles.runtime.lightning import rank_zero_warn
-from lightning_particles.runtime.process import console, ranks_on_device
+from lightning_particles.runtime.process import console
 from lightning_particles.search.direct import moves_the_optimizer
 from lightning_particles.search.history import History
 from lightning_particles.search.space import SearchSpace
@@ -44,6 +43,7 @@ def groups(
     settings: Settings,
     feed: Feed,
     log: TrainingLog,
+    budget: Budget,
 ) -> list[Group]:
     """Nothing is allocated before all are known to fit in memory."""
     world, roles = feed.world, {}
@@ -56,13 +56,8 @@ def groups(
         main.start()
         State(attributes=spaces[name].at_base()).write(module)
         module.trainer.optimization = Optimization.of(module) if settings.gradient else Optimization()
-    needed, problem = memory_for(mains, roles, results, settings, feed)
-    if problem:
+    if problem := budget.shortage(mains, roles, results):
         raise MemoryError(problem)
-    if world.rank == 0:
-        kinds = {each.species: type(mains[each.group].module).__name__ for each in results if each.count}
-        counts = ", ".join(f"{settings.particles[species]} of {kind}" for species, kind in kinds.items())
-        console.info(f"Population: {counts}; about {memory.format_bytes(needed)} a rank, without activations.")
     result = []
     for name, main in mains.items():
         main.enter_fit()
@@ -94,23 +89,6 @@ def new_particles(
         particles.storage.stacked[SEARCH] = torch.zeros(len(teams), size, dtype=torch.float32, device=particles.device)
         particles.history = History(len(teams), size)
     return particles
-
-
-def memory_for(
-    mains: Mapping[str, MainModel],
-    roles: Mapping[str, Mapping[str, Role]],
-    results: Sequence[IslandResult],
-    settings: Settings,
-    feed: Feed,
-) -> tuple[int, str | None]:
-    """The bytes that this rank needs for these islands, and why some rank cannot have its own. This is collective."""
-    world, species = feed.world, {each.group: each.species for each in results}
-    needed = sum(
-        needed_bytes(mains[name], roles[name], settings.rule[species[name]], settings.gradient, shard)
-        for name, shard in layout.group_shards(results, feed.shards).items()
-    )
-    shortage = memory.shortage(needed, sum(settings.particles.values()), world.device, ranks_on_device(feed.trainer))
-    return needed, next(filter(None, world.gather_objects(shortage)), None)
 
 
 def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin: str, species: str | None) -> Scorer:
@@ -146,7 +124,7 @@ def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin
         _check_searched(name, changes_fitness, group, fitness.describe(), settings.gradient)
     result.chunk_size = settings.chunk_size
     if group.together:
-        result.try_together(low.attributes_of(0), high.attributes_of(0))
+        result.try_together(low.attributes_of(0), high.attributes_of(0), group.execution.room)
     if is_rank_zero and species:
         count, goal = len(fitness.batches), "lower" if settings.mode == "min" else "higher"
         on = f" on {count} {origin} {'batch' if count == 1 else 'batches'}" if origin else ""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lightning_particles.fit import layout, plan, pruning, saved
 from lightning_particles.fit.feed import Feed
+from lightning_particles.fit.footprint import Budget
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.result import IslandResult
 from lightning_particles.fit.saved import Saved
@@ -70,8 +71,7 @@ def _can_rebuild(groups: dict[str, Group], results: Sequence[IslandResult], sett
         return False
     mains = {name: each.main for name, each in groups.items()}
     roles = {name: each.particles.storage.roles for name, each in groups.items()}
-    _, shortage = plan.memory_for(mains, roles, results, settings, feed)
-    return shortage is None
+    return Budget(settings, feed).shortage(mains, roles, results) is None
 
 
 def _rebuild(group: Group, shard: Teams, state: Saved, sources: dict[int, int], feed: Feed) -> None:

@@ -141,6 +141,8 @@ class IslandResult:
 
     @classmethod
     def from_state_dict(cls, saved: Mapping[str, Any], copy: bool = True) -> "IslandResult":
+        # A single small tensor of a mapped file would keep all its pages in memory.
+        saved = {key: each if key == "champion" else on_cpu(each, copy) for key, each in saved.items()}
         return cls(
             name=saved["name"],
             species=saved["species"],

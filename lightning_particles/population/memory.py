@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,8 @@ def available_bytes(device: torch.device) -> int | None:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "mps":
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        with suppress(AttributeError):  # not every build of torch has these
+            return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return _available_on_host() if device.type == "cpu" else None
 
 
@@ -60,19 +62,6 @@ def _available_on_host() -> int:
     available = 1024 * (int(fields.get("MemAvailable:", fields["MemTotal:"])) + int(fields.get("SwapFree:", 0)))
     limit = container.read_text().strip() if container.exists() else ""
     return min(available, int(limit)) if limit.isdigit() else available
-
-
-def shortage(needed: int, particles: int, device: torch.device, ranks_on_device: int) -> str | None:
-    """Say why this rank's shard does not fit, or return None."""
-    available = available_bytes(device)
-    if available is None or needed * ranks_on_device <= available:
-        return None
-    share = available // ranks_on_device
-    return (
-        f"particles={particles} needs {format_bytes(needed)} on each rank for weights, gradients, optimizer and rule "
-        f"state, but {format_bytes(share)} is free on {device}; use at most about {particles * share // needed} "
-        "particles, more devices, or freeze part of the model."
-    )
 
 
 def share_of(device: torch.device, ranks_on_device: int) -> int | None:

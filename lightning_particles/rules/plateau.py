@@ -7,8 +7,6 @@ from torch import Tensor
 
 from lightning_particles.rules.view import Block, SwarmView
 
-# The name, in the memory, of a cost and a count. They stay on the CPU, since MPS has no float64.
-PLATEAU = "plateau"
 # Jumps in a box are between all of it and this many halvings of that.
 _HALVINGS = 7
 # Without a box, the longest jump doubles every few moves, up to this many times.
@@ -89,7 +87,7 @@ def _on_plateau(swarm: SwarmView) -> Tensor | None:
 def _count_move(swarm: SwarmView) -> int:
     """How many moves have explored at this cost before."""
     cost = swarm.best_particle.cost
-    earlier = swarm.memory.get(PLATEAU)
+    earlier = swarm.memory.get("plateau")
     moves = int(earlier[1]) + 1 if earlier is not None and float(earlier[0]) == cost else 0
-    swarm.memory[PLATEAU] = torch.tensor([cost, moves], dtype=torch.float64)
+    swarm.memory["plateau"] = torch.tensor([cost, moves], dtype=torch.float64)
     return moves

@@ -1,6 +1,7 @@
 """The private names of PyTorch and torchmetrics that the package uses. `tests/runtime/test_runtime.py` pins each."""
 
 import ctypes
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -236,3 +237,12 @@ def count_updates(metric: Metric, updates: int) -> None:
     """Record updates that were added to the metric's states from outside."""
     metric._update_count += updates
     metric._computed = None
+
+
+def without_warning(message: str, function: Callable[[], Any]) -> Any:
+    """Also where the warning is from C++ code that would print it. Inside `Tensor.apply_` those become Python's."""
+    results: list[Any] = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message)
+        torch.zeros(1, device="cpu").apply_(lambda _: results.append(function()) or 0)
+    return results[0]

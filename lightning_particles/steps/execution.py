@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.population.memory import is_large, rows_that_fit
+from lightning_particles.population.memory import free_garbage, is_large, rows_that_fit
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica.loss_scale import scales_losses
@@ -38,6 +38,7 @@ class Execution:
     Attributes:
         backend: The one that holds the particles' gradients and optimizer state, if any does.
         tried: Whether the backend has been compared with the loop.
+        room: The bytes that will be left for activations once the fit has all its state, if that is known.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Execution:
         self._kinds_after_step: list[type[Backend]] | None = None
         self.backend: Backend | None = None
         self.tried = False
+        self.room: int | None = None
         if requested == "compiled" and (missing := missing_compiler(particles.device)):
             raise RuntimeError(f"execution='compiled' needs {missing}; or use execution='auto'.")
         self.adopt(particles, shard)
@@ -167,7 +169,7 @@ class Execution:
         except Exception as error:  # if that is the model's own bug, the loop will meet it again
             return f"a trial step raised {type(error).__name__}: {error}"
         if self._chunk_size is None:
-            self._chunk_size = rows_that_fit(row_bytes, particles.device, ranks_on_device(particles.trainer))
+            self._chunk_size = rows_that_fit(row_bytes, particles.device, ranks_on_device(particles.trainer), self.room)
         self.release()
         return None
 
@@ -179,6 +181,8 @@ class Execution:
         self.release()
         if self._kinds.pop(0) is Compiled and not quietly:
             console.info(f"The step of {self._name} runs vectorized but not compiled, because {reason}.")
+        if self.tried:  # what a failed attempt made was still alive when it raised
+            free_garbage((self._particles.main.module, 4))
         if not self.together:
             self._particles.storage.align_rows()
             if not quietly:

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_particles.population.teams import Team
 from lightning_particles.population.world import World, as_real, as_rows
+from lightning_particles.runtime import pytorch
 
 # By parameter name, the gradients that some particles have. A particle without one is left out.
 Gradients = Mapping[str, Sequence[Tensor]]
@@ -85,7 +86,7 @@ class Buckets:
             init_sync=False,
             gradient_as_bucket_view=True,
         )
-        self._has_sent = False
+        self._has_sent = self._has_run = False
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -103,7 +104,11 @@ class Buckets:
     def watch(self, loss: Tensor) -> Tensor:
         """The same loss, whose backward pass leaves the team's mean in `.grad`."""
         self._has_sent = True
-        return self._ddp(loss)
+        if self._has_run:
+            return self._ddp(loss)
+        self._has_run = True
+        # The advice is not for the user, who cannot turn the flag off.
+        return pytorch.without_warning("find_unused_parameters=True was specified", lambda: self._ddp(loss))
 
 
 def trainable(module: nn.Module) -> dict[int, nn.Parameter]:

@@ -13,7 +13,9 @@ from lightning_particles.search.factory import Recipe
 from lightning_particles.search.source import Architecture, SourceModel
 
 # Of a model with more trainable weights than this, a swarm keeps no further copy.
-_MOST_BYTES = 1 << 26
+_MOST_BYTES = 1 << 22
+# Up to this size it keeps the user's own model alive, which costs nothing while the user holds that too.
+_MOST_BYTES_HELD = 1 << 26
 _WITHOUT_A_TRAINER = partial(architectures.set_up, None, "fit")
 
 
@@ -21,7 +23,7 @@ class Untrained:
     """A fit overwrites the main model. So this has a copy of a small one, and the way back to what the user passed."""
 
     def __init__(self, source: SourceModel, given: Any) -> None:
-        self._source, self._copy = source, None
+        self._source, self._copy, self._held = source, None, None
         self._is_instance = isinstance(given, MODULES)
         self._given = weakref.ref(given) if self._is_instance else None
         self._writes = provenance.writes(given) if self._is_instance else {}
@@ -32,9 +34,11 @@ class Untrained:
             self._copy = plain_copy(module)
         elif sum(size for key, size in sizes.items() if key not in frozen) <= _MOST_BYTES:
             self._copy = plain_copy(module, frozen)
+        elif sum(size for key, size in sizes.items() if key not in frozen) <= _MOST_BYTES_HELD:
+            self._held = given
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_given": None}
+        return vars(self) | {"_given": None, "_held": None}
 
     def model(self, group: str, architecture: Architecture | None) -> Any:
         """A new one, with the weights from which that group's particles started."""
