@@ -9,6 +9,7 @@ from typing_extensions import override
 from lightning_particles.cli import documents, table
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import over_time, ranked
+from lightning_particles.search.labels import as_in_a_config
 from lightning_particles.swarm import summary
 from lightning_particles.swarm.module import SwarmModule
 
@@ -84,7 +85,8 @@ def _with_the_best_values(text: str, state: SwarmState) -> str:
             if isinstance(swarm[key], dict) and species in swarm[key]:
                 swarm[key] = swarm[key][species]
     arguments = swarm["model"].setdefault("init_args", {})
-    left = {name: [each] for name, each in best.hyperparameters.items() if not _set(arguments, name, each)}
+    values = {name: as_in_a_config(each) for name, each in best.hyperparameters.items()}
+    left = {name: [each] for name, each in values.items() if not _set(arguments, name, each)}
     swarm |= {key: None for key in ("start", "architectures") if key in swarm} | {"search": left or None}
     comment = f"# These values had the fitness {state.settings.sign * best.cost:.6g} at step {best.step}.\n"
     return comment + documents.dump(config | {"ckpt_path": None})

@@ -23,6 +23,8 @@ from lightning_particles.cli.errors import PROGRAM, UsageError
 from lightning_particles.cli.messages import with_suggestion
 from lightning_particles.cli.parser import ConfigParser
 from lightning_particles.cli.rule import imply_pso
+from lightning_particles.cli.search import with_objects
+from lightning_particles.replica.slots import placed
 from lightning_particles.runtime.lightning import TAKES_WEIGHTS_ONLY, TorchCheckpointIO
 from lightning_particles.runtime.parsing import PlainCLI
 from lightning_particles.search.factory import Constructor
@@ -88,8 +90,11 @@ class SwarmCLI(PlainCLI):
 
     @override
     def instantiate_classes(self) -> None:
+        given = self.config.model
+        objects = with_objects(given.search, given.start, given.model)
         try:
-            super().instantiate_classes()
+            with placed(((vars(given), key), value) for key, value in objects.items()):
+                super().instantiate_classes()
         except ValueError as error:
             if "Union subtypes" not in str(error):
                 raise

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
+from lightning_particles.runtime.collector import collected
 from lightning_particles.search import direct, refusals
 from lightning_particles.search.architectures import design, spares, with_those_of
 from lightning_particles.search.bindings import Binding
@@ -237,9 +238,7 @@ class Analysis:
         self._warn_of_attributes(trials[0].plan.bindings)
         self.warnings += [refusals.dropped(fixed, why) for fixed, why in dropped]
         self.dropped = len(dropped)
-        found = [self._with_direct(each.plan) for each in trials]
-        self._builds.free()
-        return found
+        return [self._with_direct(each.plan) for each in trials]
 
     def _try(self, plan: ArchitecturePlan, is_first: bool) -> _Trial:
         search, fixed, builds = self._search, plan.fixed, self._builds
@@ -300,6 +299,7 @@ class Analysis:
             return not verification.matters(name, ends(self._search[name])[1])
         return not self._fixed - {name} if self._factory.is_instance else not binding.touched
 
+    @collected()
     def _with_direct(self, plan: ArchitecturePlan) -> ArchitecturePlan:
         bindings = dict(plan.bindings)
         module = self._factory.make(plan.values)[0] if plan.values and self._direct else self._model

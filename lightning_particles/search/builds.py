@@ -1,6 +1,5 @@
 """Builds one species' model with other values, and compares the results."""
 
-import gc
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
@@ -11,6 +10,7 @@ from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import attributes, items
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.trainer_proxy import plain_copy
+from lightning_particles.runtime.collector import collected
 from lightning_particles.search import refusals, schedules
 from lightning_particles.search.bindings import BUILDS_FOR_A_CURVE, Binding, binding_of, may_be_derived
 from lightning_particles.search.distributions import Choice, Distribution, IntUniform
@@ -36,8 +36,6 @@ Snapshot = dict[Key, Any]
 _ABOVE_ZERO = 1e-6
 # A schedule is followed this far, and to the end of the fit if it has a part that does not scale with the rate.
 _SOME_STEPS, _MOST_STEPS = 20_000, 1_000_000
-# With this many numbers, a model that is no longer needed is freed before the next one is built.
-_LARGE = 1 << 22
 
 
 class CannotBuild(ValueError):
@@ -55,7 +53,6 @@ class Builds:
 
     def __init__(self, factory: ModelFactory, surroundings: Surroundings) -> None:
         self._factory, self._surroundings = factory, surroundings
-        self._is_large = sum(each.numel() for _, each in named_tensors(factory.module)) > _LARGE
         self._edits: AttributeEdits | None = None
         self._has_tried = not factory.is_instance
         # The entries in which even two builds with equal values differ.
@@ -63,6 +60,7 @@ class Builds:
         self.as_passed: Snapshot = {}
         self.own = self._snapshot(factory.light_copy(), with_common=False)
 
+    @collected()
     def try_rebuilding(self) -> None:
         """If the model's saved arguments do not give it again, the factory is left without a constructor."""
         factory = self._factory
@@ -105,6 +103,7 @@ class Builds:
                     tensor.copy_(own[name])
         return module
 
+    @collected()
     def snapshot(self, values: Mapping[str, Any], with_common: bool) -> Snapshot:
         """`with_common` adds what all particles would get from the model, such as its loaders."""
         try:
@@ -170,11 +169,6 @@ class Builds:
             return self._with_schedule(name, binding, values, [values[name], *reversed(ends(range_))])
         return binding, ""
 
-    def free(self) -> None:
-        """A model and its Trainer proxy refer to each other, so only the garbage collector frees them."""
-        if self._is_large:
-            gc.collect()
-
     def _with_schedule(
         self, name: str, binding: Binding, values: Mapping[str, Any], tried: list[float]
     ) -> tuple[Binding, str]:
@@ -191,6 +185,7 @@ class Builds:
             return replace(binding, sets_architecture=True), "the scheduler does more with it than scale its rates"
         return replace(binding, unscaled=found), ""
 
+    @collected()
     def _courses(self, values: Mapping[str, Any], most: int) -> dict[Any, schedules.Course]:
         surroundings, module = self._surroundings, self._make(values)
         optimization = surroundings.optimize(module)
@@ -206,6 +201,7 @@ class Builds:
             return False
         return True
 
+    @collected()
     def _drawn_buffer(self, name: str, binding: Binding) -> str | None:
         """One of the binding's buffers that the user's model has otherwise than a build does."""
         if not binding.buffers or not self._factory.argument_paths(name):
@@ -216,7 +212,6 @@ class Builds:
         return next((key[1] for key in own if key[1] in binding.buffers), None)
 
     def _make(self, values: Mapping[str, Any]) -> Any:
-        self.free()
         module, recipe = self._factory.make(values)
         if self._edits and recipe.arguments:
             self._edits.apply(module, recipe.attributes)

@@ -49,6 +49,14 @@ def short(value: Any) -> Any:
     return value[1:-1].partition(":")[2].rpartition("<locals>.")[2] if is_label(value) else value
 
 
+def as_in_a_config(value: Any) -> Any:
+    """A label as an import path, or as the name of an enum's member. Any other value stays."""
+    if not is_label(value):
+        return value
+    is_member = any(isinstance(each, Enum) for each in _GIVEN.get(value, ()))
+    return short(value).rpartition(".")[2] if is_member else value[1:-1].removeprefix("python ").replace(":", ".", 1)
+
+
 def remember(text: str, value: Any) -> None:
     known = _GIVEN.setdefault(text, [])
     if not any(each is value for each in known):

@@ -25,7 +25,7 @@ from lightning_particles.search.surroundings import TRAINING, VALIDATION, Surrou
 from lightning_particles.search.values import RATES, SearchedValues
 
 # A longer fit is sampled, but the hooks of its first epochs all run.
-_MOST_BATCHES, _MOST_EPOCHS = 16, 32
+_MOST_BATCHES, _MOST_BATCHES_IF_LARGE, _MOST_EPOCHS = 16, 4, 32
 # What stands for a number of epochs or batches that has no limit.
 _MANY = 1000
 # Up to this size, frozen weights are watched too, since a hook may move them as it does a teacher's.
@@ -287,13 +287,20 @@ def timeline(surroundings: Surroundings) -> tuple[dict[int, list[int]], bool]:
     total = int(max(2, min(batches, length * min(surroundings.length["epoch"], _MANY))))
     epochs = math.ceil(total / length)
     sizes = [min(length, total - epoch * length) for epoch in range(epochs)]
-    if total <= _MOST_BATCHES:
+    most = _MOST_BATCHES_IF_LARGE if surroundings.is_large else _MOST_BATCHES
+    if total <= most:
         return {epoch: list(range(size)) for epoch, size in enumerate(sizes)}, True
-    visited = {0, min(1, epochs - 1), epochs // 2, epochs - 1}
+    visited = {0, epochs - 1} if surroundings.is_large else {0, min(1, epochs - 1), epochs // 2, epochs - 1}
     found: dict[int, list[int]] = {}
     for epoch in sorted({*range(min(epochs, _MOST_EPOCHS)), *visited}):
-        count = _MOST_BATCHES // len(visited) - 2
-        found[epoch] = sorted({min(1, sizes[epoch] - 1), *spread(sizes[epoch], count)}) if epoch in visited else []
+        size, count = sizes[epoch], most // len(visited)
+        # The second batch shows a warm-up.
+        chosen = (
+            {0, min(1, size - 1), *spread(size, count - 1)}
+            if count > 2
+            else {0, size - 1 if epoch else min(1, size - 1)}
+        )
+        found[epoch] = sorted(chosen) if epoch in visited else []
     return found, False
 
 

@@ -31,6 +31,8 @@ from lightning_particles.runtime.trees import fresh
 from lightning_particles.search.snapshots import THE_MODEL, describe
 
 TRAINING, VALIDATION = "train_dataloader", "val_dataloader"
+# The steps of a model with more parameters take long enough to be rationed.
+_LARGE = 1 << 22
 
 
 class Surroundings:
@@ -45,6 +47,7 @@ class Surroundings:
         self.device = trainer.strategy.root_device
         self.data: Any = trainer.datamodule  # type: ignore[attr-defined]
         self._model = model
+        self.is_large = sum(each.numel() for each in model.parameters()) > _LARGE
         self._sources = {TRAINING: (source or lightning.train_source(trainer)).instance}
         if trainer.limit_val_batches:
             self._sources[VALIDATION] = lightning.validation_source(trainer).instance

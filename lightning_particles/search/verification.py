@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.runtime.collector import collected
 from lightning_particles.search import refusals
 from lightning_particles.search.bindings import Binding
 from lightning_particles.search.distributions import Choice, Distribution, distinct
@@ -32,6 +33,16 @@ _USUAL_ROUNDING = 1e-5
 # If two runs of one model are further apart than this, nothing can be told from comparing runs.
 _MOST_NOISE = 1e-2
 Record = list[Observation]
+
+
+class _Unusable(type):
+    """Its instances take the place of a value, and raise even if they are only compared."""
+
+    def _refuse(cls, *_: Any) -> Any:
+        raise TypeError("the value is used")
+
+    __eq__ = __ne__ = __bool__ = _refuse
+    __hash__ = type.__hash__
 
 
 @dataclass
@@ -91,12 +102,14 @@ class Verification:
             verdict.doubt = "two trials with the same seed differ"
         return verdict
 
+    @collected()
     def is_steered_by_validation(self) -> bool:
         """Whether validation leaves something in the model that training reads."""
         if not self._validation_edits:
             return False
+        whole = self._whole
         without = Rehearsal(self._surroundings, self._make(self._values), observes_all=True, validates=False)
-        return any(_distance(*pair) for pair in zip_longest(self._whole, without.run()))
+        return any(_distance(*pair) for pair in zip_longest(whole, without.run()))
 
     @cached_property
     def _whole(self) -> Record:
@@ -116,11 +129,15 @@ class Verification:
         """Whether anything fails without the value. It may be a threshold that these batches did not reach."""
 
         def without_it() -> Any:
-            set_values(module := self._make(self._values), dict.fromkeys(paths))
+            set_values(
+                module := self._make(self._values),
+                dict.fromkeys(paths, _Unusable("Unusable", (), {"__module__": __name__})),
+            )
             return module
 
         return self._trains_otherwise(name, without_it)
 
+    @collected()
     def _trains_otherwise(self, name: str, make: Callable[[], Any]) -> bool:
         whole = self._whole
         try:
@@ -164,12 +181,14 @@ class Verification:
             self._records[key] = self._record(self._values | self._tried(bindings)[0], _filled(bindings))
         return self._records[key]
 
+    @collected()
     def _record(self, values: Mapping[str, Any], filled: Iterable[str] = (), observes_all: bool = False) -> Record:
         rehearsal = Rehearsal(self._surroundings, self._make(values), None, set(filled), observes_all)
         record = list(rehearsal.run())
         self._validation_edits |= rehearsal.validation_edits
         return record
 
+    @collected()
     def _applied(self, bindings: Mapping[str, Binding]) -> Record:
         space = SearchSpace({name: self._search[name] for name in bindings}, bindings, {}, {})
         own, foreign = (space.values_for({name: [each[name]] for name in each}) for each in self._tried(bindings))

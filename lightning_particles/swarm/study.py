@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_particles.fit.lineage import Node
+from lightning_particles.search import labels
 from lightning_particles.search.distributions import Choice, Distribution, IntUniform, LogUniform, is_number
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def _curve(node: Node, mode: str) -> dict[int, float]:
 
 
 def _as_param(value: Any) -> Any:
-    return value if isinstance(value, bool | int | float | str | None) else repr(value)
+    return labels.short(value) if isinstance(value, bool | int | float | str | None) else repr(value)
 
 
 def _distribution(given: Distribution | None, values: list[Any]) -> "optuna.distributions.BaseDistribution":

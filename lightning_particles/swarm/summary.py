@@ -7,6 +7,7 @@ from lightning_particles.checkpoint import files
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import ranked
 from lightning_particles.runtime.lightning import Trainer
+from lightning_particles.search import distributions, labels
 
 
 def about_the_best(state: SwarmState, note: str = "") -> list[str]:
@@ -44,14 +45,15 @@ def file_with_the_best(state: SwarmState, trainer: Trainer, others: Sequence[str
 
 def as_text(values: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"{name}={each:.3g}" if type(each) is float else f"{name}={each!r}" for name, each in values.items()
+        f"{name}={each:.3g}" if type(each) is float else distributions.shown({name: each})
+        for name, each in values.items()
     )
 
 
 def shown(value: Any) -> str:
     if value is None:
         return "-"
-    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    text = f"{value:.5g}" if isinstance(value, float) else str(labels.short(value))
     return text if text.isprintable() else repr(text)
 
 

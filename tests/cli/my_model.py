@@ -1,5 +1,6 @@
 """A user's own module. It must not import lightning_particles: one test loads it where that is impossible."""
 
+import enum
 import os
 import pickle
 import time
@@ -55,6 +56,19 @@ class Line(L.LightningModule):
         return DataLoader(TensorDataset(X, 2 * X), batch_size=16)
 
     test_dataloader = predict_dataloader = val_dataloader
+
+
+class Side(enum.Enum):
+    LEFT, RIGHT = -1, 1
+
+
+class Bent(Line):
+    def __init__(self, layer: type[torch.nn.Module] = torch.nn.Tanh, side: Side = Side.LEFT, width: int = 4, lr=0.1):
+        super().__init__(width=width, lr=lr)
+        self.net[1] = layer()
+
+    def forward(self, x):
+        return self.net(x * self.hparams.side.value)
 
 
 class Epochs(L.Callback):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from lightning_particles import SwarmModule
+from lightning_particles.cli.sweep.space import Choices, Range, read_space
 from tests.cli.helpers import fit, refusal
 
 SEARCH = """
@@ -44,6 +45,41 @@ def test_the_ranked_table_is_printed_and_written_with_text_as_text(capsys):
     # The config that the fit saved gives the same search.
     fit(config=next(Path("out").rglob("config.yaml")), folder="again")
     assert next(Path("again").rglob("results.csv")).read_bytes() == next(Path("out").rglob("results.csv")).read_bytes()
+
+
+STEERED = """
+model:
+  model: {class_path: my_model.Bent}
+  particles: 4
+  rule: null
+  architectures: 3
+  start: [{lr: 0.05, layer: torch.nn.ReLU, side: RIGHT, width: 7}]
+  search:
+    lr: {class_path: LogUniform, init_args: {low: 1, high: 2}}
+    width: {low: 2, high: 9}
+    layer: [torch.nn.ReLU, torch.nn.GELU]
+    side: [LEFT, RIGHT]
+"""
+
+
+def test_a_config_has_starts_classes_enum_members_and_the_ranges_of_a_sweep():
+    Path("search.yaml").write_text(STEERED)
+    fit("--config", "search.yaml", "--model.search.lr={low: 1e-3, high: 0.1, log: true}")
+    tried = {(row["layer"].rpartition(".")[2], row["side"], int(row["width"])) for row in table()}
+    assert len(tried) == 3 and ("ReLU", "RIGHT", 7) in tried
+    assert "0.05" in [row["lr"] for row in table()] and all(float(row["lr"]) <= 0.1 for row in table())
+    fit(config=next(Path("out").rglob("best.yaml")), folder="best")
+    fit(config=next(Path("out").rglob("config.yaml")), folder="again")
+    assert next(Path("again").rglob("results.csv")).read_bytes() == next(Path("out").rglob("results.csv")).read_bytes()
+
+
+def test_a_sweep_takes_the_ranges_of_a_search():
+    space = {
+        "a": {"class_path": "LogUniform", "init_args": {"low": 0.1, "high": 1}},
+        "b": {"class_path": "lightning_particles.IntUniform", "init_args": {"low": 1, "high": 8, "log": True}},
+        "c": {"class_path": "Choice", "init_args": {"values": ["x", "y"]}},
+    }
+    assert list(read_space(space).values()) == [Range(0.1, 1, True), Range(1, 8, True, True), Choices(["x", "y"])]
 
 
 def test_a_function_as_the_model_gets_the_searched_names():

@@ -379,7 +379,7 @@ def test_what_a_config_computes_or_a_partial_holds_follows_the_search():
     assert (best.head.in_features, best.configure_optimizers().defaults["lr"]) == (2 * values["width"], values["lr"])
 
 
-def test_the_check_takes_no_batch_from_a_stream_and_keeps_no_model(monkeypatch):
+def test_the_check_takes_no_batch_from_a_stream_and_keeps_no_model():
     class Stream(IterableDataset):
         def __init__(self):
             self.rows = iter(TensorDataset(*tensors(24, 0)))
@@ -393,7 +393,6 @@ def test_the_check_takes_no_batch_from_a_stream_and_keeps_no_model(monkeypatch):
         def prepare(self, lr, value):
             made.append(weakref.ref(self))
 
-    monkeypatch.setattr("lightning_particles.search.builds._LARGE", 0)
     gc.disable()
     try:
         swarm = searched(
