@@ -181,7 +181,7 @@ class StoredBest:
 
 
 def stored_bests(checkpoint: Mapping[str, Any], species: str | None, trusted: bool) -> list[StoredBest]:
-    """That of each island, of one species or of all, the fittest first."""
+    """That of each island, of one species or of all, the fittest first. Under folds, the winner's in each."""
     islands = [each for each in files.islands(checkpoint["state_dict"][files.SUMMARY], {}) if each["count"]]
     names = list(dict.fromkeys(each["species"] for each in islands))
     if species is not None and species not in names:
@@ -193,7 +193,9 @@ def stored_bests(checkpoint: Mapping[str, Any], species: str | None, trusted: bo
             scored.append((island, winner))
     if not scored:
         raise ValueError("The checkpoint was saved before any particle was scored; use one from a fit.")
-    return [StoredBest(checkpoint, *each, trusted) for each in sorted(scored, key=lambda each: each[1].cost)]
+    scored.sort(key=lambda each: each[1].cost)
+    members = [each for each in scored if each[0].get("fold") is None or each[0]["face"] == scored[0][0]["face"]]
+    return [StoredBest(checkpoint, *each, trusted) for each in members]
 
 
 def saved_arguments(checkpoint: Mapping[str, Any], trusted: bool) -> dict[str, tuple[str, SavedArguments]]:

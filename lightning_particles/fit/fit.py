@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.fit import auto, layout, plan, pruning, saved, training_record
+from lightning_particles.fit import auto, fold_validation, layout, plan, pruning, saved, training_record
 from lightning_particles.fit.algorithm import Algorithm
 from lightning_particles.fit.feed import Feed, Position
 from lightning_particles.fit.footprint import Budget
@@ -66,6 +66,7 @@ class Fit:
         self._signals = Signals(self.trainer, self.world)
         self._budget = Budget(settings, feed)
         self.groups = plan.groups(mains, spaces, results, settings, feed, self._log, self._budget)
+        feed.assign(results)
         self.islands = Islands(self.trainer)
         self.sync = Sync(self.groups)
         self.hooks = UserHooks(self.groups, self.islands, feed, self._log, self._signals)
@@ -113,7 +114,9 @@ class Fit:
             if is_first:
                 self.fitness_digest += f" {scorer.fitness.describe()}"
             group.particles.may_pool |= isinstance(self._rules[species], Halving)
-            self.islands.extend(Island(group, shards[each.name], scorer, each, settled) for each in results)
+            for each in results:
+                own = scorer if each.fold is None else scorer.for_fold(each.fold, batches)
+                self.islands.append(Island(group, shards[each.name], own, each, settled))
         training_record.begin(self.islands, self.feed, self._pace)
         self._last_step = self.trainer.global_step
         self._kept_files = lightning.monitored_files(self.trainer)
@@ -228,6 +231,10 @@ class Fit:
             self.feed.position.validated = True
         species = next(each.species for each in self.results if each.group == main.name)
         siblings = {each.group for each in self.results if each.species == species and each.count} - {main.name}
+        if self.settings.folds:
+            fold_validation.discard_changes(self.sync.of(main), has_siblings=bool(siblings))
+            self.sync.follow("batch")
+            return
         for repeated in self.sync.take_validation(main, siblings, batches):
             self.hooks.finish("validation")
             repeated.follow()
@@ -354,6 +361,7 @@ class Fit:
                 continue
             self.islands[self.islands.index(islands[0]) : self.islands.index(islands[-1]) + 1] = successors
             self.islands.note_change()
+            self.feed.assign(self.results)
             self.sync[:] = [each for each in self.sync if each.group.name not in leaving]
             self.groups[:] = [each.group for each in self.sync]
             for name in leaving:

@@ -169,7 +169,7 @@ class Budget:
             kinds = {
                 each.species: group.main.module for group in groups for each in results if each.group == group.name
             }
-            counts = ", ".join(f"{settings.particles[name]} of {type(each).__name__}" for name, each in kinds.items())
+            counts = ", ".join(f"{settings.population[name]} of {type(each).__name__}" for name, each in kinds.items())
             line = f"Population: {counts}; about {memory.format_bytes(held + needed)} a rank, without activations."
             if on_host:
                 line += f" The bests and the rule's state, {memory.format_bytes(movable)} more, wait on the host."
@@ -179,7 +179,7 @@ class Budget:
         return found.training + found.passing + (found.kept if self._device.type == "cpu" else 0)
 
     def _refusal(self, least: int) -> str | None:
-        problem, free, particles = None, self._free, sum(self._settings.particles.values())
+        problem, free, particles = None, self._free, sum(self._settings.population.values())
         if free is not None and least > free * (_MPS_SLACK if self._device.type == "mps" else 1):
             fewer = particles * free // least
             remedy = f"at most about {fewer} particles, more devices" if fewer else "larger devices"

@@ -52,6 +52,8 @@ def groups(
         module = main.module
         _equalise(main, world)
         roles[name] = assign_roles(main.table, module)
+        if settings.folds:
+            _check_folded(main, roles[name])
         check_init(settings.init, main.table, module)
         main.start()
         State(attributes=spaces[name].at_base()).write(module)
@@ -62,24 +64,28 @@ def groups(
     for name, main in mains.items():
         main.enter_fit()
         space, shard = spaces[name], shards[name]
-        particles = new_particles(main, roles[name], shard, space, feed)
+        particles = new_particles(main, roles[name], shard, space, feed, settings.fold_count)
         if space.search:
             species = next(each.species for each in results if each.group == name)
-            own = [each for each in results if each.species == species and each.count]
+            own = [each for each in results if each.species == species and each.count and not each.fold]
             teams = [len(each.team_sizes) for each in own]
             starts = space.starts(teams, derive(feed.seed, "rule", feed.shards[species].first_index))
             before = sum(teams[: [each.group for each in own].index(name)])
-            particles.storage.stacked[SEARCH].copy_(starts[before:][shard.span])
+            in_one_fold = starts[before:][: shard.total // settings.fold_count]
+            particles.storage.stacked[SEARCH].copy_(in_one_fold.repeat(settings.fold_count, 1)[shard.span])
         result.append(Group(particles, shard, space, world, log, settings.execution, settings.chunk_size))
+        result[-1].folds = settings.fold_count
         main.table.roles = roles[name]
     return result
 
 
 def new_particles(
-    main: MainModel, roles: Mapping[str, Role], shard: Teams, space: SearchSpace, feed: Feed
+    main: MainModel, roles: Mapping[str, Role], shard: Teams, space: SearchSpace, feed: Feed, folds: int = 1
 ) -> Particles:
     teams = shard.local(feed.world)
     particles = Particles(main, roles, shard.indices, teams, shard.is_pooled, feed.seed, shard.first_index)
+    for index, proxy in zip(shard.indices, particles.proxies, strict=True):
+        proxy.fold = (index - shard.first_index) * folds // shard.members.total
     if shard.is_pooled and main.optimization.optimizers and feed.world.maximum(not updates_once(particles)):
         raise ValueError(
             f"The optimizer of {main.name!r} needs more than one gradient for a step, which a team cannot pool; leave "
@@ -104,7 +110,9 @@ def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin
         elif is_rank_zero:
             console.info(f"Scoring the particles of {group.main.title} one by one, because {reason}.")
 
-    module, find = particles.main.module, partial(resolve, settings.fitness, batches, origin == "validation")
+    first_fold = [batch for batch in batches if not batch.fold]
+    is_validated = origin in ("validation", "held-out")
+    module, find = particles.main.module, partial(resolve, settings.fitness, first_fold, is_validated)
     tensors = {name: tensor.detach() for name, tensor in named_tensors(module) if name not in particles.frozen}
     middle = {name: [space.search[name].samples()[0]] for name in space.read}
     low = space.values_for(middle)
@@ -130,6 +138,14 @@ def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin
         on = f" on {count} {origin} {'batch' if count == 1 else 'batches'}" if origin else ""
         console.info(f"The fitness of {species!r} is {fitness.describe()}{on}; {goal} is better.")
     return result
+
+
+def _check_folded(main: MainModel, roles: Mapping[str, Role]) -> None:
+    if shared := [name for name, role in roles.items() if role is Role.SHARED]:
+        raise ValueError(
+            f"{shared[0]!r} is trained once for all particles (clone=False), so under folds it would learn from every "
+            "fold's held-out rows; set clone=True for it, or freeze it."
+        )
 
 
 def _check_searched(name: str, changes_fitness: bool, group: Group, fitness: str, gradient: bool) -> None:

@@ -47,7 +47,7 @@ def prune(
             _rebuild(group, group_shards[name], state, sources, feed)
     shards, new_islands = layout.island_shards(new_results, feed.shards), []
     for result in new_results:
-        earlier = next(each for each in islands if each.group.name == result.group)
+        earlier = next(each for each in islands if (each.group.name, each.result.fold) == (result.group, result.fold))
         island = Island(earlier.group, shards[result.name], earlier.scorer, result, settings)
         island.moves = earlier.moves
         island.restart_rule()
@@ -79,7 +79,7 @@ def _rebuild(group: Group, shard: Teams, state: Saved, sources: dict[int, int], 
     rows = [row for row in range(shard.total) if sources[shard.index(row)] == followed]
     state["species"][group.name]["followed"] = rows[0] if rows else 0
     group.main.thaw()
-    group.adopt(plan.new_particles(group.main, earlier.storage.roles, shard, group.space, feed), shard)
+    group.adopt(plan.new_particles(group.main, earlier.storage.roles, shard, group.space, feed, group.folds), shard)
     if overrides(group.main.module, "on_train_start"):
         with group.as_particles():
             group.particles.repeat("on_train_start")
