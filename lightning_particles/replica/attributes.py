@@ -377,7 +377,8 @@ def derived(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
 
 def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, part in module.named_modules():
-        if not isinstance(part, _METRICS) and not is_compile_wrapper(type(part)):
+        # A scripted layer keeps its state in C++.
+        if not isinstance(part, (*_METRICS, torch.jit.ScriptModule)) and not is_compile_wrapper(type(part)):
             yield name, part
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lightning_particles.data.batches import Batches
-from lightning_particles.population.memory import free_garbage, is_large, rows_that_fit
+from lightning_particles.population.memory import format_bytes, free_garbage, is_large, rows_that_fit
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica.loss_scale import scales_losses
@@ -29,6 +29,8 @@ BACKENDS: dict[str, tuple[type[Backend], ...]] = {
     "vectorized": (Vectorized, Loop),
     "loop": (Loop,),
 }
+# With larger activations each chunk would hold one particle, and vmap's layouts would only cost time.
+_FILLS_A_CPU = 12 << 20
 ResultT = TypeVar("ResultT")
 
 
@@ -169,6 +171,10 @@ class Execution:
         except Exception as error:  # if that is the model's own bug, the loop will meet it again
             return f"a trial step raised {type(error).__name__}: {error}"
         if self._chunk_size is None:
+            if self._requested == "auto" and particles.device.type == "cpu" and row_bytes > _FILLS_A_CPU:
+                return (
+                    f"one particle's activations take {format_bytes(row_bytes)}, so vmap gains nothing on a CPU"
+                )
             self._chunk_size = rows_that_fit(row_bytes, particles.device, ranks_on_device(particles.trainer), self.room)
         self.release()
         return None

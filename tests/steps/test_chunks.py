@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_particles import LogUniform, SwarmModule
 from lightning_particles.population import memory
+from lightning_particles.steps import execution
 from lightning_particles.vmap.call import BatchedModule
 from tests.support import zoo
 from tests.support.basics import Net, Noisy, assert_same, built, loader, particles, trainer, val_loader
@@ -79,6 +80,19 @@ def test_the_size_follows_the_free_memory(monkeypatch, sizes):
     monkeypatch.setattr(memory, "available_bytes", lambda device: 16_000_000)
     trainer(max_steps=2).fit(swarm := SwarmModule(Wide(), 32), loader())
     assert swarm.vectorized and 2 < max(sizes) < 16
+
+
+def test_activations_that_fill_a_cpu_are_looped_over_unless_the_user_decides(lines):
+    class Large(Net):
+        def forward(self, x):
+            return super().forward(x) + torch.zeros(1 << 22).sum()
+
+    for options in ({}, {"chunk_size": 2}, {"execution": "vectorized"}):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(execution, "_FILLS_A_CPU", 1 << 22)
+            trainer(max_steps=1).fit(swarm := SwarmModule(Large(), 2, rule=None, **options), loader())
+        assert swarm.vectorized == bool(options)
+    assert sum("gains nothing on a CPU" in line for line in lines) == 1
 
 
 def test_a_bad_size_is_refused():

@@ -41,6 +41,47 @@ def test_a_compiled_step_is_captured_and_gives_the_vectorized_result(lines):
     assert not counters["inductor"]["cudagraph_skips"] and not [line for line in lines if "because" in line]
 
 
+def test_teams_give_the_result_of_the_loop():
+    results = []
+    for execution in ("vectorized", "loop"):
+        swarm = SwarmModule(built(Noisy), 6, team_size=3, every_n_steps=4, execution=execution, seed=0)
+        trainer(accelerator="cuda", devices=1).fit(swarm, loader(shuffle=True), val_loader())
+        results.append(particles(swarm))
+    assert_same(*results, exact=False, tolerance=2e-3)
+
+
+class SkipsABatch(zoo.PlainSGD):
+    def training_step(self, batch, batch_idx):
+        return torch.tensor(0.0, requires_grad=True) if batch_idx == 2 else self.loss(batch)
+
+
+class Flattens(zoo.PlainSGD):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(1, 6, batch_first=True)
+
+    def forward(self, x):
+        self.lstm.flatten_parameters()
+        return super().forward(self.lstm(x[..., None])[0][:, -1])
+
+
+@pytest.mark.parametrize("kind", [SkipsABatch, Flattens])
+def test_code_that_differs_on_a_gpu_gives_the_result_of_the_loop(kind):
+    assert_same(fitted(kind, "vectorized"), fitted(kind, "loop"), exact=False, tolerance=2e-3)
+
+
+def test_a_diverged_particle_trips_no_assert():
+    class Binary(zoo.PlainSGD):
+        def loss(self, batch):
+            return torch.nn.functional.binary_cross_entropy(self(batch[0])[:, 0].sigmoid(), (batch[1] > 0).float())
+
+    swarm = SwarmModule(
+        built(Binary), 3, init=lambda module, index: module.head.bias.mul_(1 if index < 2 else torch.nan)
+    )
+    trainer(accelerator="cuda", devices=1).fit(swarm, loader(), val_loader())
+    assert swarm.vectorized and swarm.best_fitness < 1
+
+
 def run(resume=None, **options):
     swarm = SwarmModule(built(Noisy), 5, every_n_steps=3, search={"lr": LogUniform(3e-3, 3e-2)}, seed=0)
     fit = ranks.trainer(**{"accelerator": "cuda", "devices": 1} | options)

@@ -193,7 +193,6 @@ def test_workers_load_as_many_steps_ahead_as_for_one_model():
     assert batches._workers.prefetch_factor == 2 * 4
 
 
-@pytest.mark.xfail(reason="the attributes of a scripted layer are not handled yet")
 def test_a_scripted_layer_is_looped_over_and_ends_where_a_plain_fit_ends(lines):
     def make():
         model = built(Net)
@@ -227,6 +226,17 @@ def test_a_config_that_takes_only_numbers_gives_each_particle_its_own():
     search = {"config.penalty": Uniform(0, 1)}
     results = [fitted(Model, 3, search=search, execution=each)[0] for each in ("vectorized", "loop")]
     assert_same(*results, exact=False)
+
+
+def test_a_shared_target_reaches_mse_loss_in_the_shape_of_the_input():
+    class Model(Net):
+        def loss(self, batch):
+            return F.mse_loss(self(batch[0]), batch[0][:, :3])
+
+    alike = []
+    with Kernels(lambda func, args: alike.extend([args[0].shape == args[1].shape] if func is aten.mse_loss else [])):
+        assert fitted(Model, 2, batches="shared")[1]
+    assert alike and all(alike)
 
 
 def test_rounding_that_differs_between_calls_is_no_dependence(recwarn):

@@ -95,11 +95,26 @@ def test_each_chunk_has_its_own_recording(replays):
     assert len(replays) == 20
 
 
+@pytest.mark.long
 def test_inductor_gives_the_same(monkeypatch, replays):
     monkeypatch.setattr(program, "compiled", INDUCTOR)
     monkeypatch.setattr(tracing, "traced", TRACED)
     compare(Noisy, gradient_clip_val=0.5, swarm={"fitness_batches": 1})
     assert len(replays) == 10
+
+
+@pytest.mark.parametrize("by_inductor", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_fused_attention_is_compiled(by_inductor, monkeypatch, replays, lines):
+    class Attends(zoo.PlainSGD):
+        def forward(self, x):
+            tokens = self.body(x)[None, None]
+            return self.head(F.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)[0, 0])
+
+    if by_inductor:
+        monkeypatch.setattr(program, "compiled", INDUCTOR)
+        monkeypatch.setattr(tracing, "traced", TRACED)
+    compare(Attends, max_steps=4)
+    assert len(replays) == 4 and not handovers(lines)
 
 
 def test_a_cuda_graph_could_capture_the_program(monkeypatch, replays):

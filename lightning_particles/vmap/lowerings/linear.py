@@ -52,6 +52,14 @@ def _cross_entropy(axis: Axis, /, input: Tensor, target: Tensor, label_smoothing
     return axis.wrap(losses / (targets != ignored).sum(1) if reduction == "mean" else losses)
 
 
+@lowers(F.mse_loss, sample=lambda op, random: op(random(5, 3), random(5, 3)))
+def _mse_loss(axis: Axis, /, input: Tensor, target: Tensor, *args: Any, **options: Any) -> Any:
+    if is_batched(input) == is_batched(target):
+        return NotImplemented
+    # vmap would leave a shared argument to broadcasting, which the kernel of MPS refuses.
+    return F.mse_loss(*axis.wrap_all(axis.unwrap_all((input, target))), *args, **options)
+
+
 @lowers(torch.argmax, Tensor.argmax, sample=lambda op, random: op(random(5, 3), axis=1))
 def _argmax(axis: Axis, /, input: Tensor, dim: int | None = None, keepdim: bool = False, **numpy_names: Any) -> Any:
     dim, keepdim = numpy_names.pop("axis", dim), numpy_names.pop("keepdims", keepdim)
