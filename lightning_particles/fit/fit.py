@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_particles.data.batches import Batches
 from lightning_particles.fit import auto, fold_validation, layout, plan, pruning, saved, training_record
 from lightning_particles.fit.algorithm import Algorithm
+from lightning_particles.fit.callbacks import ParticleCallbacks
 from lightning_particles.fit.feed import Feed, Position
 from lightning_particles.fit.footprint import Budget
 from lightning_particles.fit.island import Island
@@ -70,6 +71,7 @@ class Fit:
         self.islands = Islands(self.trainer)
         self.sync = Sync(self.groups)
         self.hooks = UserHooks(self.groups, self.islands, feed, self._log, self._signals)
+        self.callbacks = ParticleCallbacks(self.groups, self.sync, self.hooks)
         self.reporter = Reporter(self.trainer, self.islands)
         self._algorithm = Algorithm(self.groups, self.islands, results, self.reporter, settings)
         self._rates = training_record.RateRecorder(self.islands)
@@ -97,8 +99,9 @@ class Fit:
     def start_training(self, checkpoint: Saved | None) -> None:
         """Run `on_train_start`, settle the rules and the fitness, and form the islands."""
         self._on_close.callback(self._signals.defer())
-        self._find_frequency()
-        self._take_changes("always")
+        self.sync.find_frequency(self.feed.loader)
+        self.take_changes("always")
+        self.callbacks.release_trained()
         self.hooks.call("on_train_start")
         self.sync.follow("always")
         batches, origin, self.fitness_digest = self.feed.fitness_batches()
@@ -133,12 +136,17 @@ class Fit:
         self._tell_of_failures()
         if len(self.groups) > len(self.settings.particles) and self.settings.gradient:
             self._prune(batch_idx)
-        self._batches = self.feed.take(batch, batch_idx, [len(each.particles) for each in self.groups])
-        self._take_changes("batch")
+        self._batches = self.batches(batch, batch_idx, are_new=True)
+        self.take_changes("batch")
         if not self.hooks.overridden("on_train_batch_start"):
             return False
         answers, self._batches = self.hooks.call_on_batch("on_train_batch_start", self._batches, batch_idx)
         return bool(self.world.maximum(-1 in answers))
+
+    def batches(self, batch: Any, batch_idx: int, are_new: bool) -> list[Batches]:
+        """Each group's. Callbacks may ask for new ones before `start_batch` does."""
+        sizes = [len(each.particles) for each in self.groups]
+        return self.feed.take(batch, batch_idx, sizes) if are_new else self._batches
 
     def step(self, batch_idx: int) -> Tensor | None:
         """Take a gradient step with every particle, and return their mean loss."""
@@ -146,7 +154,8 @@ class Fit:
         will_update = not (automatic and lightning.is_accumulating(self.trainer))
         self._rates.note(self.trainer.global_step)
         # Lightning has autocast on, but only the user's step belongs under it.
-        with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
+        plain = torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext()
+        with plain, self.callbacks.in_step():
             self._algorithm.train_batch(self._batches, batch_idx, will_update)
         loss = self.hooks.finish("step")
         if not automatic:
@@ -159,7 +168,7 @@ class Fit:
 
     def end_batch(self, batch_idx: int) -> None:
         trainer = self.trainer
-        self._take_changes("batch")
+        self.take_changes("batch")
         has_hook = self.hooks.overridden("on_train_batch_end")
         if has_hook:
             self.hooks.call_on_batch("on_train_batch_end", self._batches, batch_idx)
@@ -185,7 +194,7 @@ class Fit:
     # An epoch
 
     def start_epoch(self) -> None:
-        self._find_frequency()
+        self.sync.find_frequency(self.feed.loader)
         position = self.feed.position
         if not (position.batch and position.epoch == self.trainer.current_epoch):  # Lightning 2.4 starts it again
             self._call_between_batches("on_train_epoch_start")
@@ -193,7 +202,7 @@ class Fit:
     def end_epoch(self) -> None:
         trainer, position = self.trainer, self.feed.position
         whole = position.last or trainer.is_last_batch
-        self._take_changes("epoch")
+        self.take_changes("epoch")
         if not whole and self.hooks.overridden("on_train_epoch_end", "on_train_end", "on_fit_end"):
             self.resume_point = on_cpu(self.export(), copy=True)
         self.hooks.call("on_train_epoch_end")
@@ -211,8 +220,9 @@ class Fit:
 
     def start_validation(self) -> MainModel:
         """Return the main model to validate, which holds the overall leader."""
-        self._take_changes("always")
+        self.take_changes("always")
         if not self.started:
+            self.sync.bring_up_to_date()
             return self.groups[0].main
         self.islands.refresh(scheduled=lightning.validation_is_due(self.trainer))
         self.reporter.show_scoring()
@@ -225,6 +235,8 @@ class Fit:
 
     def end_validation(self, main: MainModel, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
         if self.feed.resumed and self.trainer.sanity_checking:  # the checkpoint has what the first one did
+            self.callbacks.conclude_validation()
+            self.sync.drop_edits(tensors=True)
             self.sync.follow("always")
             return
         if self.started:
@@ -235,9 +247,11 @@ class Fit:
             fold_validation.discard_changes(self.sync.of(main), has_siblings=bool(siblings))
             self.sync.follow("batch")
             return
-        for repeated in self.sync.take_validation(main, siblings, batches):
+        with self.callbacks.after_validation(batches) as repeated:
+            repeated += self.sync.take_validation(main, siblings, batches)
+        for group_sync in repeated:
             self.hooks.finish("validation")
-            repeated.follow()
+            group_sync.follow()
         if not self.feed.position.last:
             self.sync.follow("batch")
 
@@ -280,7 +294,8 @@ class Fit:
         position = self.feed.position
         accumulating = not position.last and position.batch % self.trainer.accumulate_grad_batches != 0
         metrics = {name: each for name, each in lightning.latest_metrics(self.trainer).items() if torch.is_tensor(each)}
-        return saved.export(self.islands, accumulating) | {
+        return saved.without_objects(saved.export(self.islands, accumulating)) | {
+            "callbacks": {each.key: each.state_dict() for each in self.callbacks.copied},
             "seed": self.feed.seed,
             "rules": encode(self._rules),
             "pace": asdict(self._pace),
@@ -309,18 +324,14 @@ class Fit:
 
     def _call_between_batches(self, hook: str) -> None:
         """Callbacks may have come before, and may come after."""
-        self._take_changes("epoch")
+        self.take_changes("epoch")
         if self.hooks.overridden(hook):
             self.hooks.call(hook)
             self.sync.follow("epoch")
 
-    def _take_changes(self, when: When) -> None:
+    def take_changes(self, when: When) -> None:
         if self.sync.take_changes(when):
             self.islands.note_change()
-
-    def _find_frequency(self) -> None:
-        self.sync.find_frequency(self.feed.loader)
-        self.islands.watched = self.sync[0].frequency.asks_for_best
 
     def _note_rivals(self) -> None:
         species = {each.group: each.species for each in self.results}
@@ -354,7 +365,7 @@ class Fit:
             leaving = [each for each in dict.fromkeys(failed or pruning.losers(islands)) if each != needed]
             if not leaving:
                 continue
-            self._take_changes("always")
+            self.take_changes("always")
             self.islands.publish()
             successors = prune(islands, leaving, self.results, self.feed)
             if successors is None:

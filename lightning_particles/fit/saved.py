@@ -14,7 +14,17 @@ from lightning_particles.steps.group import Group
 
 Saved = dict[str, Any]
 # The entries of a particle that only the lead of its team holds.
-OF_A_TEAM = ("tensors", "optimizers", "rule", "trail", "reported", "sick", "loss_scale")
+OF_A_TEAM = (
+    "tensors",
+    "optimizers",
+    "rule",
+    "trail",
+    "reported",
+    "sick",
+    "loss_scale",
+    "callbacks",
+    "callback_objects",
+)
 
 
 @paused_collector()
@@ -45,6 +55,13 @@ def export(islands: Sequence[Island], accumulating: bool) -> Saved:
         # A species with a single island has that one's entries beside the group's.
         groups[group.name] = entry | by_name.get(species, {"islands": by_name})
     return {"particles": particles, "species": on_cpu(groups)}
+
+
+def without_objects(population: Saved) -> Saved:
+    """The copies of callbacks pass whole between teams, but a checkpoint has only what they save themselves."""
+    for particle in population["particles"].values():
+        particle.pop("callback_objects", None)
+    return population
 
 
 def as_member(saved: Saved, lead: int) -> Saved:

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from lightning_particles.fit import exchange, fold_means
 from lightning_particles.fit.candidates import score_particles
+from lightning_particles.fit.evaluated import as_evaluated
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.result import fittest
 from lightning_particles.fit.scores import IslandScores
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.rules.view import AVERAGE, SEARCH
+from lightning_particles.steps.group import Group
 
 Scores = dict[Island, IslandScores]
 
@@ -22,7 +24,12 @@ Scores = dict[Island, IslandScores]
 @torch.no_grad()
 def score(islands: Sequence[Island]) -> Scores:
     """No particle, rule or result changes. This is collective."""
-    groups = dict.fromkeys(island.group for island in islands)
+    groups = list(dict.fromkeys(island.group for island in islands))
+    with as_evaluated(groups):
+        return _score(islands, groups)
+
+
+def _score(islands: Sequence[Island], groups: Sequence[Group]) -> Scores:
     for group in groups:
         group.agree_on_deaths()
     local = _local_tables(islands)

@@ -29,22 +29,27 @@ class UserHooks:
     def call(self, hook: str) -> None:
         if self.overridden(hook):
             for group in self._groups:
-                group.call(hook, self._moment())
+                group.call(hook, self.moment())
             self.finish(hook)
 
     def call_on_batch(self, hook: str, batches: Sequence[Batches], batch_idx: int) -> tuple[list[Any], list[Batches]]:
         """Return the answers, and each group's batches as the hook left them."""
         answers, edited = [], []
         for group, own in zip(self._groups, batches, strict=True):
-            given, own = group.call_on_batch(hook, self._moment(), own, batch_idx)
+            given, own = group.call_on_batch(hook, self.moment(), own, batch_idx)
             answers += given
             edited.append(own)
         self.finish(hook)
         return answers, edited
 
-    def finish(self, purpose: str) -> Tensor | None:
+    def take_logs(self, group: Group, row: int, hook: str) -> None:
+        particles = group.particles
+        self._log.add(particles.proxies[row].take_entries(), particles.modules, stepwise="batch" in hook)
+
+    def finish(self, purpose: str, changes_particles: bool = True) -> Tensor | None:
         """After the user's code has run on the particles: log what it logged, and return the mean loss, if any."""
-        self._islands.note_change()
+        if changes_particles:
+            self._islands.note_change()
         has_events = self._signals.waiting or any(group.particles.events for group in self._groups)
         loss, any_rank_has_events = self._log.flush(has_events)
         if any_rank_has_events:
@@ -61,5 +66,5 @@ class UserHooks:
         feed = self._feed
         seed_all(derive(feed.seed, "after", purpose, feed.position.total), feed.world.device)
 
-    def _moment(self) -> tuple[int, int]:
+    def moment(self) -> tuple[int, int]:
         return self._feed.trainer.current_epoch, self._feed.position.batch

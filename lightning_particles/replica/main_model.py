@@ -32,6 +32,8 @@ class MainModel:
         baseline: During a fit, its state when it last agreed with the particles.
         vectorized: Whether the group's particles ran together in the latest fit.
         from_arguments: The searched attributes that its constructor sets.
+        copied_callbacks: During a fit, the `UserCallback`s of which each of its particles has a copy.
+        frozen_for_now: The weights that the rule leaves alone until a callback puts them to training.
     """
 
     def __init__(self, name: str, model: LightningModule) -> None:
@@ -42,6 +44,8 @@ class MainModel:
         self.vectorized: bool | None = None
         self.from_arguments: list[str] = []
         self._start: Mapping[str, Any] | None = None
+        self.copied_callbacks: list[Any] = []
+        self.frozen_for_now: set[str] = set()
         self.baseline = State()
         self._result: Candidate | None = None
         # The paths at which it differs from the start, and the objects with which it entered the fit.
@@ -103,6 +107,17 @@ class MainModel:
         )
         self._result, self._held = None, set(now.attributes)
 
+    def accept(self, changes: State) -> None:
+        """Make these of its changes part of the baseline."""
+        baseline = self.baseline
+        self.baseline = replace(
+            baseline,
+            tensors={**baseline.tensors, **changes.tensors},
+            attributes={**baseline.attributes, **changes.attributes},
+            trainable=baseline.trainable if changes.trainable is None else changes.trainable,
+        )
+        self._held |= set(changes.attributes)
+
     def changes(self) -> State:
         return self.baseline.difference(self.module)
 
@@ -124,6 +139,7 @@ class MainModel:
         if self._own:
             self.thaw()
         self.baseline, self._own, self.table.roles = State(), {}, None
+        self.copied_callbacks, self.frozen_for_now = [], set()
         detach_proxy(self.module)
 
     def copy(self, tensors: Mapping[str, Tensor], changes: Mapping[str, Any], own: Any = None) -> Any:

@@ -1,7 +1,7 @@
 """Optimizers for a main model, which are looked at and edited but never step."""
 
 import copy
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -42,7 +42,7 @@ def copy_for(target: nn.Module, optimization: Optimization) -> Optimization:
 def _without_state(optimizer: Optimizer, parameters: dict[int, Any]) -> Optimizer:
     new = object.__new__(type(optimizer))
     vars(new).update(
-        {key: copy.copy(each) if isinstance(each, dict) else each for key, each in vars(optimizer).items()}
+        {key: copy.copy(each) if type(each) in (dict, OrderedDict) else each for key, each in vars(optimizer).items()}
     )
     if "step" in vars(new):  # a scheduler has wrapped it, and checks that it stays so
         vars(new)["step"] = partial(type(new).step, new)
@@ -62,6 +62,11 @@ class WatchedState(defaultdict[Any, Any]):
     def __init__(self, on_use: Callable[[], object] | None = None) -> None:
         super().__init__(dict)
         self.on_use = on_use
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self.items())
+
+    __copy__ = copy
 
     def __reduce__(self) -> Any:
         return defaultdict, (dict,), None, None, iter(self.items())

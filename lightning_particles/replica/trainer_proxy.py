@@ -72,12 +72,16 @@ class TrainerProxy:
     Attributes:
         edits: What the copy's latest isolated call did to its shared objects, before that was undone.
         own_callbacks: The copy's own instances of those callbacks that every particle runs, by key.
+        species: The name of a particle's.
         fold: In a cross-validation, the one whose rows the copy finds in `train_dataloader`.
     """
 
     world_size = num_devices = num_nodes = 1
     node_rank = fold = 0
-    _OWN = frozenset({"optimization", "publish", "entries", "edits", "fold", "is_global_zero", "_in_call", "_watch"})
+    species = ""
+    _OWN = frozenset(
+        {"optimization", "publish", "entries", "edits", "fold", "species", "is_global_zero", "_in_call", "_watch"}
+    )
 
     def __init__(
         self,

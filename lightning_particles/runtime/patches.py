@@ -17,6 +17,12 @@ For a block, and put back even if it raises:
 `metric_kernels_replaced`, while a metric runs under vmap, where no shape or branch can depend on values
     Tensor.__setitem__ and torch.bincount
     torchmetrics' _multiclass_stat_scores_update, and normalize_logits_if_needed in four of its modules
+`callback_calls_replaced`, while a Trainer runs a swarm, to watch its callbacks. Other Trainers are passed through
+    the three functions of lightning.pytorch.trainer.call that call the hooks of callbacks
+`noting_output` and `without_output`, around a call of a callback, so that its copies write nothing again
+    print, open, torch.save and logging.Logger.handle; for a copy also sys.stdout and sys.stderr
+`with_fallback`, around a call of such a copy, which may have been written for the swarm
+    __getattr__ of the model's class
 `files_read_by`, while the command line is parsed, to check the files that a config names
     jsonargparse.Path.read_text
 `rank_zero_logger_kept`, around the import of pytorch_lightning, which would redirect Lightning's lines
@@ -33,8 +39,13 @@ The replacements live with the code that needs them. Changes to a single object,
 listed here; those are in `lightning.py`.
 """
 
+import builtins
+import io
+import logging
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
@@ -140,6 +151,62 @@ def metric_kernels_replaced(
     if bincount is not None:
         patches.append((torch, "bincount", partial(bincount, torch.bincount)))
     return _patched(*patches)
+
+
+def callback_calls_replaced(package: str, replacements: Mapping[str, Function]) -> AbstractContextManager[None]:
+    """Each gets the function that it replaces as its first argument."""
+    calls = import_module(f"{package}.trainer.call")
+    return _patched(*((calls, name, partial(new, getattr(calls, name))) for name, new in replacements.items()))
+
+
+def noting_output(note: Callable[[], None]) -> AbstractContextManager[None]:
+    def noting(function: Function) -> Function:
+        return lambda *args, **kwargs: (note(), function(*args, **kwargs))[1]
+
+    def opening(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if _writes(mode):
+            note()
+        return real_open(file, mode, *args, **kwargs)
+
+    real_open = builtins.open
+    outputs = (builtins, "print"), (torch, "save"), (logging.Logger, "handle")
+    noted = ((owner, name, noting(getattr(owner, name))) for owner, name in outputs)
+    return _patched(*noted, (builtins, "open", opening), (io, "open", opening))
+
+
+def without_output() -> AbstractContextManager[None]:
+    def opening(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if _writes(mode) and not isinstance(file, int):
+            file, mode = os.devnull, mode.replace("x", "w")
+        return real_open(file, mode, *args, **kwargs)
+
+    def saving(value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(f, str | os.PathLike):
+            real_save(value, f, *args, **kwargs)
+
+    real_open, real_save, sink = builtins.open, torch.save, io.StringIO()
+    files = (builtins, "open", opening), (io, "open", opening), (torch, "save", saving)
+    return _patched(*files, (sys, "stdout", sink), (sys, "stderr", sink), (logging.Logger, "handle", lambda *_: None))
+
+
+def _writes(mode: str) -> bool:
+    return not set(mode).isdisjoint("wax")
+
+
+def with_fallback(module: Any, find: Callable[[str], Any]) -> AbstractContextManager[None]:
+    """`find` gives the members that this one module lacks, or raises AttributeError too."""
+    own = type(module).__getattr__
+
+    def member(self: Any, name: str) -> Any:
+        try:
+            return own(self, name)
+        except AttributeError:
+            if self is module:
+                with suppress(AttributeError):
+                    return find(name)
+            raise
+
+    return _patched((type(module), "__getattr__", member))
 
 
 def files_read_by(read: Callable[[Any], str]) -> AbstractContextManager[None]:

@@ -39,6 +39,7 @@ class Group:
         edited_by_model: The parameters that the model edits outside its optimizer.
         shared_object_edits: Counts the edits that particles made to the data module and the like.
         folds: Its rows are that many equal parts, each of which has the first one's searched values.
+        outputs: What the particles' latest step returned.
         leader: The row that the main model follows between scorings.
         home: Where its bests and its rules' state are between swarm steps: on the device or, to save that, the host.
     """
@@ -66,7 +67,7 @@ class Group:
         self.leader = 0
         self.home = world.device
         self._log = log
-        self._outputs = Batches()
+        self.outputs = Batches()
         self._values_of_all = SearchedValues()
         # The values of this rank's teams and of all, before they are corrected for the schedule.
         self._unscheduled = SearchedValues(), SearchedValues()
@@ -186,7 +187,7 @@ class Group:
         """Call a hook of every batch, once for all if it can be. Return the answers, and the batches after it."""
         if not len(self.particles) or not overrides(self.main.module, hook):
             return [], batches
-        outputs = [self._outputs] if hook.endswith("_end") else []
+        outputs = [self.outputs] if hook.endswith("_end") else []
         if self.together and self.shown.optimizers and hook not in self._hooks_apart and not batches.is_ragged:
             self._sync_to_particles()
             try:
@@ -316,7 +317,7 @@ class Group:
         """Go on with other particles on the same backend or, with None, with none."""
         self.execution.release()
         self._log.forget(self.particles.modules)
-        self.shard, self._outputs = shard, Batches()
+        self.shard, self.outputs = shard, Batches()
         if particles is not None:
             self.particles, self.shared = particles, SharedParameters(particles)
             self.faults = Faults(self.main.title, self.world, shard.members.total)
@@ -351,7 +352,7 @@ class Group:
             self.shared.load_state_dict(saved["shared_optimizer"])
 
     def _note_losses(self, outcome: Outcome) -> None:
-        self._outputs = outcome.outputs
+        self.outputs = outcome.outputs
         rows, losses = outcome.losses(self.particles.device)
         if losses is None:
             return

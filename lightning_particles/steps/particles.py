@@ -14,7 +14,7 @@ from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.roles import Role, check_roles
 from lightning_particles.population.storage import Storage, checksums
 from lightning_particles.population.teams import Team
-from lightning_particles.replica import attributes
+from lightning_particles.replica import attributes, callbacks
 from lightning_particles.replica.loss_scale import scale_teams
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.optimizers import Optimization
@@ -108,6 +108,8 @@ class Particles:
             TrainerProxy(trainer, module, index == 0 and not trial, optimize, trial)
             for index, module in zip(indices, self.modules, strict=True)
         ]
+        for proxy in self.proxies:
+            proxy.species = main.name.partition("#")[0]
         self.optimizations = [proxy.optimization for proxy in self.proxies]
         self.loss_scales = [] if trial else scale_teams(self.proxies, teams)
         if not trial:
@@ -223,6 +225,8 @@ class Particles:
         saved["tensors"] = {name: stack[team] for name, stack in self.storage.stacked.items()}
         if self.loss_scales:
             saved["loss_scale"] = self.loss_scales[team].state()
+        with alone(self.trainer):
+            saved |= callbacks.read_copies(self.main.copied_callbacks, module)
         if self.history:
             saved |= {"trail": self.history.positions[team], "reported": self.searched.reported_of(team)}
         return on_cpu(saved)
@@ -239,7 +243,11 @@ class Particles:
         )
         if not self.is_lead(row):
             state = replace(state, tensors={}, optimizers=[each | {"state": {}} for each in saved["optimizers"]])
-        with self._silenced(row, "on_load_checkpoint"):
+        objects = saved.get("callback_objects", {}) if restart else {}
+        copies = callbacks.taking_over(
+            self.main.copied_callbacks, module, self.indices[row], self.is_lead(row), objects
+        )
+        with copies, self._silenced(row, "on_load_checkpoint"):
             state.write(module, self.optimizations[row] if with_optimizers else None)
         if self.is_lead(row):
             if SEARCH in state.tensors:

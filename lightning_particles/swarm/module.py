@@ -44,6 +44,7 @@ from lightning_particles.search.factory import Finish
 from lightning_particles.search.history import schedule
 from lightning_particles.search.written import Ends, search_of
 from lightning_particles.swarm import refusals
+from lightning_particles.swarm.dispatch import Dispatcher
 from lightning_particles.swarm.facades import Facades
 from lightning_particles.swarm.findings import YIELDING_NAMES, Findings
 from lightning_particles.swarm.hyperparameters import Hyperparameters
@@ -51,6 +52,7 @@ from lightning_particles.swarm.relay import Relay, relays_evaluation
 from lightning_particles.swarm.search_board import SearchBoard
 from lightning_particles.swarm.split_evaluation import split_evaluation
 from lightning_particles.swarm.terminal import Terminal
+from lightning_particles.sync.frequency import ACTS
 
 Builder = Callable[..., Any]
 if TYPE_CHECKING:
@@ -172,6 +174,7 @@ class SwarmModule(Findings, EitherModule):
         self._seed = _global_seed() if seed is None else int(seed)
         self._on_leaving = ExitStack()  # undoes what a run did to the Trainer and the process
         self._feed: Feed | None = None
+        self._dispatcher: Dispatcher | None = None
         self._stage = "fit"
         self._draws: Draws = {}
         self._at_train_start: AtTrainStart | None = None
@@ -270,6 +273,10 @@ class SwarmModule(Findings, EitherModule):
     # A Trainer's run, in the order of its hooks
 
     def configure_callbacks(self) -> list[Callback]:
+        if vars(self)[lightning.TRAINER] is not None:  # this is the one hook that precedes those of the callbacks
+            self._leave_fit()
+            self._close_dispatcher()
+            self._dispatcher = Dispatcher(self, self._state, self._relay)
         own = self._state.modules[0].configure_callbacks()
         board = [SearchBoard(self._settings.search)] if self._settings.search else []
         return [*([own] if isinstance(own, CALLBACKS) else own), *board, Terminal(self._state), _BeforeCheckpoints()]
@@ -319,12 +326,17 @@ class SwarmModule(Findings, EitherModule):
         for main in state.mains.values():
             main.follow_structure()
         self._late_configs = state.configure(self._late_configs, final=True)
+        assert self._dispatcher is not None
+        if self._settings.search:
+            self._dispatcher.setup.take_back()
         spaces = architectures.plan(state, feed)
         self._draws = architectures.new_weights(state, feed)
         self._relay.attach_proxies()
         feed.use(state.modules[0])
         state.show_best()
+        self._dispatcher.setup.finish(list(state.mains.values()))
         state.fit = Fit(state.mains, spaces, state.results, self._settings, feed, state.retire)
+        self._dispatcher.begin_fit(state.fit)
         return Facades(state.fit, self.automatic_optimization).configured()
 
     def on_fit_start(self) -> None:
@@ -376,6 +388,7 @@ class SwarmModule(Findings, EitherModule):
     def teardown(self, stage: str) -> None:
         self._relay.on_all("teardown", stage)
         self._leave_fit()
+        self._close_dispatcher()
         self._state.show_best()
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         callbacks[:] = [each for each in callbacks if not isinstance(each, _BeforeCheckpoints | SearchBoard | Terminal)]
@@ -459,7 +472,7 @@ class SwarmModule(Findings, EitherModule):
         if self._set_up and self.trainer.state.status == "running":
             raise RuntimeError("A SwarmModule cannot be copied while it runs; use best_module() or particle(i).")
         self._leave_fit()
-        return super().__getstate__() | {"_validation_data": None}
+        return super().__getstate__() | {"_validation_data": None, "_dispatcher": None}
 
     def __getattr__(self, name: str) -> Any:
         """A callback that was written for the model finds its members. The swarm's own names win."""
@@ -467,9 +480,11 @@ class SwarmModule(Findings, EitherModule):
             return super().__getattr__(name)
         except AttributeError:
             if "_late_configs" in vars(self) and name in self._state.sources:
+                self._note_use()
                 return self._relay.main_of(name).module
             if not (owners := self._owners(name)):
                 raise
+        self._note_use()
         return getattr(owners[0], name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -479,10 +494,24 @@ class SwarmModule(Findings, EitherModule):
         if name == "trainer":
             inherit_hooks_from(value, self)
         new = self._state.modules if vars(self).get("_feed") and self._is_foreign(name) and name[0] != "_" else []
-        for module in (owners := self._owners(name) or new):
-            setattr(module, name, value)
-        if not owners:
+        if owners := self._owners(name) or new:
+            self._note_use()
+        else:
             super().__setattr__(name, value)
+        for module in owners:
+            setattr(module, name, value)
+
+    def _note_use(self) -> None:
+        """A callback or a loader is about to use a main model."""
+        if self._dispatcher:
+            self._dispatcher.reach_model()
+        if self._state.fit and self._state.fit.sync.is_loading:
+            self._state.fit.sync.learn(ACTS)
+
+    def _close_dispatcher(self) -> None:
+        if self._dispatcher:
+            self._dispatcher.close()
+        self._dispatcher = None
 
     def _as_given(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return as_given(self._state.settings.search, values, type(self._state.modules[0]))

@@ -8,28 +8,21 @@ from lightning_particles.population.shard import ShardsParticles
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import (
     TRANSFER_HOOKS,
-    Callback,
     LightningModule,
     SingleDeviceStrategy,
     Trainer,
     callbacks,
     is_param_in_hook_signature,
     overrides,
-    rank_zero_warn,
 )
 from lightning_particles.runtime.namespaces import DATA_MODULES, OLD, both, check_versions, namespace_of
 
-# They edit the weights or the data of the one model that they expect.
-_REFUSED_CALLBACKS = tuple(
-    kind
-    for name in (
-        *("StochasticWeightAveraging", "WeightAveraging", "ModelPruning"),
-        *("BaseFinetuning", "LearningRateFinder", "BatchSizeFinder"),
-    )
-    if hasattr(callbacks, name)  # not all are in Lightning 2.4
-    for kind in both(getattr(callbacks, name))
-)
-_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+# Each with its remedy.
+_REFUSED_CALLBACKS = {
+    "ModelPruning": "adds a mask to each weight, which a running fit cannot; use it on best_module() afterwards",
+    "LearningRateFinder": "tries rates on a single model; use search={'lr': LogUniform(...)} in its place",
+    "BatchSizeFinder": "tries batches on a single model; find the size with a plain Trainer first",
+}
 
 
 def check_namespaces(trainer: Any, modules: Sequence[LightningModule]) -> None:
@@ -62,8 +55,7 @@ def check_fit(trainer: Trainer, mains: Sequence[LightningModule], settings: Sett
         )
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise ValueError("overfit_batches cannot reach a swarm's loader; use limit_train_batches with shuffle=False.")
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        _check_callback(callback)
+    check_callbacks(trainer)
     for main in mains:
         _check_model(main, settings)
         if any(getattr(type(main), hook) is not getattr(type(mains[0]), hook) for hook in TRANSFER_HOOKS):
@@ -75,18 +67,11 @@ def check_fit(trainer: Trainer, mains: Sequence[LightningModule], settings: Sett
         raise ValueError("There is no training data; pass a loader or a data module to fit, or use gradient=False.")
 
 
-def _check_callback(callback: Callback) -> None:
-    name = type(callback).__name__
-    if isinstance(callback, _REFUSED_CALLBACKS):
-        raise ValueError(
-            f"{name} works on a single model and would not reach the particles; remove it from callbacks, "
-            "or use it on best_module() afterwards."
-        )
-    for hook in _GRADIENT_HOOKS:
-        if overrides(callback, hook):
-            rank_zero_warn(
-                f"{name}.{hook} sees no particle's gradients; to read or edit them, use the model's own hook."
-            )
+def check_callbacks(trainer: Trainer) -> None:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for kind, problem in _REFUSED_CALLBACKS.items():
+            if isinstance(callback, both(getattr(callbacks, kind))):
+                raise ValueError(f"{type(callback).__name__} {problem}.")
 
 
 def _check_model(main: LightningModule, settings: Settings) -> None:

@@ -15,6 +15,8 @@ from lightning_particles.replica.trainer_proxy import Entry, TrainerProxy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
 from lightning_particles.runtime.patches import alone, never_distributed
+from lightning_particles.swarm.views import Spy
+from lightning_particles.sync.frequency import READS
 
 # Lightning does other things when a module lacks these, so the swarm has each only if the user's model does.
 _DATA_HOOKS = ("val_dataloader", "test_dataloader", "predict_dataloader", *TRANSFER_HOOKS)
@@ -129,8 +131,13 @@ class Relay:
 
     def _on_first(self, hook: str, *args: Any) -> Any:
         """Data comes from the first species."""
+        module, fit = self._state.modules[0], self._state.fit
         with alone(self._swarm.trainer):
-            return getattr(self._state.modules[0], hook)(*args)
+            if fit and hook in TRANSFER_HOOKS and not self.evaluated and not fit.sync.has_learned(READS):
+                if hook not in vars(module):
+                    return getattr(type(module), hook)(Spy(module, partial(fit.sync.learn, READS)), *args)
+                fit.sync.learn(READS)
+            return getattr(module, hook)(*args)
 
     def _log(self, entry: Entry) -> None:
         if entry.metric is None:

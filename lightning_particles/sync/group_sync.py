@@ -4,7 +4,9 @@ Particles run training. All else runs once, on the main model. It holds the lead
 it reaches every particle. Only rank 0's changes count, so nothing here depends on the number of ranks.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -31,11 +33,20 @@ from lightning_particles.sync.frequency import SyncFrequency
 
 
 class GroupSync:
-    """Every method is collective."""
+    """Unless it says otherwise, a method is collective.
+
+    Attributes:
+        is_stale: Whether the particles have changed since the main model was shown one.
+        shown_row: The team that it was shown.
+        around_validation: Wraps a particle's validation.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group, self._main, self._world = group, group.main, group.world
         self.frequency = SyncFrequency()
+        self.is_stale, self.shown_row = False, 0
+        self.around_validation: Callable[[Any], AbstractContextManager[None]] = nullcontext
+        self._shown: Callable[[], Candidate | None] = lambda: None
         self._said: set[str] = set()
         named = named_tensors(self._main.module)
         self._mark({name: each.detach().clone() for name, each in named if name not in self._particles.frozen})
@@ -50,17 +61,30 @@ class GroupSync:
         group.collect()
         alive = self._world.gather_rows(self._particles.healthy(), group.shard)
         row = row if alive[row] else int(alive.argmax())
-        self._show(row, group.fetch(row) if weights else {}, {})
+        self._show(row, group.fetch(row) if weights else {}, {}, with_modes=True)
+        self.is_stale = not weights
 
     def show(self, leader: Candidate, row: int) -> None:
         """A leader that the rule proposed takes all but its tensors and searched values from the best particle."""
         self._show(row, leader.tensors, {path: leader.attributes[path] for path in self._particles.searched.attributes})
+        self.is_stale, self._shown = False, weakref.ref(leader)
+
+    def show_tensors_again(self) -> None:
+        """Those of the leader that `show` was given. This needs no collective."""
+        if leader := self._shown():
+            State(leader.tensors).write(self._main.module)
+
+    def drop_edits(self, tensors: bool) -> None:
+        """What was done to the main model reaches no particle, and goes when it next follows. No collective."""
+        self.group.optimizer_sync.ignore_edits()
+        self._mark(self._main.changes().tensors if tensors else {})
+        self.is_stale = True
 
     def take_changes(self) -> bool:
         """Pass on what callbacks or the loader did to the main model. Return whether they did anything."""
         changes = self._changes(with_schedule=False)
-        if changes and (name := self._conflict(changes)) and (changes.tensors or not self.frequency.loader_acts):
-            self._refuse("A callback or loader", name)
+        if changes and (name := self._conflict(changes)) and (changes.tensors or not self.frequency.acts):
+            self._refuse("A loader, or a callback that only some ranks have,", name)
         return self._pass_on(changes)
 
     def take_validation(self, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
@@ -70,18 +94,14 @@ class GroupSync:
             self._pass_on(changes)
             return False
         # The leader's value would be wrong for the others.
-        self.group.optimizer_sync.ignore_edits()
-        self._mark(changes.tensors)
-        row = self.group.leader
-        before = self.group.fetch(row) if self.frequency.in_validation and name in changes.tensors else None
-        self._validate_each(batches)
-        if before and attributes.same(before[name], self.group.fetch(row)[name]):
-            self._refuse(" or ".join(self.frequency.in_validation), name)
-        if self._is_new("validation"):
-            console.info(
-                f"Each particle of {self._main.name!r} repeats every validation, since that changes its own {name!r}."
-            )
+        self.repeat_validation(batches, f"that changes its own {name!r}")
         return True
+
+    def repeat_validation(self, batches: Callable[[], Iterable[FitnessBatch]], reason: str) -> None:
+        self.drop_edits(tensors=True)
+        self._validate_each(batches)
+        if self._is_new("validation"):
+            console.info(f"Each particle of {self._main.name!r} repeats every validation, since {reason}.")
 
     def validation_changes(self) -> State:
         """What a validation did to the main model, for the other groups of its species."""
@@ -96,7 +116,9 @@ class GroupSync:
         self.group.optimizer_sync.note_schedule()  # only training has stepped this group's schedulers
         return self.take_validation(batches)
 
-    def _show(self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any]) -> None:
+    def _show(
+        self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any], with_modes: bool = False
+    ) -> None:
         def read(module: Any, optimization: Optimization) -> State:
             self.group.flush_metrics()
             state = State.read(module, main.start(), optimization)
@@ -106,6 +128,10 @@ class GroupSync:
 
         main = self._main
         state = self.group.ask(row, read)
+        if with_modes:
+            whole = {**main.start(), **state.attributes}
+            State(attributes={path: whole[path] for path in whole if path.endswith("training")}).write(main.module)
+        self.shown_row = row
         main.show(replace(state, tensors=tensors, attributes=state.attributes | searched, schedule=None))
         self.group.optimizer_sync.show_schedule(state.schedule)
         for path, value in state.attributes.items():
@@ -179,6 +205,7 @@ class GroupSync:
                 with (
                     proxy.silenced(validating=True),
                     particles.isolated_call(row, "on_validation_epoch_end", watch_weights=True),
+                    self.around_validation(module),
                 ):
                     logs, _ = validate(module, proxy, batches(), epoch_end=True)
                     module.on_validation_end()

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
+from torch.utils.data import get_worker_info
+
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.replica.main_model import MainModel
+from lightning_particles.replica.surroundings import reach
 from lightning_particles.runtime.lightning import overrides
 from lightning_particles.steps.group import Group
-from lightning_particles.sync.frequency import find_frequency, point_at_main
+from lightning_particles.sync.frequency import LOADER_WIDTH, SyncFrequency, find_frequency, point_at_main
 from lightning_particles.sync.group_sync import GroupSync
 
 When = Literal["batch", "epoch", "always"]
@@ -15,12 +18,18 @@ _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 
 
 class Sync(list[GroupSync]):
-    """One for each group. Every method that changes anything is collective."""
+    """One for each group. Every method that changes anything is collective.
+
+    Attributes:
+        is_loading: Whether whoever now asks the swarm for a member of the model is the training loader.
+    """
 
     def __init__(self, groups: Sequence[Group]) -> None:
         super().__init__(map(GroupSync, groups))
         self._trainer, self._world = groups[0].particles.trainer, groups[0].world
+        self.is_loading = False
         self._frequency_for: object = None
+        self._learned = SyncFrequency()
         self._undo: list[Callable[[], None]] = []
 
     def of(self, main: MainModel) -> GroupSync:
@@ -38,19 +47,44 @@ class Sync(list[GroupSync]):
         key = keyed_loader, [each.group.shared_object_edits for each in self]
         if key != self._frequency_for:
             self._frequency_for, loader = key, getattr(keyed_loader, "loader", None)
-            roots: list[Any] = [loader, trainer.datamodule, *trainer.callbacks]
             for group_sync in self:
                 main = group_sync.group.main
-                self._undo += point_at_main(roots, main)
-                group_sync.frequency = find_frequency(trainer, main, loader, self._world)
+                self._undo += point_at_main(reach([loader, trainer.datamodule], LOADER_WIDTH), main)
+                group_sync.frequency = find_frequency(trainer, main, loader, self._world) | self._learned
+
+    def has_learned(self, frequency: SyncFrequency) -> bool:
+        return self._learned | frequency == self._learned
+
+    def learn(self, frequency: SyncFrequency) -> None:
+        """The loader or a transfer hook is about to use the main model. All ranks run the same ones."""
+        if not self.has_learned(frequency) and get_worker_info() is None:
+            self._learned |= frequency
+            for group_sync in self:
+                group_sync.frequency |= frequency
+            self.bring_up_to_date()
+
+    @property
+    def is_stale(self) -> bool:
+        return any(each.is_stale for each in self)
+
+    def bring_up_to_date(self) -> None:
+        for group_sync in self:
+            if group_sync.is_stale:
+                group_sync.follow()
+
+    def drop_edits(self, tensors: bool) -> None:
+        for group_sync in self:
+            group_sync.drop_edits(tensors)
 
     def follow(self, when: When) -> None:
-        """Bring the main models up to date, if anyone can tell at such a point."""
+        """The particles have changed. Bring the main models up to date, if the loader can tell at such a point."""
         for group_sync in self:
-            if _is_seen(group_sync, when):
+            if _is_seen(group_sync, when) or group_sync.frequency.reads_weights:
                 group_sync.follow()
             elif group_sync.frequency.each_batch and self._attributes_may_change(group_sync.group):
                 group_sync.follow(weights=False)
+            else:
+                group_sync.is_stale = True
 
     def take_changes(self, when: When) -> bool:
         """Pass on what anyone may have done to the main models by such a point. Return whether they did anything."""
@@ -84,7 +118,9 @@ class Sync(list[GroupSync]):
     def _attributes_may_change(self, group: Group) -> bool:
         """A vectorized step changes none, but a hook of every batch may."""
         modules = [each.group.main.module for each in self]
-        return not group.together or any(overrides(module, hook) for module in modules for hook in _BATCH_HOOKS)
+        if not group.together or any(each.copies_edit for each in group.main.copied_callbacks):
+            return True
+        return any(overrides(module, hook) for module in modules for hook in _BATCH_HOOKS)
 
 
 def _is_seen(group_sync: GroupSync, when: When) -> bool:

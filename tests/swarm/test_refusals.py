@@ -3,7 +3,7 @@
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import StochasticWeightAveraging
+from lightning.pytorch.callbacks import ModelPruning
 
 from lightning_particles import PSO, LogUniform, SwarmModule
 from tests.support import zoo
@@ -55,7 +55,7 @@ def test_wrong_arguments(arguments, message):
             r"particles=1000000 needs [\d.,]+ TB .* use at most about \d+ particles",
         ),
         ({}, {"sync_batchnorm": True}, "sync_batchnorm=True would mix"),
-        ({}, {"callbacks": [StochasticWeightAveraging(0.1)]}, "StochasticWeightAveraging works on a single model"),
+        ({}, {"callbacks": [ModelPruning("l1_unstructured")]}, "ModelPruning adds a mask"),
         ({}, {"overfit_batches": 1}, "use limit_train_batches"),
     ],
 )
@@ -88,10 +88,6 @@ def test_a_fault_in_the_users_step_comes_out_as_it_is():
 
 
 def test_a_callback_cannot_silently_miss_the_particles():
-    class Reads(L.Callback):
-        def on_after_backward(self, trainer, pl_module):
-            pass
-
     class Mixes(L.Callback):
         def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
             batch[0].mul_(2)
@@ -99,8 +95,6 @@ def test_a_callback_cannot_silently_miss_the_particles():
     model = built(Net)
     with pytest.raises(RuntimeError, match=r"Mixes edited the batch.*use batches='shared'"):
         trainer(callbacks=[Mixes()]).fit(SwarmModule(model, 2), loader(shuffle=True))
-    with pytest.warns(UserWarning, match="Reads.on_after_backward sees no particle's gradients"):
-        trainer(callbacks=[Reads()]).fit(SwarmModule(model, 2), loader())
 
 
 def test_a_bad_range_is_refused():

@@ -445,15 +445,6 @@ def test_an_optimizer_that_swaps_weights_for_evaluation_decides_the_fitness_too(
     assert [float(run.callback_metrics["val_loss"]), swarm.best_fitness] == pytest.approx([expected] * 2)
 
 
-@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_train_batch_end", "on_validation_epoch_end"])
-def test_a_callback_that_edits_weights_is_refused(hook):
-    def shrink(trainer, pl_module, *_):
-        pl_module.head.weight.data.mul_(0.5)
-
-    with pytest.raises(RuntimeError, match=r"changed 'head.weight'.*in a hook of the model"):
-        trainer(callbacks=[L.pytorch.callbacks.LambdaCallback(**{hook: shrink})]).fit(twins(Net()), loader(), loader())
-
-
 def test_what_is_guarded_by_the_rank_happens_once():
     calls = []
 
