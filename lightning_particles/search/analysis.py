@@ -73,7 +73,7 @@ class Analysis:
         self._fixed: set[str] = set()
         # The names that a build has shown to change the architecture.
         self._confirmed: set[str] = set()
-        self._is_given = self._may_be_the_trials_fault = False
+        self._is_given = self._may_be_the_trials_fault = self._repeats_validation = False
         self.reasons: dict[str, str] = {}
         self.warnings: list[str] = []
         self.dropped = 0
@@ -125,7 +125,7 @@ class Analysis:
             if trial.verdict.early_error and not self._may_be_the_trials_fault:
                 self.warnings.append(refusals.dropped(fixed, f"cannot run (in a trial, {trial.verdict.early_error})"))
             else:
-                plans.append(self._with_direct(trial.plan))
+                plans.append(self._completed(trial.plan))
         return plans
 
     # What the names stand for
@@ -238,7 +238,9 @@ class Analysis:
         self._warn_of_attributes(trials[0].plan.bindings)
         self.warnings += [refusals.dropped(fixed, why) for fixed, why in dropped]
         self.dropped = len(dropped)
-        return [self._with_direct(each.plan) for each in trials]
+        # One that validation leaves as it is must not get another's edits either.
+        self._repeats_validation = any(each.plan.repeats_validation for each in trials)
+        return [self._completed(each.plan) for each in trials]
 
     def _try(self, plan: ArchitecturePlan, is_first: bool) -> _Trial:
         search, fixed, builds = self._search, plan.fixed, self._builds
@@ -300,7 +302,7 @@ class Analysis:
         return not self._fixed - {name} if self._factory.is_instance else not binding.touched
 
     @collected()
-    def _with_direct(self, plan: ArchitecturePlan) -> ArchitecturePlan:
+    def _completed(self, plan: ArchitecturePlan) -> ArchitecturePlan:
         bindings = dict(plan.bindings)
         module = self._factory.make(plan.values)[0] if plan.values and self._direct else self._model
         for name in self._direct:
@@ -308,7 +310,8 @@ class Analysis:
                 name, module, plan.bindings, self._surroundings.optimize
             )
             self.warnings += [warning] if warning and warning not in self.warnings else []
-        return replace(plan, bindings={name: bindings[name] for name in self._search})
+        repeats = plan.repeats_validation or self._repeats_validation
+        return replace(plan, bindings={name: bindings[name] for name in self._search}, repeats_validation=repeats)
 
     def _check_effects(self, trials: Sequence[_Trial]) -> None:
         """For the names that only stand in attributes: does training read them?"""

@@ -172,9 +172,7 @@ class Execution:
             return f"a trial step raised {type(error).__name__}: {error}"
         if self._chunk_size is None:
             if self._requested == "auto" and particles.device.type == "cpu" and row_bytes > _FILLS_A_CPU:
-                return (
-                    f"one particle's activations take {format_bytes(row_bytes)}, so vmap gains nothing on a CPU"
-                )
+                return f"one particle's activations take {format_bytes(row_bytes)}, so vmap gains nothing on a CPU"
             self._chunk_size = rows_that_fit(row_bytes, particles.device, ranks_on_device(particles.trainer), self.room)
         self.release()
         return None

@@ -173,7 +173,7 @@ class SetInValidation(Base):
         return self.factor
 
     def on_validation_epoch_end(self):
-        self.factor = self.hparams.value
+        self.factor = 1.0 if self.hparams.value < 0.5 else self.hparams.value
 
 
 class OnlyChecked(Base):

@@ -95,6 +95,23 @@ def test_an_architecture_that_cannot_be_built_or_run_is_named_and_drops_out(mode
     assert "it collapsed" in said and {swarm.particle(index).kind for index in range(4)} == {"NONE"}
 
 
+def with_a_failure(path=None):
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=7, save_top_k=-1)
+    fit = ranks.trainer(max_epochs=2, callbacks=[saver] * (not path), enable_checkpointing=not path)
+    swarm = fitted(built(Fragile), {"trouble": ["later", "none"], "lr": RATE}, 4, fit, path, execution="loop")
+    return swarm.history, particles(swarm)
+
+
+@pytest.mark.long
+def test_an_architecture_that_raises_drops_out_alike_on_two_ranks_and_after_a_resume():
+    others = ranks.succeeding(2, with_a_failure)
+    others = [*others, with_a_failure("step=7.ckpt")]
+    history, own = with_a_failure()
+    assert {row["trouble"] for row in history if row["step"] == 10} == {"none"}
+    for other, theirs in others:
+        assert_same([other, theirs], [history, {index: own[index] for index in theirs}])
+
+
 def test_an_exception_in_every_architecture_ends_the_fit():
     with pytest.raises(ArithmeticError):
         fitted(built(Fragile), {"trouble": ["later", "Later"]}, fit=trainer())
