@@ -19,9 +19,9 @@ class Raises(L.Callback):
 
 
 def fit_until_a_rank_raises():
-    """The other rank then waits for it on its device, in the middle of a backward pass."""
+    """The other rank then waits for it on its device, to pool their gradients."""
     fit = trainer(accelerator="cuda", devices=2, strategy="particle_ddp", callbacks=[Raises()])
-    fit.fit(SwarmModule(built(Noisy), 2, team_size=2, seed=0), loader(shuffle=True), val_loader())
+    fit.fit(SwarmModule(built(Noisy), 4, team_size=4, seed=0), loader(shuffle=True), val_loader())
 
 
 def fit_compiled():

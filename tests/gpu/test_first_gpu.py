@@ -31,7 +31,13 @@ def test_the_shipped_config_runs_vectorized_on_every_card(start, capfd):
     assert not [line for line in printed.splitlines() if "because" in line and "Warning" not in line]
 
 
+PLACES = []
+
+
 class RateOnDevice(Net):
+    def on_train_epoch_end(self):
+        PLACES.append(self.optimizers().param_groups[0]["lr"].device.index)
+
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), torch.tensor(0.1, device=self.device), foreach=False)
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
@@ -40,12 +46,12 @@ class RateOnDevice(Net):
 def places():
     fit = ranks.trainer(accelerator="cuda")
     fit.fit(SwarmModule(built(RateOnDevice), 2, every_n_steps=3, seed=0), loader(shuffle=True), val_loader())
-    return fit.optimizers[0].param_groups[0]["lr"].device.index, torch.cuda.memory_reserved(1 - fit.global_rank)
+    return set(PLACES), torch.cuda.memory_reserved(1 - fit.global_rank)
 
 
 @on_two_cards
 def test_a_rank_touches_no_other_card():
-    assert ranks.succeeding(2, places) == [(0, 0), (1, 0)]
+    assert ranks.succeeding(2, places) == [({0}, 0), ({1}, 0)]
 
 
 @on_two_cards
@@ -182,12 +188,13 @@ class Collects(Noisy):
         self.outputs.clear()
 
 
-def split():
-    swarm = SwarmModule(built(Collects), 2, team_size=2, batches="split", seed=0)
+def split(count):
+    swarm = SwarmModule(built(Collects), count, team_size=count, batches="split", seed=0)
     (fit := ranks.trainer(**ONE_CARD)).fit(swarm, DataLoader(Stream(range(44)), 8), val_loader())
     return particles(swarm)[swarm.local_particles[0]], float(fit.callback_metrics["median"])
 
 
 @on_two_cards
-def test_two_cards_divide_a_stream_and_a_validation():
-    assert_same(ranks.succeeding(2, split), [split()] * 2, exact=False, tolerance=2e-3)
+@pytest.mark.parametrize("count", [pytest.param(2, id="buckets"), 4])
+def test_two_cards_divide_a_stream_and_a_validation(count):
+    assert_same(ranks.succeeding(2, split, count), [split(count)] * 2, exact=False, tolerance=2e-3)
