@@ -35,12 +35,16 @@ class EvaluationBatches:
             self._combined = CombinedLoader(range(0), "max_size_cycle")
             self._combined.flattened = [loader]  # a list of batches is one loader, and must not be flattened
 
+    @property
+    def can_repeat(self) -> bool:
+        return not any(isinstance(each, Iterator) for each in self._combined.flattened)
+
     def read(self, seed: int, divided: bool) -> Iterator[tuple[int, Any]]:
         """This rank's part or all of them, each with its index among all."""
         trainer, world = self._trainer, self._world
         if self._indexed and not self._is_sharded:
-            length = self._limit(_WHOLE.steps(self.loader)) or 0
-            steps = spread(length, world.rank, world.size).rows if divided else range(length)
+            total = self._limit(_WHOLE.steps(self.loader)) or 0
+            steps = spread(total, world.rank, world.size).rows if divided else range(total)
             self._indexed.seed = seed
             served = unsharded(trainer, self._indexed.steps(trainer.current_epoch, steps, [0]))
             return zip(steps, (each.of(0) for each in served), strict=False)

@@ -86,7 +86,7 @@ class KeyedLoader:
         self._world = World(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         self._compared = self._world.size == 1
         self._dealer = Dealer(loader, split, streams, self._world) if split and streams and self._obstacle else None
-        self._dealt_length = self._dealer and self._dealer.steps(self._own_length(), self._peek)
+        self._dealt_length = self._dealer.steps(self._own_length(), self._peek) if self._dealer else None
         # Of a loader without a length, Lightning fetches a batch ahead. So these keep the last two, by their index.
         self._waiting: dict[int, Batches] = {}
         self._states_before: dict[int, Any] = {}
@@ -266,6 +266,11 @@ class KeyedLoader:
         """`saved` is what `export_split` gave, on a resume."""
         if self._dealer and saved and (state := self._dealer.resume(saved, self._position()[1] > 0)) is not None:
             self.load_state_dict({"loader": state})
+        if self._split and self._indexed and not len(self) and len(self.loader):
+            raise ValueError(
+                f"With batches='split', the training data gives each of {self._split.total} particles less than a "
+                "batch, which drop_last=True drops; use a smaller batch_size or fewer particles."
+            )
         if self._split and self._indexed and self._world.rank == 0 and (repeats := self._split.repeats(self.loader)):
             console.info(f"An epoch repeats {repeats}, so that all {self._split.total} particles have as many.")
 

@@ -1,6 +1,9 @@
 """`batches="split"`: the particles divide each epoch among them, as the ranks do under DDP."""
 
+import hashlib
+import io
 import math
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, cycle, islice
@@ -220,4 +223,24 @@ class Dealer:
 
 def differ(world: World, batches: Any) -> bool:
     """Whether any two ranks have different ones. This is collective."""
-    return len(set(world.gather_objects(digest_of(batches)))) > 1
+    return len(set(world.gather_objects(_digest(batches)))) > 1
+
+
+def _digest(batches: Any) -> str:
+    """Pickling reaches the tensors inside a batch of the user's own class."""
+    pickler = _WithDigests(pickled := io.BytesIO())
+    pickler.fast = True  # or equal batches would differ by which of their strings are one object
+    try:
+        pickler.dump(batches)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError):
+        return digest_of(batches)
+    return hashlib.blake2b(pickled.getbuffer()).hexdigest()
+
+
+class _WithDigests(pickle.Pickler):
+    """Leaves out what differs between processes: the addresses of tensors, and the order of sets."""
+
+    def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, set | frozenset):
+            return repr(sorted(map(_digest, value)))
+        return digest_of(value) if isinstance(value, Tensor) else None

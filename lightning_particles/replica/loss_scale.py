@@ -57,6 +57,9 @@ class LossScale:
         were_finite: Said of the latest gradients; None if there were none.
     """
 
+    value: float
+    _good_steps: int
+
     def __init__(self, trainer: Trainer) -> None:
         self._scaler: _IdleScaler = trainer.precision_plugin.scaler  # type: ignore[attr-defined]
         self.were_finite: bool | None = None
@@ -94,8 +97,8 @@ class LossScale:
 
     def load(self, state: tuple[float, int] | None) -> None:
         """None gives the scale of a new fit."""
-        self.value: float = state[0] if state else float(self._scaler.settings["scale"])
-        self._good_steps: int = state[1] if state else 0
+        self.value = state[0] if state else float(self._scaler.settings["scale"])
+        self._good_steps = state[1] if state else 0
         self._scaler.shown = self.value
 
 

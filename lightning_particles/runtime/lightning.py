@@ -52,6 +52,8 @@ _PRIVATE_PATHS = (
     *(f"fit_loop.epoch_loop.{name}" for name in ("_should_check_val_fx", "_batches_that_stepped", "restarting")),
     *(f"fit_loop.epoch_loop._results.{name}" for name in ("update_metrics", "_extract_batch_size")),
     *(f"_logger_connector.{name}" for name in ("_first_loop_iter", "_current_fx", "_callback_metrics")),
+    *(f"test_loop.{name}" for name in ("_evaluation_step", "_store_dataloader_outputs", "_data_fetcher", "_has_run")),
+    *(f"test_loop.{name}" for name in ("_seen_batches_per_dataloader", "_results.log")),
     *(f"_accelerator_connector.{name}" for name in ("use_distributed_sampler", "_layer_sync")),
     *("fit_loop._restarting", "_checkpoint_connector._get_loops_state_dict", "strategy._lightning_optimizers"),
     "_checkpoint_connector._loaded_checkpoint",

@@ -49,7 +49,7 @@ class _Evaluation:
                 if number:
                     self._loop.close_loader()
                 key = derive(seed, number)
-                if not (self._is_divided and self._run_divided(batches, number, key)):
+                if not (self._is_divided and batches.can_repeat and self._run_divided(batches, number, key)):
                     for index, batch in batches.read(key, divided=False):
                         self._step(batch, index, number, key)
 

@@ -17,6 +17,7 @@ from torch.utils.data import (
     IterableDataset,
     TensorDataset,
     WeightedRandomSampler,
+    default_collate,
     get_worker_info,
 )
 
@@ -89,7 +90,24 @@ def test_one_team_ends_where_ddp_ends_on_as_many_ranks_and_on_one(size):
     assert_same(scheduled(True, size), ddp, exact=False)
 
 
+class Boxed:
+    """A batch of the user's own class, such as a graph."""
+
+    def __init__(self, rows):
+        self.parts = default_collate(rows)
+
+    def __getitem__(self, place):
+        return self.parts[place]
+
+
 class Records(Net):
+    def configure_optimizers(self):
+        self.steps = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch), batch_size=1)
+
     def training_step(self, batch, batch_idx):
         SEEN.append((self.current_epoch, batch_idx, batch[2].tolist()))
         return self.loss(batch)
@@ -121,7 +139,7 @@ class Stream(IterableDataset):
 
 class SizedStream(Stream):
     def __len__(self):
-        return len(self.rows)
+        return len(self.rows) // (dist.get_world_size() if self.by_rank else 1)
 
 
 class Refills(IterableDataset):
@@ -165,6 +183,11 @@ def test_what_fills_the_last_step_is_announced(data, repeated, line, lines):
     assert set(rows) == set(range(max(rows) + 1)) and sum(line in each for each in lines) == 1
 
 
+def test_data_that_leaves_a_particle_no_batch_is_refused():
+    with pytest.raises(ValueError, match="each of 3 particles less than a batch"):
+        rows_by_epoch(DataLoader(numbered(9), 4, drop_last=True), count=3)
+
+
 class ShardsInSetup(L.LightningDataModule):
     """Rank 1 has a fifth of the data."""
 
@@ -186,6 +209,8 @@ def streams_on_ranks():
     streams = {
         "whole": DataLoader(Stream(range(48)), 4),
         "by rank and worker": DataLoader(Stream(range(48), by_rank=True), 4, **workers),
+        "by rank, with a length": DataLoader(SizedStream(range(48), by_rank=True), 4, collate_fn=Boxed),
+        "whole, in objects": DataLoader(Stream(range(48)), 4, collate_fn=Boxed),
         "uneven": ShardsInSetup(Stream),
         "uneven, with a length": ShardsInSetup(SizedStream),
         "one ends early": DataLoader(Stream(range(48 - 20 * int(os.environ["LOCAL_RANK"]))), 4),

@@ -108,12 +108,13 @@ DIVIDED = {
     "sampler": lambda rank, ranks: DataLoader(
         numbered(), 4, sampler=DistributedSampler(numbered(), ranks, rank, False)
     ),
+    "iterator": lambda *_: iter(DataLoader(numbered(), 4)),
     "own rows": lambda *place: DataLoader(own_part(*place), 4),
     "own streams": lambda *place: DataLoader(Stream(own_part(*place)), 4),
 }
-WHOLE = [(Counts, "uneven batches"), (Correlates, "own streams"), (Running, "uneven batches")]
+WHOLE = [(Counts, "uneven batches"), (Counts, "iterator"), (Correlates, "own streams"), (Running, "uneven batches")]
 CASES = [
-    *((Evaluates, name, 1.0) for name in DIVIDED),
+    *((Evaluates, name, 1.0) for name in DIVIDED if name != "iterator"),
     (Evaluates, "two loaders", 3),
     *((*each, 1.0) for each in WHOLE),
 ]
