@@ -108,3 +108,10 @@ def test_heads_learn_vectorized_over_the_frozen_backbone(monkeypatch, capsys):
     printed = capsys.readouterr().out
     loss = float(re.search(r"Best validation loss: ([\d.]+)", printed)[1])
     assert "Path: vectorized" in printed and loss < 1.8, "guessing costs 2.3"
+
+
+def test_distilgpt2_learns_from_a_stream_on_two_ranks(start, capfd):
+    """It downloads a model."""
+    assert start(ROOT / "examples/fine_tune_from_a_stream.py", "--quick").wait(290) == 0
+    before, after = map(float, re.findall(r"perplexity ([\d.]+)", capfd.readouterr().out))
+    assert after < before
