@@ -8,6 +8,7 @@ from lightning_particles.fit.settings import check_count
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.fit.table import over_time
 from lightning_particles.runtime.lightning import TRAINER, Trainer, overrides
+from lightning_particles.search.distributions import as_given
 from lightning_particles.swarm.ensemble import Combine, Ensemble
 from lightning_particles.swarm.greedy import greedy_counts
 from lightning_particles.swarm.out_of_fold import out_of_fold
@@ -33,8 +34,9 @@ class Findings:
         Example:
             `pandas.DataFrame(swarm.history).groupby("step").fitness.min()`
         """
-        self._state.best()
-        return over_time(self._state.results)
+        state = self._state
+        state.best()
+        return [as_given(state.settings.search, row, type(state.modules[0])) for row in over_time(state.results)]
 
     @property
     def best_step(self) -> int | None:

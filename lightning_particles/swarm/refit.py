@@ -34,6 +34,9 @@ from lightning_particles.swarm.replay import ScheduleReplay
 from lightning_particles.swarm.starts import Untrained
 from lightning_particles.swarm.trainers import trainer_like
 
+# Of the steps. It was chosen on the validation split of `benchmarks/quality/refit.py`.
+_AVERAGED_SHARE = 1 / 24
+
 
 def refit(state: SwarmState, starts: Mapping[str, Untrained], data: Any, trainer: Trainer | None) -> Any:
     main, best = state.best()
@@ -114,7 +117,7 @@ class _Refit(ScheduleReplay):
         configs = dict(zip(table.names, table.configs, strict=True))
         self._bounds = {name: each.bounds for name, each in configs.items() if each.bounds}
         self._moved = {name: best.tensors[name].cpu() for name, each in configs.items() if each.operational}
-        self._horizon = 1.0 if best.label.startswith("particle") else max(1.0, result.training["horizon"])
+        self._horizon = _horizon(result, best)
         self._averages: dict[str, Tensor] = {}
         self._settings: dict[tuple[int, str], Any] = {}
         self._applied = self._last_step = self._step_of_epoch = 0
@@ -231,6 +234,14 @@ class _Refit(ScheduleReplay):
             if place < len(groups):
                 own = groups[place].get(key)
                 groups[place][key] = own.fill_(value) if isinstance(own, Tensor) else value
+
+
+def _horizon(result: IslandResult, best: Candidate) -> float:
+    """The steps over which the weights are averaged. A longer average stands in for one over several teams."""
+    if best.label.startswith("particle"):
+        return 1.0
+    over_teams = _AVERAGED_SHARE * (best.step or 0) if best.team < result.count else 0.0
+    return max(1.0, result.training["horizon"], over_teams)
 
 
 def _step_scheduler(step: Any, idle: list[Any], scheduler: Any, metric: Any) -> None:

@@ -94,7 +94,13 @@ class Terminal(SwarmObserver):
         """Lightning would add up the architectures, which gives the size of neither a model nor the population."""
         state, sizes = self._state(), {}
         for species in state.sources:
-            print_table(trainer, state.leading_main(species).module)
+            module = state.leading_main(species).module
+            # The summary would run the example through the main model, in the middle of its set-up.
+            example, module.example_input_array = module.example_input_array, None
+            try:
+                print_table(trainer, module)
+            finally:
+                module.example_input_array = example
         for name, main in state.mains.items():
             sizes[name] = sum(each.numel() for each in main.module.parameters() if each.requires_grad)
         live = [each for each in state.results if each.count]

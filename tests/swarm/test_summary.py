@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary, TQDMProgressBar
 
 from lightning_particles import Halving, LogUniform, load_best
@@ -65,7 +66,9 @@ def test_the_bar_shows_the_teams_and_the_leader_and_no_line_runs_into_it(capsys)
 
 def test_the_model_summary_is_of_one_model(lines, capsys, caplog):
     search = {"hidden": [2, 4], "learning_rate": LogUniform(0.01, 0.1)}
+    model = built(Usual)
+    model.example_input_array = torch.zeros(2, 6)
     with caplog.at_level(logging.INFO):
-        fitted(built(Usual), 4, fit=trainer(max_steps=1, callbacks=[ModelSummary()]), search=search, rule=None)
+        fitted(model, 4, fit=trainer(max_steps=1, callbacks=[ModelSummary()]), search=search, rule=None)
     assert re.search(r"\n23 +Total params", caplog.text)
     assert "One model has 23 to 43 trainable parameters, and the 4 teams have 132 together." in lines
