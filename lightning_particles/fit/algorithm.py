@@ -28,7 +28,6 @@ class Algorithm:
         self._results = results
 
     def train_batch(self, batches: Sequence[Batches], batch_idx: int, will_update: bool) -> None:
-        self._islands.drop_candidates()
         for group, own in zip(self._groups, batches, strict=True):
             group.compute_gradients(own, batch_idx, will_update)
             if will_update:

@@ -153,6 +153,9 @@ class Fit:
         automatic, device_type = self.trainer.lightning_module.automatic_optimization, self.world.device.type
         will_update = not (automatic and lightning.is_accumulating(self.trainer))
         self._rates.note(self.trainer.global_step)
+        if self.islands.drop_candidates():
+            for group_sync in self.sync:
+                group_sync.rest_on(fittest(*(each.winner for each in self.results_of(group_sync.group))))
         # Lightning has autocast on, but only the user's step belongs under it.
         plain = torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext()
         with plain, self.callbacks.in_step():

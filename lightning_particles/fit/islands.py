@@ -54,10 +54,13 @@ class Islands(list[Island]):
     def note_change(self) -> None:
         self._version += 1
 
-    def drop_candidates(self) -> None:
-        """Before a gradient step, which needs the memory: keep no weights of the latest scoring but the best's."""
+    def drop_candidates(self) -> bool:
+        """Before a gradient step, which needs the memory: keep no weights of the latest scoring but the best's.
+
+        Return whether there has been a scoring since the last call.
+        """
         if not self._holds_candidates:
-            return
+            return False
         self._holds_candidates = False
         self.note_change()
         for island in self:
@@ -66,6 +69,7 @@ class Islands(list[Island]):
             is_published = result.published is result.bests
             result.bests = result.bests.without_stale_leader()
             result.published = result.bests if is_published else result.published.without_stale_leader()
+        return True
 
     def note_scored(self) -> None:
         """A checkpoint was saved right after a swarm step, and its results are in place."""
@@ -74,13 +78,14 @@ class Islands(list[Island]):
     def score(self) -> Scoring:
         """This changes no particle, rule or best."""
         training_record.share_rates(self)
+        self._holds_candidates = True
         return Scoring(self._version, {island.name: scores for island, scores in scoring.score(self).items()})
 
     def accept(self, scored: Scoring, scheduled: bool) -> None:
         """Only a scheduled scoring may steer the fit. Others are for a validation, or for the end."""
         for island in self:
             island.accept(scored.islands[island.name], scheduled)
-        self._accepted, self._on_schedule, self._holds_candidates = scored.version, scheduled, True
+        self._accepted, self._on_schedule = scored.version, scheduled
         self.publish(with_traffic=self.watched)
         if scheduled:
             for group, islands in groupby(self, lambda island: island.group):

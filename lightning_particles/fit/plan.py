@@ -13,6 +13,7 @@ from lightning_particles.fit.settings import Settings
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.fitness.scorer import Scorer
 from lightning_particles.fitness.sources import resolve
+from lightning_particles.population.candidate import Deferred
 from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import Role, assign_roles
 from lightning_particles.population.start import check_init
@@ -113,7 +114,8 @@ def scorer(group: Group, settings: Settings, batches: list[FitnessBatch], origin
     first_fold = [batch for batch in batches if not batch.fold]
     is_validated = origin in ("validation", "held-out")
     module, find = particles.main.module, partial(resolve, settings.fitness, first_fold, is_validated)
-    tensors = {name: tensor.detach() for name, tensor in named_tensors(module) if name not in particles.frozen}
+    # A lasting view would keep the main model from sharing its memory with the best.
+    tensors = Deferred({name: each.detach for name, each in named_tensors(module) if name not in particles.frozen})
     middle = {name: [space.search[name].samples()[0]] for name in space.read}
     low = space.values_for(middle)
     high = space.values_for({name: [space.search[name].samples()[1]] for name in space.read})

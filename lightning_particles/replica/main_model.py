@@ -19,9 +19,12 @@ from lightning_particles.replica.table import SwarmSpecies, check_structure
 from lightning_particles.replica.trainer_proxy import detach_proxy, plain_copy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import LightningModule, overrides
+from lightning_particles.runtime.pytorch import copy_lazily
 
 # A copy counts as written more often than any constructor writes, so that another swarm takes its weights for trained.
 _MANY_WRITES = 16
+# From this size on, a weight shares its memory with the one that it was shown.
+_LARGE_BYTES = 1 << 16
 
 
 class MainModel:
@@ -94,9 +97,30 @@ class MainModel:
 
     def show(self, state: State) -> None:
         """During a fit: take on a particle's state, and measure changes from there."""
-        whole = replace(state, attributes=self.attributes_for(state.attributes))
+        taken = self._take_large(state.tensors)
+        rest = {name: each for name, each in state.tensors.items() if name not in taken}
+        whole = replace(state, tensors=rest, attributes=self.attributes_for(state.attributes))
         whole.write(self.module, self.optimization, self._own)
         self.mark(state.tensors)
+
+    def rest_on(self, tensors: Mapping[str, Tensor]) -> None:
+        """While nobody looks at it: take these large weights, so that neither it nor its baseline needs others.
+
+        A weight that somebody has edited stays, for `changes` to find.
+        """
+        own, baseline = self._large_weights(), self.baseline.tensors
+        names = [name for name in own if name in tensors and attributes.same(own[name].detach(), baseline.get(name))]
+        self.accept(State(self._take_large({name: tensors[name] for name in names})))
+
+    def _large_weights(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self.module.named_parameters() if each.nbytes >= _LARGE_BYTES}
+
+    def _take_large(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        taken = {}
+        for name, weight in self._large_weights().items():
+            if name in tensors:
+                copy_lazily(weight, taken.setdefault(name, tensors[name]))
+        return taken
 
     def mark(self, tensors: Mapping[str, Tensor]) -> None:
         """Make the state as it is the baseline. `tensors` are copies of those that changed since the last one."""

@@ -239,6 +239,33 @@ def count_updates(metric: Metric, updates: int) -> None:
     metric._computed = None
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
+def copy_lazily(target: Tensor, source: Tensor) -> None:
+    """`target.copy_(source)`. Where they can, the two share their memory until either is written."""
+    is_alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+    if is_alike and _can_be_shared(target) and _can_be_shared(source) and not _has_views(target):
+        target.data = source._lazy_clone()
+        torch.autograd.graph.increment_version(target)
+    else:
+        target.copy_(source)
+
+
+def _can_be_shared(tensor: Tensor) -> bool:
+    """A device may have recorded an address, and NumPy or another process may hold one."""
+    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return False
+    storage = tensor.untyped_storage()
+    return (
+        tensor.is_contiguous() and storage.nbytes() == tensor.nbytes and storage.resizable() and not storage.is_shared()
+    )
+
+
+def _has_views(tensor: Tensor) -> bool:
+    """They would go on showing its old memory. The tensor and the storage's Python object count as users too."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 def without_warning(message: str, function: Callable[[], Any]) -> Any:
     """Also where the warning is from C++ code that would print it. Inside `Tensor.apply_` those become Python's."""
     results: list[Any] = []

@@ -74,6 +74,12 @@ class GroupSync:
         if leader := self._shown():
             State(leader.tensors).write(self._main.module)
 
+    def rest_on(self, best: Candidate | None) -> None:
+        """Before a gradient step, which needs the memory, unless the loader uses the main model. No collective."""
+        if best is not None and self.frequency == SyncFrequency():
+            self._main.rest_on(best.tensors)
+            self.is_stale = True
+
     def drop_edits(self, tensors: bool) -> None:
         """What was done to the main model reaches no particle, and goes when it next follows. No collective."""
         self.group.optimizer_sync.ignore_edits()

@@ -157,3 +157,20 @@ def test_manual_steps_are_counted():
 @pytest.mark.parametrize("synced", [False, True])
 def test_sync_batchnorm_is_noticed(synced):
     assert lightning.syncs_batchnorm(trainer(sync_batchnorm=synced)) == synced
+
+
+def test_a_lazy_copy_shares_its_memory_until_either_is_written():
+    for written in range(2):
+        pair = target, source = torch.zeros(2, 3), torch.ones(2, 3)
+        version = target._version
+        pytorch.copy_lazily(target, source)
+        assert target._version > version
+        assert torch._C._data_address(target) == torch._C._data_address(source)
+        pair[written].add_(1)
+        assert (pair[written].sum(), pair[1 - written].sum()) == (12, 6)
+    view = (target := torch.zeros(2, 3))[1].detach()
+    pytorch.copy_lazily(target, torch.ones(2, 3))
+    assert view.tolist() == [1, 1, 1]
+    exported = (target := torch.zeros(3)).numpy()
+    pytorch.copy_lazily(target, torch.ones(3))
+    assert exported.tolist() == [1, 1, 1]
