@@ -146,8 +146,6 @@ def best_fitness_in(path: str) -> float | None:
 def read(path: str | os.PathLike[str], weights_only: bool | None = True) -> dict[str, Any]:
     checkpoint = SafeCheckpointIO().load_checkpoint(path, weights_only=weights_only is not False)
     check_format(checkpoint)
-    if checkpoint[KEY]["settings"].get("folds") is None:
-        checkpoint[KEY]["settings"].pop("folds", None)
     return checkpoint
 
 

@@ -21,6 +21,7 @@ from lightning_particles.replica.surroundings import Recorded
 from lightning_particles.replica.trainer_proxy import CALLBACKS_OF_A_PARTICLE
 from lightning_particles.replica.uses import Use
 from lightning_particles.runtime.callback_calls import skips_backward
+from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.patches import alone
 from lightning_particles.steps.group import Group
 from lightning_particles.sync.sync import Sync
@@ -170,13 +171,17 @@ class ParticleCallbacks:
             yield
 
     @contextmanager
-    def after_validation(self, batches: Callable[[], Iterable[FitnessBatch]]) -> Iterator[list[Any]]:
+    def after_validation(self, batches: Callable[[], Iterable[FitnessBatch]] | None) -> Iterator[list[Any]]:
         """The copies run their hooks of a validation. The block adds the syncs whose particles repeat it for the model.
 
         Only a copy that follows the batches, by its hooks or by those on layers, needs the validation itself.
+        Held-out rows must not reach a particle, so under folds there are no `batches`.
         """
         surroundings, is_mixed = self.conclude_validation()
         callbacks = [each for each in self.copied if each in surroundings]
+        for each in [each for each in callbacks if batches is None and not each.hooks.isdisjoint(_BATCH_HOOKS)]:
+            callbacks.remove(each)
+            rank_zero_warn(f"{each.name} follows the held-out batches, so its edits in a validation are discarded.")
         follows = any(each.use & Use.ADDS_HOOKS or not each.hooks.isdisjoint(_BATCH_HOOKS) for each in callbacks)
         repeated, found = [], Use.NOTHING
         looks = not all(each.copies_edit for each in callbacks)
@@ -185,7 +190,8 @@ class ParticleCallbacks:
                 stack.enter_context(self._round(each, surroundings[each]))
             hooks = partial(_before_own_hooks, callbacks=callbacks, hooks=(*VALIDATION_HOOKS, *_BATCH_HOOKS))
             stack.enter_context(placed(((vars(each), "around_validation"), hooks) for each in self._sync))
-            for group_sync in self._sync if follows or is_mixed else ():
+            for group_sync in self._sync if batches and (follows or is_mixed) else ():
+                assert batches is not None
                 group_sync.repeat_validation(batches, f"{' and '.join(each.name for each in callbacks)} takes part")
                 repeated.append(group_sync)
             yield repeated

@@ -247,7 +247,8 @@ class Fit:
         species = next(each.species for each in self.results if each.group == main.name)
         siblings = {each.group for each in self.results if each.species == species and each.count} - {main.name}
         if self.settings.folds:
-            fold_validation.discard_changes(self.sync.of(main), has_siblings=bool(siblings))
+            with self.callbacks.after_validation(None):
+                fold_validation.discard_changes(self.sync.of(main), has_siblings=bool(siblings))
             self.sync.follow("batch")
             return
         with self.callbacks.after_validation(batches) as repeated:

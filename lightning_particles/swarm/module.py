@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from lightning_particles.checkpoint import files, saving
 from lightning_particles.checkpoint.best import saved_arguments
+from lightning_particles.data.folds import Folds, FoldsArgument
 from lightning_particles.data.ranks import as_real_rank, evaluating_on_all_data
 from lightning_particles.fit import architectures
 from lightning_particles.fit.beginning import AtTrainStart, begin
 from lightning_particles.fit.feed import Feed, world_of
 from lightning_particles.fit.fit import Fit
+from lightning_particles.fit.fold_feed import FoldFeed
 from lightning_particles.fit.settings import Settings, decode, default_interval, per_species, species_of
 from lightning_particles.fit.start import Draws
 from lightning_particles.fit.state import SwarmState
@@ -85,6 +87,8 @@ class SwarmModule(Findings, EitherModule):
             function that takes the searched names and returns the module will do too.
         particles: The size of each species, or a size for each name.
         islands: Splits each species into that many parts, between which weights never mix.
+        folds: Cross-validates on the training loader's data set: a number, a splitter of scikit-learn, or a list of
+            (train rows, held-out rows). Each fold has `particles`, and a setting's fitness is its mean over them.
         team_size: How many consecutive particles pool their gradients at the start, and so are one model. None
             leaves that to ``rule="auto"``, and is 1 under any other rule.
         rule: How a swarm step moves the particles, or a rule for each name. "auto" picks `Halving` where gradients
@@ -117,6 +121,7 @@ class SwarmModule(Findings, EitherModule):
         particles: int | Mapping[str, int] = 8,
         *,
         islands: int = 1,
+        folds: FoldsArgument = None,
         team_size: int | None = None,
         rule: Rules = "auto",
         every_n_steps: int | None = None,
@@ -158,6 +163,7 @@ class SwarmModule(Findings, EitherModule):
             seed=seed,
             islands=islands,
             team_size=team_size,
+            folds=None if folds is None else Folds(as_python(folds)),
         )
         for name in models:
             if isinstance(models[name], SwarmModule):
@@ -277,6 +283,8 @@ class SwarmModule(Findings, EitherModule):
             self._leave_fit()
             self._close_dispatcher()
             self._dispatcher = Dispatcher(self, self._state, self._relay)
+        if self._settings.folds and self.trainer.state.fn == "fit":
+            self._relay.validate_on_folds()
         own = self._state.modules[0].configure_callbacks()
         board = [SearchBoard(self._settings.search)] if self._settings.search else []
         return [*([own] if isinstance(own, CALLBACKS) else own), *board, Terminal(self._state), _BeforeCheckpoints()]
@@ -297,7 +305,7 @@ class SwarmModule(Findings, EitherModule):
         self._on_leaving.enter_context(evaluating_on_all_data(trainer))
         lightning.uncompile(self)
         relay.attach_proxies()
-        is_split = self._settings.batches == "split"
+        is_split = self._settings.batches == "split" and not (self._settings.folds and stage == "fit")
         if is_split:
             self._on_leaving.enter_context(split_evaluation(trainer, relay))
         with as_real_rank(trainer, self._state.modules if is_split and trainer.world_size > 1 else []):
@@ -307,7 +315,8 @@ class SwarmModule(Findings, EitherModule):
             seed = _global_seed() if self._seed is None else self._seed
             seed = world_of(trainer).share_object(int(torch.randint(2**62, ())) if seed is None else seed, 0)
             seed = derive(seed, "fit", self._state.fits) if self._state.fits else seed
-            self._feed = Feed(self, self._state.modules[0], self._settings, seed)
+            kind = FoldFeed if self._settings.folds else Feed
+            self._feed = kind(self, self._state.modules[0], self._settings, seed)
 
     def configure_model(self) -> None:
         self._relay.on_all("configure_model")

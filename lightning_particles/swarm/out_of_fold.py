@@ -16,18 +16,18 @@ from lightning_particles.fit.fold_feed import check_same_data
 from lightning_particles.population.keys import derive, keyed
 from lightning_particles.population.storage import is_inexact
 from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
-from lightning_particles.runtime.lightning import TRANSFER_HOOKS, Trainer, overrides, takes_batch_idx, train_source
-from lightning_particles.runtime.namespaces import DATA_MODULES, MODULES, as_new
+from lightning_particles.runtime.lightning import TRANSFER_HOOKS, Trainer, overrides, takes_batch_idx
+from lightning_particles.runtime.namespaces import DATA_MODULES, as_new
 from lightning_particles.runtime.trees import map_tensors, members, with_members
 
 
 def out_of_fold(models: Sequence[Any], folds: Folds, data: Any, trainer: Trainer | None) -> Any:
     """`models` has each fold's. `data` is the training loader, or what has a `train_dataloader` that gives it."""
-    data, partition = _training_data(models[0], folds, trainer) if data is None else data, folds.partition
+    data, partition = _training_data(models[0], folds) if data is None else data, folds.partition
     if data is None or partition is None:
         raise ValueError(
-            "This swarm was loaded without its data; pass the training loader or the data module, as in "
-            "out_of_fold(loader)."
+            "This swarm was loaded, or fitted in other processes, so it lacks its data; pass the training loader or "
+            "the data module, as in out_of_fold(loader)."
         )
     datamodule = data if isinstance(data, DATA_MODULES) else getattr(trainer, "datamodule", None)
     outputs: list[Any] = []
@@ -46,12 +46,9 @@ def out_of_fold(models: Sequence[Any], folds: Folds, data: Any, trainer: Trainer
     return _in_order(outputs, rows, partition.size)
 
 
-def _training_data(model: Any, folds: Folds, trainer: Trainer | None) -> Any:
+def _training_data(model: Any, folds: Folds) -> Any:
     if folds.source is not None:
         return folds.source
-    given = train_source(trainer).instance if trainer else None  # the fit may have run in other processes
-    if given is not None and not isinstance(given, MODULES):
-        return given
     return plain_copy(model) if overrides(model, "train_dataloader") else None
 
 

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from torchmetrics import Metric
 
+from lightning_particles.fit.fold_feed import FoldFeed
+from lightning_particles.fit.fold_validation import as_mean, mean_logs
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.fitness.batches import FitnessBatch, every_validation_batch
 from lightning_particles.population.keys import derive, seed_all
@@ -15,6 +17,7 @@ from lightning_particles.replica.trainer_proxy import Entry, TrainerProxy
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
 from lightning_particles.runtime.patches import alone, never_distributed
+from lightning_particles.runtime.process import console
 from lightning_particles.swarm.views import Spy
 from lightning_particles.sync.frequency import READS
 
@@ -40,6 +43,7 @@ class Relay:
         # The batches of the running validation, by loader and index, and the metric objects that it logged.
         self._batches: set[tuple[int | None, int]] = set()
         self._metrics: list[Metric] = []
+        self._fold_means: dict[str, float] | None = None
         self.evaluated: MainModel | None = None
         for hook in _DATA_HOOKS:
             if overrides(state.modules[0], hook):
@@ -47,6 +51,18 @@ class Relay:
         for hook in _OPTIONAL_HOOKS:
             if not any(overrides(module, hook) for module in state.modules):
                 vars(swarm)[hook] = None
+
+        if state.settings.folds and self._validates():
+            vars(swarm)["val_dataloader"] = partial(self._held_out)
+
+    def validate_on_folds(self) -> None:
+        """Before Lightning checks what a fit has to validate on."""
+        source, swarm = lightning.validation_source(self._swarm.trainer), self._swarm
+        if self._validates():
+            in_model = overrides(self._state.modules[0], "val_dataloader")
+            if (in_model if source.instance is swarm else source.is_defined()) and swarm.trainer.is_global_zero:
+                console.info("Each fold is validated on its held-out rows, so the validation loader is not used.")
+            source.instance = swarm
 
     def attach_proxies(self) -> None:
         trainer, self.evaluated = self._swarm.trainer, None
@@ -104,6 +120,7 @@ class Relay:
     def end(self, hook: str) -> None:
         """What the hooks changed on the main model, such as a history or a loss weight, is for every particle."""
         self.on_evaluated(hook)
+        self._fold_means = None
         main, fit, self.evaluated = self.evaluated, self._state.fit, None
         assert main is not None
         if fit:
@@ -117,10 +134,12 @@ class Relay:
 
     def _enter(self) -> MainModel:
         """During a fit the current leader is evaluated; otherwise the best."""
-        self._batches, self._metrics = set(), []
+        self._batches, self._metrics, self._fold_means = set(), [], None
         if (fit := self._state.fit) is None:
             return self._state.show_best()
         main = fit.start_validation()
+        if isinstance(fit.feed, FoldFeed):  # in the sanity check there are no islands yet
+            self._fold_means = mean_logs([each for each in fit.islands if each.main is main], fit.feed)
         seed_all(derive(fit.feed.seed, "evaluation", fit.trainer.global_step), self._swarm.device)
         return main
 
@@ -128,6 +147,13 @@ class Relay:
         trainer = self._swarm.trainer
         batches = every_validation_batch(trainer, lightning.validation_loaders(trainer))
         return islice((each for each in batches if (each.loader, each.index) in self._batches), len(self._batches))
+
+    def _validates(self) -> bool:
+        return any(overrides(module, "validation_step") for module in self._state.modules)
+
+    def _held_out(self) -> Any:
+        fit = self._state.fit
+        return fit.feed.held_out(0) if fit and isinstance(fit.feed, FoldFeed) else self._on_first("val_dataloader")
 
     def _on_first(self, hook: str, *args: Any) -> Any:
         """Data comes from the first species."""
@@ -140,6 +166,10 @@ class Relay:
             return getattr(module, hook)(*args)
 
     def _log(self, entry: Entry) -> None:
+        if self._fold_means is not None:
+            if entry.metric is not None:
+                self.note_metric(entry.metric)
+            entry = as_mean(entry, self._fold_means)
         if entry.metric is None:
             fit, main = self._state.fit, self.evaluated
             group = fit.group(main.name) if fit and main else None

@@ -109,6 +109,24 @@ class GroupSync:
         if self._is_new("validation"):
             console.info(f"Each particle of {self._main.name!r} repeats every validation, since {reason}.")
 
+    def discard_validation(self) -> State:
+        """Undo what a validation did to the main model, and return that. Only resets and the schedule are passed on."""
+        changes, start = self._changes(with_schedule=True), self._main.start()
+        resets = {path: each for path, each in changes.attributes.items() if _is_reset(each, start.get(path, ABSENT))}
+        emptied = {path: each for path, each in changes.metrics.items() if not each}
+        kept = replace(changes, tensors={}, attributes=resets, metrics=emptied)
+        if name := kept.schedule and self._conflict(kept):
+            self._refuse("Under folds, a validation", name)
+        self._pass_on(kept)
+        if changes:
+            self._mark(changes.tensors)
+            self.follow()
+        return replace(
+            changes,
+            attributes={path: each for path, each in changes.attributes.items() if path not in resets},
+            metrics={path: each for path, each in changes.metrics.items() if each},
+        )
+
     def validation_changes(self) -> State:
         """What a validation did to the main model, for the other groups of its species."""
         return replace(self._changes(with_schedule=True), metrics={})
