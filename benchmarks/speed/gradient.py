@@ -16,11 +16,12 @@ from benchmarks.speed.workloads import Workload
 
 _LOOP, _UNIT, _RATE = "fused loop", "one plain fit of one model", "rate"
 _COLUMNS = ("contender", "ms a step", "speed-up", "cost in plain fits", "share of the matrix rate", "first step, s")
-_AUTO, _COMPILED = 'execution="auto"', 'execution="compiled"'
+_AUTO, _LOOPED, _COMPILED = (f'execution="{each}"' for each in ("auto", "loop", "compiled"))
 # For each column, the contender and the place among its cells.
 _OVERVIEW = {
     "loop, ms a step": (_LOOP, 1),
     "auto": (_AUTO, 2),
+    "looped": (_LOOPED, 2),
     "compiled": (_COMPILED, 2),
     "`vmap`": ("vmap", 2),
     "`vmap`, compiled": ("vmap, compiled", 2),
@@ -63,6 +64,7 @@ def _contenders(workload: Workload, options: Options) -> dict[str, Callable[[int
     ours = partial(swarm_with_own_batches, workload)
     contenders = {_LOOP: partial(fused_loop, workload), _AUTO: ours}
     if workload.vectorized:
+        contenders[_LOOPED] = partial(ours, execution="loop")
         if "compiled" not in options.without:
             contenders[_COMPILED] = partial(ours, execution="compiled")
         contenders["vmap"] = Stacked(workload, compiled=False)

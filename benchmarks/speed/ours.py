@@ -49,10 +49,10 @@ def swarm_fit(
         seed=0,
         **(_GRADIENT_STEPS_ONLY | settings),
     )
-    # The first epoch of a long fit. One that is to last only a few steps would not bother to record them.
+    # The first epoch of a long fit. A compiled one would check itself on its last step.
     stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
     make_trainer(device, [clock, stop, *callbacks], max_epochs=1000, **(trainer_options or {})).fit(swarm, loader)
-    check_path(swarm, workload.vectorized)
+    check_path(swarm, workload.vectorized and settings.get("execution") != "loop")
     return clock.timing(flat_weights(map(swarm.particle, swarm.local_particles)))
 
 

@@ -24,7 +24,7 @@ from lightning_particles.vmap.reasons import NotVectorizable, OutOfMemory, is_ou
 
 # Beyond these, compiling costs more than it saves: steps in a row that had to be traced, and programs in a fit.
 _MOST_IN_A_ROW, _MOST_PROGRAMS = 3, 12
-# A program is compared with the real step when it has taken 1, 2, 4, ... steps, and from here on at every multiple.
+# A program is compared with the real step after each of its first two steps, and after every multiple of this.
 CHECK_EVERY = 64
 
 
@@ -47,7 +47,7 @@ class Step:
 
     @property
     def is_due(self) -> bool:
-        return bool(self.misses) or self.taken % CHECK_EVERY == 0 or self.taken.bit_count() == 1
+        return bool(self.misses) or self.taken % CHECK_EVERY == 0 or self.taken <= 2
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Converts between tensors with a row for each team and tensors with a row for each member."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class Members:
         self.any_followers = len(teams) < len(particles) or not self.has_leads
         self._counts = [len(team.rows) for team in teams]
         self._are_even = len(set(self._counts)) == 1
+        self._rows = [team.rows for team in teams]
         self._leads = particles.leads
         self._sizes = [team.size for team in teams]
 
@@ -44,10 +45,25 @@ class Members:
             return rows[:: self._counts[0]].contiguous()
         return torch.stack([rows[lead] for lead in self._leads])
 
-    def summed(self, rows: Tensor) -> Tensor:
-        if not self.any_followers:
-            return rows
-        return torch.stack([own.sum(0) for own in rows.split(self._counts)])
+    def take_gradients(self, leaves: Mapping[str, Tensor], parameters: Sequence[Mapping[str, Tensor]]) -> None:
+        """Sum the members'. They keep theirs until a step has succeeded, since one that is repeated may read them."""
+        for name, leaf in leaves.items():
+            gradients = [own[name].grad for own in parameters]
+            if any(each is not None for each in gradients):
+                rows = torch.stack([torch.zeros_like(leaf[0]) if each is None else each for each in gradients])
+                leaf.grad = (
+                    torch.stack([own.sum(0) for own in rows.split(self._counts)]) if self.any_followers else rows
+                )
+
+    def give_gradients(
+        self, gradients: Mapping[str, Tensor | None], parameters: Sequence[Mapping[str, Tensor]], is_mean: bool
+    ) -> None:
+        """Every member gets its team's mean. A sum that is still accumulating goes to one of them."""
+        for name, stack in gradients.items():
+            of_teams = [None] * len(self._rows) if stack is None else stack.unbind()
+            for rows, gradient in zip(self._rows, of_teams, strict=True):
+                for row in rows:
+                    parameters[row][name].grad = gradient if is_mean or row == rows.start else None
 
     def divide_by_size(self, stack: Tensor) -> None:
         if len(set(self._sizes)) == 1:

@@ -13,7 +13,6 @@ from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.memory import keep_freed_pages
 from lightning_particles.replica.attributes import derived
 from lightning_particles.replica.loss_scale import scales_losses
-from lightning_particles.replica.slots import placed
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import LightningModule, overrides, split_output
@@ -21,6 +20,7 @@ from lightning_particles.runtime.trees import fresh, tensors_in
 from lightning_particles.steps.alike import check_alike
 from lightning_particles.steps.backend import Backend, Outcome
 from lightning_particles.steps.members import Members
+from lightning_particles.steps.optimizer_watch import OptimizerWatch
 from lightning_particles.steps.particles import Particles
 from lightning_particles.steps.stacked import RowOptimizers, StackedOptimizer, needs_rows
 from lightning_particles.steps.trial import try_new_calls
@@ -80,9 +80,10 @@ class Vectorized(Backend):
         by_rows = needs_rows(optimizers[0], particles.searched) or particles.loss_scales
         kind = RowOptimizers if by_rows else StackedOptimizer
         self._optimizer = kind([particles.modules[row] for row in leads], optimizers, stepped, particles.searched)
-        self._layout = _layout(optimizers[0])
+        self._optimizer_watch = OptimizerWatch(particles.optimizations[0])
         self._optimized = [name for names in self._optimizer.names_by_group for name in names if name in self.leaves]
-        self._take_gradients()
+        if particles.trainer.accumulate_grad_batches > 1:
+            self._members.take_gradients(self.leaves, self._parameters)
         self._stepped = False
         self._cached: list[Cached] = []  # what the latest call left in attributes
         self._running = "training_step"  # the method of the user's that a refusal names
@@ -180,7 +181,8 @@ class Vectorized(Backend):
         self._optimizer.give_state()
         self._share_schedule(self.particles.optimizations[1:])
         if self._stepped:
-            self._give_gradients({name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None})
+            gradients = {name: leaf.grad for name, leaf in self.leaves.items() if leaf.grad is not None}
+            self._members.give_gradients(gradients, self._parameters, self._is_mean)
 
     def _try_new_calls(self, batches: Batches, batch_idx: int) -> None:
         try_new_calls(Vectorized, self.particles, self._batched_module.calls, batches, batch_idx)
@@ -252,7 +254,6 @@ class Vectorized(Backend):
             entries.extend(replace(entry, value=None) for entry in logged)
             return [result, *(entry.value for entry in logged)]
 
-        optimizer, state = particles.optimizations[0].optimizers[0], _HiddenState()
         buffers = {name: stack.detach() for name, stack in self._buffers.items()}
         tensors = weights or self.leaves
         for_all: dict[str, Tensor] = {}
@@ -262,7 +263,7 @@ class Vectorized(Backend):
             self._batched_module.forget_agreement()
             if weights is None:
                 tensors, for_all = members.weights(self.leaves)
-        with placed([((vars(optimizer), "state"), state)]):
+        with self._optimizer_watch.watching():
             (output, *values), rebound = self._batched_module.call(
                 step, rows, tensors | buffers, key_of or (lambda row: particles.key(row, *moment)), for_all
             )
@@ -274,10 +275,6 @@ class Vectorized(Backend):
             edited: dict[str, Any] = {name: rebound.pop(name, buffers[name]) for name in self._team_buffers}
             if members.has_leads:
                 rebound |= {name: members.of_leads(each) for name, each in edited.items()}
-        if state.refusal:
-            raise state.refusal
-        if pytorch.has_step_hooks(optimizer) or self._layout != _layout(optimizer):
-            raise Refused("gives the optimizer a hook or other parameters", "do that in configure_optimizers")
         path = self._snapshot.changed()
         kept_rows = self._batched_module.kept_rows
         self._cached = [] if path is None or kept_rows else self._snapshot.only_cached()
@@ -371,18 +368,14 @@ class Vectorized(Backend):
         self._is_mean = False
         if not self._stepped:
             self._stepped = True
-            self._give_gradients(dict.fromkeys(self.leaves))
+            self._members.give_gradients(dict.fromkeys(self.leaves), self._parameters, is_mean=False)
 
     @contextmanager
     def _rolled_back_on_error(self) -> Iterator[Callable[[], None]]:
         """The block gets a function with which it can also take its step back itself."""
         if self._snapshot.has_objects and self._snapshot.changed() is not None:
             self._snapshot = Snapshot(self._module)
-        optimization = self.particles.optimizations[0]
-        optimizer = optimization.optimizers[0]
-        tables = [*optimization.groups, *(vars(config.scheduler) for config in optimization.schedulers)]
-        tables += pytorch.step_hooks(optimizer)
-        copies, gradients = [dict(table) for table in tables], [leaf.grad for leaf in self.leaves.values()]
+        restore_optimizer, gradients = self._optimizer_watch.save(), [leaf.grad for leaf in self.leaves.values()]
 
         def roll_back() -> None:
             self._proxy.take_entries()
@@ -391,12 +384,7 @@ class Vectorized(Backend):
             self._cached = []
             for leaf, gradient in zip(self.leaves.values(), gradients, strict=True):
                 leaf.grad = gradient
-            for table, saved in zip(tables, copies, strict=True):
-                table.clear()
-                table.update(saved)
-            del optimizer.param_groups[len(self._layout) :]
-            for settings, count in zip(optimizer.param_groups, self._layout, strict=True):
-                del settings["params"][count:]
+            restore_optimizer()
 
         try:
             yield roll_back
@@ -410,37 +398,6 @@ class Vectorized(Backend):
             raise NotVectorizable(reason) from error
         finally:
             self._batched_module.end()
-
-    def _take_gradients(self) -> None:
-        """The particles keep theirs until a step has succeeded, since a step that is repeated may read them."""
-        if self.particles.trainer.accumulate_grad_batches == 1:
-            return
-        for name, leaf in self.leaves.items():
-            gradients = [parameters[name].grad for parameters in self._parameters]
-            if any(each is not None for each in gradients):
-                rows = torch.stack([torch.zeros_like(leaf[0]) if each is None else each for each in gradients])
-                leaf.grad = self._members.summed(rows)
-
-    def _give_gradients(self, gradients: dict[str, Tensor | None]) -> None:
-        """Every member gets its team's mean. A sum that is still accumulating goes to one of them."""
-        teams = self.particles.teams
-        for name, stack in gradients.items():
-            for team, gradient in zip(teams, [None] * len(teams) if stack is None else stack.unbind(), strict=True):
-                for row in team.rows:
-                    self._parameters[row][name].grad = gradient if self._is_mean or row == team.rows.start else None
-
-
-class _HiddenState(dict[Any, Any]):
-    """Stands in for `optimizer.state` in a step, since the real one is stacked elsewhere."""
-
-    refusal: Refused | None = None
-
-    def _refuse(self, *args: Any) -> Any:
-        self.refusal = Refused("uses the optimizer's state", "read it in a hook such as on_train_batch_end")
-        raise self.refusal
-
-    __getitem__ = __setitem__ = __contains__ = __iter__ = __len__ = _refuse
-    get = keys = values = items = clear = pop = setdefault = update = _refuse  # type: ignore[assignment]
 
 
 def _stacked_attributes(particles: Particles) -> dict[str, Tensor]:
@@ -469,7 +426,3 @@ def _part_gradients(leaves: Iterable[Tensor]) -> None:
 def _identities(*trees: Any) -> list[tuple[int, int]]:
     """Changes when a tensor in them is edited, replaced or removed."""
     return [(id(tensor), pytorch.version(tensor)) for tensor in tensors_in(trees)]
-
-
-def _layout(optimizer: torch.optim.Optimizer) -> list[int]:
-    return [len(particles["params"]) for particles in optimizer.param_groups]

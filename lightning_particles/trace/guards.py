@@ -5,15 +5,13 @@ errs toward too much, which only costs another trace. What it reaches and cannot
 """
 
 import builtins
-import dis
 import gc
 import operator
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from enum import Enum, auto
-from functools import cache, lru_cache, partial
+from functools import partial
 from itertools import chain
 from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
@@ -28,6 +26,7 @@ from lightning_particles.replica.attributes import own_items, same
 from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime import graph, pytorch, tracing
 from lightning_particles.runtime.graph import SCALARS
+from lightning_particles.trace.names import Origin, importable, lookups, names_in, origin
 from lightning_particles.trace.visible import is_visible
 from lightning_particles.vmap.snapshot import state_access
 
@@ -35,28 +34,6 @@ _ABSENT = object()
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"})
 _DICT_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _OPTIMIZERS = frozenset({"optimizers", "lr_schedulers", "lr_scheduler_configs"})
-
-
-class Origin(Enum):
-    """Whose code something is. PyTorch's is trusted to read nothing but its arguments."""
-
-    USER = auto()
-    STANDARD = auto()
-    LIGHTNING = auto()
-    TORCH = auto()
-    OURS = auto()
-
-
-@cache
-def origin(module: str) -> Origin:
-    package = module.partition(".")[0]
-    if package in ("torch", "torchmetrics", "numpy", "typing", "abc") and ".tensorboard" not in module:
-        return Origin.TORCH
-    if package == "lightning_particles" and ".demos" not in module:
-        return Origin.OURS
-    if package in ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"):
-        return Origin.LIGHTNING
-    return Origin.STANDARD if package in sys.stdlib_module_names else Origin.USER
 
 
 class Guards:
@@ -103,7 +80,7 @@ class Guards:
         if code in self._codes:
             return
         self._codes.add(code)
-        names = _names_in(code)
+        names = names_in(code)
         widened = False
         if kind not in (Origin.LIGHTNING, Origin.OURS):
             self._watch_globals(code, namespace)
@@ -120,7 +97,7 @@ class Guards:
     def name_in_torch(self, code: CodeType) -> None:
         if code not in self._codes:
             self._codes.add(code)
-            if new := _names_in(code) - self._torch_names:
+            if new := names_in(code) - self._torch_names:
                 self._torch_names |= new
                 self._revisit(new)
             for path, function in self._functions.pop(code, ()):
@@ -187,7 +164,7 @@ class Guards:
                 if argument not in namespace:
                     self._watch("", vars(builtins), argument)
             elif operation == "IMPORT_NAME":
-                for name in _importable(argument, namespace):
+                for name in importable(argument, namespace):
                     self._visit(name, sys.modules.get(name))
 
     def _revisit(self, new: set[str] | None) -> None:
@@ -345,33 +322,6 @@ class Guards:
         elif not isinstance(owner, Metric | MetricCollection | TrainerProxy):
             self._lacking.append((path, table, self._names - table.keys()))
         self._watch_named(path, owner, table)
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> set[str]:
-    constants = chain.from_iterable(each if isinstance(each, tuple) else [each] for each in code.co_consts)
-    return {*code.co_names, *(each for each in constants if isinstance(each, str))}
-
-
-@lru_cache(maxsize=4096)
-def lookups(code: CodeType) -> list[list[Any]]:
-    """Each use of a global, import or class pattern: the operation, the name, and the attributes then taken from it."""
-    found: list[list[Any]] = []
-    continues = False
-    for each in dis.get_instructions(code):
-        if continues and each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            found[-1].append(each.argval)
-            continue
-        continues = each.opname.endswith("_GLOBAL") or each.opname in ("IMPORT_NAME", "MATCH_CLASS")
-        if continues:
-            found.append([each.opname, each.argval])
-    return found
-
-
-def _importable(name: str, namespace: dict[str, Any]) -> list[str]:
-    """The modules that an import of this name can mean, be it absolute or relative."""
-    parts = str(namespace.get("__name__")).split(".")
-    return [name, name.partition(".")[0], *(".".join([*parts[:end], name]).rstrip(".") for end in range(1, len(parts)))]
 
 
 def _fixed_children(value: Any) -> Iterable[Any]:

@@ -17,7 +17,8 @@ from lightning_particles.replica.attributes import same
 from lightning_particles.replica.shared_objects import SharedObjects
 from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime.collector import paused_collector
-from lightning_particles.trace.guards import Guards, Origin, origin
+from lightning_particles.trace.guards import Guards
+from lightning_particles.trace.names import Origin, origin
 from lightning_particles.trace.origins import ValueReads
 from lightning_particles.trace.tracer import Tracer
 from lightning_particles.vmap.reasons import Refused

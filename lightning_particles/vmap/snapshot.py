@@ -6,6 +6,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,8 @@ from lightning_particles.vmap.edits import storage_of
 from lightning_particles.vmap.reasons import NotVectorizable
 
 _DEPTH = 50
-# All particles share these, or they are code.
-_NOT_STATE = (*SERVICES, TrainerProxy, Enum, type)
+# All particles share these, or they cannot change.
+_NOT_STATE = (*SERVICES, TrainerProxy, Enum, PurePath, type)
 # A new value of an attribute: the prefix of its holder, its key, and the value.
 Cached = tuple[str, str, Any]
 

@@ -185,11 +185,12 @@ def test_a_check_that_fails_before_any_unchecked_step_only_hands_over(monkeypatc
     assert "the loss depends on something that changes" in handovers(lines)[0]
 
 
-@pytest.mark.parametrize(("change", "found", "first"), [(5, 8, 5), (13, 16, 9), (17, 19, 17)])
+@pytest.mark.parametrize(("change", "found", "first"), [(5, 8, 3), (13, 16, 9), (17, 19, 17)])
 def test_a_check_that_fails_later_stops_the_fit_and_names_the_steps(change, found, first, monkeypatch):
     def blind(run, module, batch, batch_idx):
         SETTINGS.scale = 1.0 + (run.global_step >= change)
 
+    monkeypatch.setattr(compiled, "CHECK_EVERY", 8)
     monkeypatch.setattr(Guards, "changed", lambda self: None)
     callbacks = [LambdaCallback(on_train_batch_start=blind)]
     with pytest.raises(RuntimeError, match=f"at step {found}, because the loss .* steps from {first} on may be wrong"):
