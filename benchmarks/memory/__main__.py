@@ -12,6 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_TABLES, default=_TABLES)
     parser.add_argument("--contenders", nargs="+", choices=against_ddp.CONTENDERS, default=[*against_ddp.CONTENDERS])
+    parser.add_argument("--cases", nargs="+", choices=announced.CASES, default=announced.CASES, metavar="CASE")
     parser.add_argument("--quick", action="store_true", help="a quarter of the weights, and too few steps to time")
     parser.add_argument("--interval", type=int, help="the steps between swarm steps (default: 50, or 3 if quick)")
     parser.add_argument("--live", action="store_true", help="with the collector off, and without glibc's free heap")
@@ -31,7 +32,7 @@ def main() -> None:
         against_ddp.show({name: {key: each[key] for key in each if "copies" in key} for name, each in columns.items()})
     if "announced" in options.only:
         print("\nOne device, under PSO() unless it says otherwise")
-        announced.show(options.live, 2 if options.quick else 1)
+        announced.show(options.cases, options.live, 2 if options.quick else 1)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The memory that a fit on one device announces, beside the peak that it reaches."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -61,8 +62,9 @@ def _measure(width: int, depth: int, options: dict[str, Any], live: bool) -> tup
     return sizes[0], meter.stretches["fit", 0].peak
 
 
-def show(live: bool, shrink: int) -> None:
+def show(names: Iterable[str], live: bool, shrink: int) -> None:
     """Each case runs in a new process, with layers that are `shrink` times narrower."""
-    for name, (width, depth, options) in CASES.items():
+    for name in names:
+        width, depth, options = CASES[name]
         [(size, peak)] = on_ranks(1, partial(_measure, width // shrink, depth, options, live))
         print(f"{name:22}announced {size / 1e6:6.0f} MB   peak {peak / 1e6:6.0f} MB   {size / peak:.2f}", flush=True)
