@@ -51,6 +51,7 @@ class ParticleCallbacks:
         self.copied: list[UserCallback] = []
         self.conclude_validation: Callable[[], Validated] = lambda: ({}, False)
         self._failed: set[UserCallback] = set()
+        self._was_validated = False  # since the last step
         for group in groups:
             group.main.copied_callbacks = self.copied
 
@@ -71,10 +72,9 @@ class ParticleCallbacks:
     def rebind(self) -> None:
         """New particles have the main model's hooks and functions, which may use the main model's callbacks."""
         for group in self._groups:
-            changes = attributes.changes(group.main.module, {}).items()
-            code = {path: each for path, each in changes if isinstance(each, Packed) and each.kind is None}
+            code = _code_of(group.main.module)
             for module in group.particles.modules:
-                State(attributes=code).write(module)
+                code.write(module)
 
     def move_to_particles(self, callback: UserCallback, copies_have_run: bool) -> None:
         """From here on the original is the copy of this rank's first particle."""
@@ -107,9 +107,10 @@ class ParticleCallbacks:
             return
         group = next(each for each in self._groups if len(each.particles))
         home = group.particles.modules[0]
-        state = callback.pack(callback.original, [home])
+        state, code = callback.pack(callback.original, [home]), _code_of(home)
         del home.trainer.own_callbacks[callback.key]
         callback.adopt(callback.instance_for(home), state, home)  # a checkpoint may still be saved
+        code.write(home)
         if leader:
             module = leader[0].main.module
             callback.adopt(callback.original, callback.pack(self.show(callback, *leader), [module]), module)
@@ -166,8 +167,11 @@ class ParticleCallbacks:
             if self.copied and skips_backward(self._trainer):
                 for group in self._groups:
                     group.execution.loop_for_one_step()
+                    for module in group.particles.modules if self._was_validated else ():
+                        module.zero_grad()  # as Lightning does before a validation
                     slots = ((vars(module), name) for module in group.particles.modules for name in _BACKWARD)
                     stack.enter_context(placed((slot, _do_nothing) for slot in slots))
+            self._was_validated = False
             yield
 
     @contextmanager
@@ -178,6 +182,7 @@ class ParticleCallbacks:
         Held-out rows must not reach a particle, so under folds there are no `batches`.
         """
         surroundings, is_mixed = self.conclude_validation()
+        self._was_validated = True
         callbacks = [each for each in self.copied if each in surroundings]
         for each in [each for each in callbacks if batches is None and not each.hooks.isdisjoint(_BATCH_HOOKS)]:
             callbacks.remove(each)
@@ -298,6 +303,12 @@ def _in_eval_mode(group: Group) -> Iterator[None]:
     modes = [(layer, layer.training) for module in group.particles.modules for layer in module.modules()]
     with placed(((vars(layer), "training"), False) for layer, _ in modes), torch.no_grad():
         yield
+
+
+def _code_of(module: Any) -> State:
+    """Written to a module, this binds the hooks and functions that use a callback to that module's copy of it."""
+    changes = attributes.changes(module, {}).items()
+    return State(attributes={path: each for path, each in changes if isinstance(each, Packed) and each.kind is None})
 
 
 def _uses_a_callback(module: Any) -> bool:

@@ -13,7 +13,6 @@ from lightning_particles.population.keys import derive
 from lightning_particles.population.roles import rest_untrained, unconfigured
 from lightning_particles.population.start import scatter
 from lightning_particles.population.teams import Teams
-from lightning_particles.replica.attributes import same
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.patches import alone
 from lightning_particles.search.starts import with_starts
@@ -50,12 +49,11 @@ def refuse_swarm_only(group: Group) -> None:
 @torch.no_grad()
 def set_apart(group: Group, islands: Sequence[Teams], draw: Callable[[int], dict[str, Tensor]]) -> None:
     """Give each island but the first new weights, unless a hook has set some by now."""
-    particles, before = group.particles, group.main.baseline.tensors
+    particles = group.particles
     with group.as_particles():
         particles.storage.collect()
         stacked = particles.storage.stacked
-        own = [name for name in particles.main.table.names if name in stacked]
-        if group.world.maximum(len(particles) > 0 and not all(same(stacked[name][0], before[name]) for name in own)):
+        if group.world.maximum(len(particles) > 0 and not group.main.has_baseline_weights(particles.modules[0])):
             return
         for shard in (each for each in islands[1:] if each.rows):
             for name, tensor in draw(derive(particles.seed, "island", shard.first_index)).items():

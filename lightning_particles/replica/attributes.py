@@ -81,7 +81,10 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
     if not depth:
         return True
     if isinstance(a, Mapping):
-        return a.keys() == b.keys() and all(same(a[key], b[key], depth - 1) for key in a)
+        try:
+            return a.keys() == b.keys() and all(same(a[key], b[key], depth - 1) for key in a)
+        except Exception:  # a config may refuse to give an entry that is still open
+            return repr(a) == repr(b)
     if isinstance(a, list | tuple | deque):
         return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=True))
     if is_record(a):

@@ -80,6 +80,7 @@ class UserCallback:
         self.hooks = hooks_to_watch(original)
         self.variables = Variables(original)
         self.is_stock_editor = isinstance(original, _STOCK_EDITORS)
+        self.sets_its_own_rate = isinstance(original, _stock("StochasticWeightAveraging"))
         self.extends_an_observer = isinstance(original, _STOCK_OBSERVERS)
         is_stock = all(_is_stock(getattr(original, name)) for name in self.hooks)
         self.only_averages = isinstance(original, _AVERAGES) and is_stock

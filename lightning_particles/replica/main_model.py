@@ -1,16 +1,17 @@
 """The copy of a model that Lightning sees."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from lightning_particles.particles import Species, share_table
 from lightning_particles.particles.species import as_written, describe
 from lightning_particles.population.candidate import Candidate
+from lightning_particles.population.storage import checksums, named_tensors
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT
@@ -25,6 +26,7 @@ from lightning_particles.runtime.pytorch import copy_lazily
 _MANY_WRITES = 16
 # From this size on, a weight shares its memory with the one that it was shown.
 _LARGE_BYTES = 1 << 16
+_SMALL = 1 << 16
 
 
 class MainModel:
@@ -50,6 +52,7 @@ class MainModel:
         self.copied_callbacks: list[Any] = []
         self.frozen_for_now: set[str] = set()
         self.baseline = State()
+        self._sums: dict[str, int] = {}
         self._result: Candidate | None = None
         # The paths at which it differs from the start, and the objects with which it entered the fit.
         self._held: set[str] = set()
@@ -122,13 +125,11 @@ class MainModel:
                 copy_lazily(weight, taken.setdefault(name, tensors[name]))
         return taken
 
-    def mark(self, tensors: Mapping[str, Tensor]) -> None:
-        """Make the state as it is the baseline. `tensors` are copies of those that changed since the last one."""
+    def mark(self, tensors: Collection[str]) -> None:
+        """Make the state as it is the baseline. `tensors` names those that changed since the last one."""
         start = self.start()
         now = State.read(self.module, start, Optimization())
-        self.baseline = replace(
-            now, tensors={**self.baseline.tensors, **tensors}, attributes={**start, **now.attributes}
-        )
+        self.baseline = replace(now, tensors=self._noted(tensors), attributes={**start, **now.attributes})
         self._result, self._held = None, set(now.attributes)
 
     def accept(self, changes: State) -> None:
@@ -136,14 +137,32 @@ class MainModel:
         baseline = self.baseline
         self.baseline = replace(
             baseline,
-            tensors={**baseline.tensors, **changes.tensors},
+            tensors=self._noted(changes.tensors),
             attributes={**baseline.attributes, **changes.attributes},
             trainable=baseline.trainable if changes.trainable is None else changes.trainable,
         )
         self._held |= set(changes.attributes)
 
     def changes(self) -> State:
-        return self.baseline.difference(self.module)
+        changes, own = self.baseline.difference(self.module), dict(named_tensors(self.module))
+        large = {name: own[name].detach().to("cpu", copy=True) for name in self._changed_sums(self.module)}
+        return replace(changes, tensors={**changes.tensors, **large})
+
+    def has_baseline_weights(self, module: LightningModule) -> bool:
+        """Whether a copy has the weights with which this last agreed with the particles."""
+        small = [(each.detach(), self.baseline.tensors.get(name)) for name, each in module.named_parameters()]
+        return not self._changed_sums(module) and all(old is None or attributes.same(new, old) for new, old in small)
+
+    def _noted(self, names: Collection[str]) -> dict[str, Tensor]:
+        """The baseline's tensors with these as they are now. Of a large weight, a checksum spares a second copy."""
+        own = {name: each for name, each in named_tensors(self.module) if name in names}
+        large = [name for name, each in own.items() if each.numel() > _SMALL and isinstance(each, nn.Parameter)]
+        self._sums |= dict(zip(large, checksums(self.module, large).tolist(), strict=True))
+        return {**self.baseline.tensors, **{name: own[name].detach().clone() for name in own.keys() - large}}
+
+    def _changed_sums(self, module: LightningModule) -> list[str]:
+        now = checksums(module, list(self._sums)).tolist() if self._sums else []
+        return [name for name, new in zip(self._sums, now, strict=True) if new != self._sums[name]]
 
     def attributes_for(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """What to assign to the main model, or a copy of it, to give it these changes and no others."""
@@ -163,7 +182,7 @@ class MainModel:
         if self._own:
             self.thaw()
         self.baseline, self._own, self.table.roles = State(), {}, None
-        self.copied_callbacks, self.frozen_for_now = [], set()
+        self.copied_callbacks, self.frozen_for_now, self._sums = [], set(), {}
         detach_proxy(self.module)
 
     def copy(self, tensors: Mapping[str, Tensor], changes: Mapping[str, Any], own: Any = None) -> Any:

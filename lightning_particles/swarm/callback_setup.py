@@ -53,6 +53,8 @@ class CallbackSetup:
 
     def finish(self, mains: Sequence[MainModel]) -> None:
         """Run `setup` on the main models that have not had it, and leave room for unfreezing what it froze."""
+        for main in mains:
+            _share_held_callbacks(main)
         for callback, own in self._set_up.items():
             for main in mains:
                 froze = own.froze
@@ -109,6 +111,16 @@ class CallbackSetup:
         for callback, own in self._set_up.items():
             if callback.only_averages:
                 callback.adopt(callback.original, own.state, module)
+
+
+def _share_held_callbacks(main: MainModel) -> None:
+    """An architecture was built with callbacks of its own, which no Trainer calls."""
+    called, holders = main.module.trainer.callbacks, attributes.holders(main.module)
+    for original in main.table.originals():
+        for path, value in attributes.values(original).items():
+            prefix, dot, key = path.rpartition(".")
+            if any(value is each for each in called) and prefix + dot in holders:
+                holders[prefix + dot][key] = value
 
 
 def _frozen(main: MainModel) -> set[str]:

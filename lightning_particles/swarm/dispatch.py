@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-from lightning_particles.fit.callbacks import VALIDATION_HOOKS, Arguments, Validated
+from lightning_particles.fit.callbacks import VALIDATION_HOOKS, Validated
 from lightning_particles.fit.evaluated import START_HOOKS
 from lightning_particles.fit.feed import world_of
 from lightning_particles.fit.fit import Fit
@@ -20,9 +20,8 @@ from lightning_particles.replica.surroundings import reach
 from lightning_particles.replica.trainer_proxy import CALLBACKS_OF_A_PARTICLE
 from lightning_particles.replica.uses import Use
 from lightning_particles.runtime.callback_calls import called_by, profiled
-from lightning_particles.runtime.lightning import TrainerFn, rank_zero_warn
-from lightning_particles.runtime.process import console
-from lightning_particles.runtime.trees import fresh
+from lightning_particles.runtime.lightning import TrainerFn
+from lightning_particles.swarm import copies
 from lightning_particles.swarm.callback_setup import CallbackSetup
 from lightning_particles.swarm.episode import Episode, WatchedCall
 from lightning_particles.swarm.relay import Relay
@@ -63,6 +62,10 @@ class Dispatcher:
         self._on_close = ExitStack()
         self._on_close.enter_context(called_by(self._trainer, self._call_all))
 
+    @property
+    def _modules(self) -> list[Any]:
+        return [each.module for each in self._mains]
+
     def close(self) -> None:
         for callback in self._users():
             CALLBACKS_OF_A_PARTICLE.discard(id(callback.original))
@@ -78,6 +81,9 @@ class Dispatcher:
         fit.islands.watched = bool(fit.world.maximum(bool(self._users())))  # any may ask for the best at any time
         even = [each for each in self._users() if each.key not in self._uneven]
         self.setup.give_copies(fit, even, self._state.saved if fit.feed.resumed else None)  # type: ignore[arg-type]
+        for callback in (each for each in even if each.sets_its_own_rate):
+            if any("lr" in group.space.settings for group in fit.groups):
+                copies.warn_of_setting(callback, "lr")
         self._originals = Originals(self._mains) if even else None
 
     # What the views tell
@@ -112,6 +118,13 @@ class Dispatcher:
     # The calls
 
     def _call_all(self, hook: str, args: tuple[Any, ...], kwargs: dict[str, Any], callbacks: list[Any]) -> None:
+        try:
+            self._call_each(hook, args, kwargs, callbacks)
+        finally:
+            if hook == "on_exception":
+                self.close()
+
+    def _call_each(self, hook: str, args: tuple[Any, ...], kwargs: dict[str, Any], callbacks: list[Any]) -> None:
         fit = self._state.fit
         if hook == "setup":
             self._begin_run()
@@ -133,8 +146,6 @@ class Dispatcher:
             fit.sync.is_loading = hook in _BEFORE_LOADING
         if hook in ("on_fit_end", "on_exception") and fit:
             self._bring_back(fit, with_leader=hook == "on_fit_end" and fit.started)
-        if hook == "on_exception":
-            self.close()
 
     def _call_user(self, callback: UserCallback, hook: str, args: tuple[Any, ...]) -> None:
         fit, is_fitting = self._state.fit, self._trainer.state.fn == TrainerFn.FITTING
@@ -153,7 +164,9 @@ class Dispatcher:
             self._in_validation(fit, callback, hook, args)
         elif callback.home is not None:
             surroundings = callback.surroundings(with_data=True)
-            fit.callbacks.run(callback, hook, self._arguments(fit, callback, hook, args), surroundings, silent=False)
+            fit.callbacks.run(
+                callback, hook, copies.arguments_of_copies(fit, callback, hook, args), surroundings, silent=False
+            )
         else:
             self._in_training(fit, callback, hook, args)
         if fit and self._originals and hook not in ("teardown", "on_exception", *_CHECKPOINT_HOOKS):
@@ -253,7 +266,7 @@ class Dispatcher:
         self._watched(episode, callback.original, "setup", args, lambda: before.append(_read(main)))
         callback.use |= self._agree(episode)
         if callback.is_stock_editor or callback.use & (Use.EDITS | Use.KEEPS_WEIGHTS):
-            state = episode.earlier_state([each.module for each in self._mains])
+            state = episode.earlier_state(self._modules)
             self.setup.note(callback, state, main, before[0] if before else _read(main))
 
     def _in_training(self, fit: Fit, callback: UserCallback, hook: str, args: tuple[Any, ...]) -> None:
@@ -264,70 +277,20 @@ class Dispatcher:
         use = self._agree(episode) if reached else Use.NOTHING
         if use & (Use.EDITS_ATTRIBUTES | Use.EDITS_TENSORS):
             fit.sync.drop_edits(tensors=Use.EDITS_TENSORS in own)
-        is_first_edit = self._plan_copies(fit, episode, use, hook)
+        is_first_edit = copies.plan_copies(fit, episode, use, hook, self._modules)
         if callback.has_copies:
-            arguments = self._arguments(fit, None, hook, args)
+            arguments = copies.arguments_of_copies(fit, None, hook, args)
             edits = fit.callbacks.run(callback, hook, arguments, episode.surroundings, silent=True)
             if is_first_edit and not edits:
-                raise _only_on_the_main_model(callback, hook)
+                raise copies.only_on_the_main_model(callback, hook)
+            if Use.EDITS_OPTIMIZERS in own and callback.home is None:
+                main = self._relay.main_of(next(iter(self._state.sources)))
+                copies.warn_if_search_decides(fit, callback, self._optimizations, main)
             if len(fit.groups) > 1:  # a copy may have reached another species' main model
                 fit.sync.drop_edits(tensors=Use.EDITS_TENSORS in callback.use)
             if callback.home is not None and Use.ADDS_HOOKS in callback.use:
                 for group in fit.groups:
                     fit.callbacks.show(callback, group, group.leader)
-
-    def _plan_copies(self, fit: Fit, episode: Episode, use: Use, hook: str) -> bool:
-        """Make copies if the episode shows a need. Return whether the copies are sure to edit, for the first time."""
-        callback, earlier = episode.callback, episode.callback.use
-        callback.use |= use
-        if callback.home is not None:
-            return False
-        had_copies, modules = callback.has_copies, [each.module for each in self._mains]
-        has_teams = sum(group.shard.total for group in fit.groups) > 1
-        models_differ = len(fit.groups) > 1 or any(group.space.holders for group in fit.groups)
-        if not had_copies and not callback.needs_copies(use, has_teams, models_differ):
-            return False
-        moves = callback.runs_on_particles(len(fit.groups))
-        if not had_copies:
-            state = episode.earlier_state(modules, stay=moves)
-            fit.callbacks.give(callback, lambda _: state)
-            if fit.world.rank == 0:
-                does = "edits" if use & Use.EDITS else "may edit"
-                console.info(f"Every particle runs a copy of {callback.name}, since its {hook} {does} the model.")
-        if moves:
-            fit.callbacks.move_to_particles(callback, copies_have_run=had_copies)
-        if Use.HANDLES_OUTSIDE in use and Use.ADDS_HOOKS in use:
-            raise RuntimeError(
-                f"{callback.name}.{hook} keeps the handle of a hook outside itself, so it could remove the hook from "
-                "only one particle; keep the handle in an attribute of the callback."
-            )
-        is_first = bool(use & Use.EDITS) and not earlier & Use.EDITS
-        if (
-            is_first
-            and has_teams
-            and (Use.WEIGHTS_OUTSIDE in earlier or (Use.KEEPS_NUMBERS in earlier and not had_copies))
-        ):
-            rank_zero_warn(
-                f"{callback.name}.{hook} edits the model, but what the callback has noted of the model so far comes "
-                "from the leading particle alone. If the edit depends on that, keep it as tensors in attributes of the "
-                "callback, so that each particle has its own."
-            )
-        is_sure = use & (Use.EDITS_ATTRIBUTES | Use.EDITS_TENSORS) and not use & (Use.BRANCHES | Use.TAKES_NUMBERS)
-        return is_first and bool(is_sure)
-
-    def _arguments(self, fit: Fit, original: UserCallback | None, hook: str, args: tuple[Any, ...]) -> Arguments:
-        """Each copy gets its particle's batch. Only an edit of the one that Lightning gave to the `original` counts."""
-        if hook not in ("on_train_batch_start", "on_train_batch_end"):
-            return lambda group, row: args
-        *_, batch, batch_idx = args
-        batches = dict(zip(fit.groups, fit.batches(batch, batch_idx, are_new=hook.endswith("start")), strict=True))
-
-        def arguments(group: Any, row: int) -> list[Any]:
-            is_original = original is not None and group.particles.indices[row] == original.home
-            own = batch if is_original else fresh(batches[group].of(row))
-            return [*([group.outputs.of(row) or {}] if hook.endswith("end") else []), own, batch_idx]
-
-        return arguments
 
     # A validation is one episode, since an edit at its start may be taken back at its end
 
@@ -362,9 +325,8 @@ class Dispatcher:
             if callback not in lasting:
                 episode.use &= ~(Use.EDITS_ATTRIBUTES | Use.ADDS_HOOKS)
             had_copies = callback.has_copies
-            self._plan_copies(
-                fit, episode, self._agree(episode), min(callback.hooks & _VALIDATING, default="validation")
-            )
+            hook = min(each for each in callback.hooks if "validation" in each)
+            copies.plan_copies(fit, episode, self._agree(episode), hook, self._modules)
             if callback.has_copies and not had_copies:
                 fit.islands.note_change()
         others = [each for each in fit.sync if each.group.main is not edits.main]
@@ -391,7 +353,7 @@ class Dispatcher:
                 for undo in point_at_main(edges(), main):
                     self._on_close.callback(undo)
                     callback.holds_model = True
-            modules = [self.swarm, *(each.module for each in self._mains)]
+            modules = [self.swarm, *self._modules]
             holds = callback.holds_model or holds_parts(edges(), modules)
             is_fitting = self._trainer.state.fn == TrainerFn.FITTING and callback.key not in self._uneven
             callback.holds_model = bool(world_of(self._trainer).maximum(holds)) if is_fitting else holds
@@ -436,15 +398,5 @@ class Dispatcher:
         return [user for each in self._trainer.callbacks if (user := self._user(each))]
 
 
-_VALIDATING = frozenset({*VALIDATION_HOOKS, "on_validation_batch_start", "on_validation_batch_end"})
-
-
 def _read(main: MainModel) -> State:
     return State.read(main.module, {}, Optimization())
-
-
-def _only_on_the_main_model(callback: UserCallback, hook: str) -> RuntimeError:
-    return RuntimeError(
-        f"{callback.name}.{hook} edited the model, but its copies edited no particle. Make the edit through pl_module, "
-        "and on every rank: a copy does not count as rank zero."
-    )

@@ -5,7 +5,7 @@ it reaches every particle. Only rank 0's changes count, so nothing here depends 
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -49,7 +49,7 @@ class GroupSync:
         self._shown: Callable[[], Candidate | None] = lambda: None
         self._said: set[str] = set()
         named = named_tensors(self._main.module)
-        self._mark({name: each.detach().clone() for name, each in named if name not in self._particles.frozen})
+        self._mark({name for name, _ in named if name not in self._particles.frozen})
 
     @property
     def _particles(self) -> Particles:
@@ -167,7 +167,7 @@ class GroupSync:
                     "validation and best_module() do not get it; set it in __init__ or setup, or use a method instead."
                 )
 
-    def _mark(self, tensors: Mapping[str, Tensor]) -> None:
+    def _mark(self, tensors: Collection[str]) -> None:
         self._main.mark(tensors)
         self.group.optimizer_sync.note_schedule()
 
