@@ -149,7 +149,7 @@ class KeyedLoader:
         """The batches of this step, on the device. `batch` is the one that Lightning transferred."""
         if not self._streams:
             return Batches(batch)
-        batches = self._transferred(self._waiting.pop(batch_idx), self._streams, batch_idx)
+        batches = self._transferred(self._waiting[batch_idx], self._streams, batch_idx)
         # Comparing waits for an accelerator, so there it is done only as often as Lightning's logging waits.
         interval = self._trainer.log_every_n_steps or 50  # type: ignore[attr-defined]
         due = self._world.device.type == "cpu" or batch_idx % interval == 0
