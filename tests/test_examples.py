@@ -75,6 +75,13 @@ def test_the_optuna_objective_learns(example):
     assert loss < 0.6, "guessing costs 2.3"
 
 
+@pytest.mark.long
+def test_a_table_becomes_a_calibrated_onnx_file(example):
+    printed = example("table_to_onnx")
+    assert sum(figures("importance", printed)) == pytest.approx(1, abs=0.02) and Path("model.onnx").is_file()
+    assert figures("test loss", printed)[0] < 0.3 and figures("AUROC", printed)[0] > 0.95, "guessing costs 0.66"
+
+
 def test_the_readmes_code_trains_on_two_ranks(start):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     Path("readme.py").write_text(code)
