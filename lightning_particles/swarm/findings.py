@@ -72,7 +72,7 @@ class Findings:
         Example:
             `model = swarm.refit(DataLoader(train_set + val_set, batch_size=32, shuffle=True))`
         """
-        return refit(self._state, self._untrained, data, trainer)
+        return refit(self._state, self._untrained, data, trainer, vars(self)[TRAINER])
 
     def ensemble(
         self,

@@ -38,11 +38,14 @@ from lightning_particles.swarm.trainers import trainer_like
 _AVERAGED_SHARE = 1 / 24
 
 
-def refit(state: SwarmState, starts: Mapping[str, Untrained], data: Any, trainer: Trainer | None) -> Any:
+def refit(
+    state: SwarmState, starts: Mapping[str, Untrained], data: Any, trainer: Trainer | None, earlier: Trainer | None
+) -> Any:
+    """`earlier` is the Trainer of the fit, if that ran in this process."""
     main, best = state.best()
     result = next(each for each in state.results if each.winner is best)
     _check(state, result, best, data)
-    model = starts[result.species].model(main.name, state.architectures.get(main.name)).train()
+    model = starts[result.species].model(main.name, state.architectures.get(main.name), earlier).train()
     trainer = trainer_like(model, result.training, limit_val_batches=0) if trainer is None else trainer
     _check_trainer(trainer, team_of(state))
     if not best.step:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_particles.fit import architectures
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica.trainer_proxy import plain_copy
+from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.runtime.namespaces import MODULES
 from lightning_particles.search import provenance
 from lightning_particles.search.factory import Recipe
@@ -16,7 +17,6 @@ from lightning_particles.search.source import Architecture, SourceModel
 _MOST_BYTES = 1 << 22
 # Up to this size it keeps the user's own model alive, which costs nothing while the user holds that too.
 _MOST_BYTES_HELD = 1 << 26
-_WITHOUT_A_TRAINER = partial(architectures.set_up, None, "fit")
 
 
 class Untrained:
@@ -28,6 +28,7 @@ class Untrained:
         self._given = weakref.ref(given) if self._is_instance else None
         self._writes = provenance.writes(given) if self._is_instance else {}
         module = source.main.module
+        self._names = set(dict(named_tensors(module)))
         frozen = {id(each): each for each in module.parameters() if not each.requires_grad}
         sizes = {id(each): each.numel() * each.element_size() for _, each in named_tensors(module)}
         if sum(sizes.values()) <= _MOST_BYTES:
@@ -40,16 +41,18 @@ class Untrained:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_given": None, "_held": None}
 
-    def model(self, group: str, architecture: Architecture | None) -> Any:
-        """A new one, with the weights from which that group's particles started."""
+    def model(self, group: str, architecture: Architecture | None, trainer: Trainer | None) -> Any:
+        """A new one, with the weights from which that group's particles started. `trainer` is the swarm's."""
         source = self._source
+        is_set_up = self._names != set(dict(named_tensors(source.main.module)))
+        finish = partial(architectures.set_up, trainer if is_set_up else None, "fit")
         if architecture:  # these are built from a main model that never trains
-            factory, recipe = source.factory(_WITHOUT_A_TRAINER, architecture.key), Recipe(**architecture.recipe)
+            factory, recipe = source.factory(finish, architecture.key), Recipe(**architecture.recipe)
             return plain_copy(source.mains({group: recipe}, factory, with_weights=True)[0].module)
         if self._copy is not None:
             return plain_copy(self._copy)
         if not self._is_instance:
-            factory = source.factory(_WITHOUT_A_TRAINER, 0)
+            factory = source.factory(finish, 0)
             return factory.construct(factory.given)
         given = self._given() if self._given else None
         if given is None or provenance.writes(given) != self._writes:

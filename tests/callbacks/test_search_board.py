@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams import metadata
 
-from lightning_particles import LogUniform, SpeciesConfigLogger, SwarmModule, SwarmMonitor
+from lightning_particles import PSO, LogUniform, SpeciesConfigLogger, SwarmModule, SwarmMonitor
 from tests.callbacks.events import Events, fit
 from tests.support.basics import built
 from tests.support.tunable import Usual
@@ -39,7 +39,7 @@ def test_each_name_has_one_chart_and_each_result_a_row():
 
 
 def test_the_monitor_shows_each_island_and_the_species_as_architectures_drop_out():
-    swarm = SwarmModule(built(Usual), 8, search=SEARCH, every_n_steps=2, seed=0)
+    swarm = SwarmModule(built(Usual), 8, search=SEARCH, rule=PSO(), every_n_steps=2, seed=0)
     fit(swarm, SwarmMonitor(), SpeciesConfigLogger(), steps=14)
     events = Events()
     islands = [dict(events.scalars[f"species_model_island_{number}/best_fitness"]) for number in range(4)]

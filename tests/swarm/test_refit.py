@@ -176,3 +176,19 @@ def test_what_cannot_be_refitted_is_named():
     trainer(max_steps=1).fit(swarm := SwarmModule(Bowl(), gradient=False, fitness=distance))
     with pytest.raises(ValueError, match="gradient=False"):
         swarm.refit(loader())
+
+
+@pytest.mark.parametrize("search", [{"lr": LogUniform(0.01, 0.1)}, {"width": [3, 5]}])
+def test_layers_that_setup_builds_are_built_again(search):
+    class Late(Net):
+        def __init__(self, width=4):
+            super(Net, self).__init__()
+            self.save_hyperparameters()
+
+        def setup(self, stage):
+            if not hasattr(self, "head"):
+                torch.manual_seed(0)
+                self.body, self.head = nn.Linear(6, self.hparams.width), nn.Linear(self.hparams.width, 3)
+
+    swarm = fitted(Late(), search=search)
+    assert_same(swarm.refit(loader()).state_dict(), swarm.best_module().state_dict(), exact=False)
