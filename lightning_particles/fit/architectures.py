@@ -94,7 +94,8 @@ def _analyse(state: SwarmState, species: str, feed: Feed) -> dict[str, SearchSpa
     given = [ArchitecturePlan(each.fixed, each.values) for name in names if (each := state.architectures.get(name))]
     # A checkpoint's particles are what they are, even if they would be given architectures today.
     given = given or ([ArchitecturePlan({}, None)] if feed.resumed else [])
-    teams = settings.particles[species] // (settings.team_size or 1)
+    # A single team could compare no architectures, which `check_team_size` then says.
+    teams = max(settings.particles[species] // (settings.team_size or 1), min(2, settings.particles[species]))
     count, starts = settings.architectures, settings.start or []
     with alone(trainer), as_rank_zero(feed.world.rank == 0):
         analysis = Analysis(

@@ -270,7 +270,6 @@ class Fit:
         if self.settings.gradient:
             self.islands.warn_if_worse()
         self._tell_of_failures()
-        self._warn_if_nothing_was_chosen()
 
     def end(self) -> None:
         if self.hooks.overridden("on_fit_end"):
@@ -349,16 +348,6 @@ class Fit:
                 self._told_of_failure.add(group.name)
                 why = f"raised an exception by step {self.trainer.global_step}"
                 lightning.rank_zero_warn(f"{refusals.dropped(group.space.fixed, why)}\n{group.faults.failure}")
-
-    def _warn_if_nothing_was_chosen(self) -> None:
-        steps, interval = self.trainer.global_step, self._pace.interval
-        ruled = [each for each in self.islands if each.rule is not None]
-        if self.settings.search and ruled and all(each.moves <= (steps == interval) for each in ruled):
-            lightning.rank_zero_warn(
-                f"The fit ended after {steps} steps, before a swarm step could choose among the searched values, so it "
-                f"was a random search. Swarm steps come every {interval} steps; train for longer, or pass "
-                f"every_n_steps={max(1, steps // 8)}."
-            )
 
     def _prune(self, batch_idx: int) -> None:
         needed = self.groups[0].name if self.sync.first_is_needed else None

@@ -30,7 +30,7 @@ def widened(fit: Fit, earlier: Saved) -> Saved:
     particles, groups = dict(earlier["particles"]), dict(earlier["species"])
     for group in fit.groups:
         new = group.space.search
-        old = {name: ranges.get(name) for name in new}
+        old: dict[str, Any] = {name: ranges.get(name) for name in new}
         if old == new or group.name not in groups or groups[group.name].get("ranges") != signature(old):
             continue
         if narrowed := [name for name in new if not _holds(new[name], old[name])]:

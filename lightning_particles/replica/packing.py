@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -135,6 +135,8 @@ class _Pickler(pickle.Pickler):
         kind = type(item)
         if kind is nn.Parameter:
             return nn.Parameter, (item.detach().clone(), item.requires_grad)
+        if kind is partial:
+            vars(item)  # this makes its dict, so that its bytes do not depend on whether anything has looked there
         if kind is MethodType:  # pickle would look its name up again, and find what wraps it
             return _method, (item.__func__, item.__self__)
         if kind is CellType:

@@ -351,9 +351,9 @@ class Analysis:
         names = []
         for name, binding in bindings.items():
             no_base = binding.settings and not (is_number(current[name]) and (current[name] > 0 or not binding.rate))
-            no_base = no_base or (binding.settings and binding.derived and not current[name])
+            cannot_derive = binding.settings and binding.derived and not current[name]
             is_missing = passed and (binding.touched - passed.keys() or (binding.rate and binding.touched & unsaved))
-            if binding.sets_architecture or no_base or is_missing:
+            if binding.sets_architecture or no_base or cannot_derive or is_missing:
                 names.append(name)
         explained = {key for key in reference if key[0] == COMMON}.union(*(each.touched for each in bindings.values()))
         if (

@@ -33,7 +33,7 @@ from lightning_particles.search.verification import ends
 
 Snapshot = dict[Key, Any]
 # The lowest position of a name for whose value 0 the model is another one.
-_ABOVE_ZERO = 1e-6
+_ABOVE_ZERO = 2.0**-20
 # A schedule is followed this far, and to the end of the fit if it has a part that does not scale with the rate.
 _SOME_STEPS, _MOST_STEPS = 20_000, 1_000_000
 

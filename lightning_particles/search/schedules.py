@@ -95,7 +95,7 @@ class Unscaled:
                 floor, first = self.floors[key]
                 rates = [max(rate * each, min(floor, first * base * each)) for each in factors]
             else:
-                step = optimization.schedulers[position].scheduler.last_epoch  # type: ignore[union-attr]
+                step = optimization.schedulers[position].scheduler.last_epoch
                 offset = float(self.offsets[key][min(step, len(self.offsets[key]) - 1)])
                 rates = [max(0.0, offset + (rate - offset) * each) for each in factors]
             # No binding has a setting that spares the group which it names.

@@ -70,7 +70,8 @@ class Terminal(SwarmObserver):
         if not state.started or not trainer.is_global_zero:
             return
         islands = state.started.islands
-        could_choose = any(each.rule and each.space.search and each.shard.total > 1 for each in islands)
+        could_choose = any(each.rule and each.space.names for each in islands)
+        could_choose &= sum(each.shard.total for each in islands) > 1
         if could_choose and not islands[0].moves and not trainer.fast_dev_run:
             rank_zero_warn(
                 f"The fit ended at step {trainer.global_step}, before its first swarm step, so the search has only "

@@ -86,9 +86,9 @@ def test_the_best_rate_wins_and_the_schedule_holds_the_rates_that_acted():
 
 
 def test_the_last_two_of_four_rates_close_in():
-    swarm = fitted(Slope(), 4, 48, search={"lr": LogUniform(1e-4, 1.0)})
+    swarm = fitted(Slope(), 4, 48, search={"lr": LogUniform(1e-5, 0.1)})
     # They start at an eighth, three, five and seven eighths of the range.
-    assert swarm.best_hyperparameters["lr"] == pytest.approx(1e-4 * 1e4 ** (6.5 / 8), rel=1e-4)
+    assert swarm.best_hyperparameters["lr"] == pytest.approx(1e-5 * 1e4 ** (6.5 / 8), rel=1e-4)
 
 
 def test_a_model_with_its_own_warm_up_gets_no_second_one():

@@ -158,7 +158,7 @@ def test_an_attribute_that_must_be_a_python_number_is_searched_in_a_loop(lines):
 def test_a_name_that_no_step_of_the_trial_reads_is_warned_of():
     class Late(Tunable):
         def training_step(self, batch, batch_idx):
-            return self.loss(batch) * (self.hparams.penalty if self.global_step == 7 else 1.0)
+            return self.loss(batch) * (self.hparams.penalty if self.global_step == 8 else 1.0)
 
     with pytest.warns(UserWarning, match="'penalty' made no difference"):
         swarm = SwarmModule(built(Late), 2, search={"penalty": Uniform(0, 0.3)})

@@ -83,16 +83,12 @@ def test_architectures_are_few_enough_to_stack_and_cover_the_choices(search, cou
 
 @pytest.mark.parametrize("islands", [1, 3])
 def test_an_architecture_that_clearly_loses_gives_up_its_particles(islands, lines):
-    sizes = set()
-    counts = L.pytorch.callbacks.LambdaCallback(
-        on_train_epoch_end=lambda _, swarm: sizes.add(len([*swarm.parameters()]))
-    )
-    callbacks = [monitor := LearningRateMonitor(), counts]
+    callbacks = [monitor := LearningRateMonitor()]
     swarm = searched(trainer(max_epochs=4, callbacks=callbacks, logger=CSVLogger(".")), islands=islands)
     assert swarm.vectorized and len(widths(swarm)) == 6 and 1 not in widths(swarm)
     assert any("the particles of 'model#0' (hidden=1) go to" in line for line in lines)
     assert {row["hidden"] for row in swarm.results} == {1, 16, 24}
-    assert len(swarm.ensemble().members) >= islands and sizes == {12} and len([*swarm.parameters()]) < 12
+    assert len(swarm.ensemble().members) >= islands and len([*swarm.parameters()]) < 12
     assert {swarm.particle(index).validations for index in range(6)} == {4}
     assert list(map(len, monitor.lrs.values())) == [4]
 

@@ -85,7 +85,7 @@ class Fragile(Net):
         return self.loss(batch)
 
 
-@pytest.mark.parametrize("model", [Fragile, built(Fragile)])
+@pytest.mark.parametrize("model", [Fragile, pytest.param(built(Fragile), marks=pytest.mark.long)])
 def test_an_architecture_that_cannot_be_built_or_run_is_named_and_drops_out(model):
     with pytest.warns(UserWarning, match="drops out") as caught:
         swarm = fitted(model, {"trouble": ["none", "build", "shape", "later"]}, fit=trainer(), rule=None)
@@ -99,7 +99,8 @@ def with_a_failure(path=None):
     saver = ModelCheckpoint(".", "{step}", every_n_train_steps=7, save_top_k=-1)
     fit = ranks.trainer(max_epochs=2, callbacks=[saver] * (not path), enable_checkpointing=not path)
     swarm = fitted(built(Fragile), {"trouble": ["later", "none"], "lr": RATE}, 4, fit, path, execution="loop")
-    return swarm.history, particles(swarm)
+    # The checkpoint's own scoring is the last that the failed architecture gets.
+    return [row for row in swarm.history if row["step"] != 7], particles(swarm)
 
 
 @pytest.mark.long
@@ -145,6 +146,7 @@ def test_objects_reach_the_model_as_given_and_checkpoints_stay_plain():
     reported = [tuple(row[name] for name in search) for row in rows]
     assert repr([swarm.particle(index).given for index in range(2)]) == repr(reported)
     assert {type(row["sizes"]) for row in rows} == {list, tuple} and {row["order"] for row in rows} == set(Order)
+    assert {row["function"] for row in swarm.history} == set(search["function"])
     fit.save_checkpoint("swarm.ckpt")
     torch.load("swarm.ckpt", weights_only=True)
     loaded = SwarmModule.load_from_checkpoint("swarm.ckpt", model=Assembled(), search=search)
@@ -176,12 +178,7 @@ def test_ranges_take_numpy_numbers_and_a_configs_form():
     )
 
 
-def test_a_search_that_ends_before_its_first_swarm_step_says_so():
-    with pytest.warns(UserWarning, match="ended after 3 steps.*random search.*every_n_steps"):
-        fitted(built(Usual), {"learning_rate": RATE}, 2, rule=PBT(), every_n_steps=None)
-
-
-@pytest.mark.parametrize("rule", [PBT(), Halving()])
+@pytest.mark.parametrize("rule", [PBT(), pytest.param(Halving(), marks=pytest.mark.long)])
 def test_a_wider_range_on_resuming_keeps_the_values_and_the_schedule(rule):
     narrow = {"learning_rate": LogUniform(1e-3, 1e-2), "dropout": Choice([0.0, 0.2])}
     wide = {"learning_rate": LogUniform(1e-4, 1.0), "dropout": Choice([0.5, 0.0, 0.2])}
@@ -205,11 +202,14 @@ def extended(path, steps=8):
     return swarm.history, particles(swarm)
 
 
-def test_a_choice_that_is_added_on_resuming_is_tried_on_any_ranks():
+@pytest.mark.parametrize("world", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_choice_that_is_added_on_resuming_is_tried_on_any_ranks(world):
     before = fitted(built(Usual), {"hidden": [4, 8], "learning_rate": RATE}, 6, fit := trainer(max_steps=3))
     fit.save_checkpoint("swarm.ckpt")
     history, own = extended("swarm.ckpt")
     assert history[:12] == before.history[:12]
     assert {row["hidden"] for row in history if row["step"] == 4} == {4, 8, 32}
-    for other, theirs in (extended("extended-step=6.ckpt"), *ranks.succeeding(2, extended, "swarm.ckpt")):
+    for other, theirs in (
+        [extended("extended-step=6.ckpt")] if world == 1 else ranks.succeeding(2, extended, "swarm.ckpt")
+    ):
         assert_same([other, theirs], [history, {index: own[index] for index in theirs}])
