@@ -19,14 +19,14 @@ from typing import Any
 import lightning
 import torch
 
-from benchmarks.quality import long_tail, networks, overview, rugged, store, study, two_ranks
+from benchmarks.quality import folds, long_tail, networks, overview, rugged, store, study, two_ranks
 from benchmarks.quality.data import FASHION_FILES
 from benchmarks.quality.report import markdown
 from benchmarks.quality.setups import HALVES
 from benchmarks.quality.task import Options, Results, Summary, Task
 from benchmarks.quality.training import prepare_process
 
-TASKS = {task.name: task for module in (networks, study, long_tail, rugged, two_ranks) for task in module.TASKS}
+TASKS = {task.name: task for each in (networks, study, folds, long_tail, rugged, two_ranks) for task in each.TASKS}
 Pending = Callable[[], Any]
 # A fork saves each process the imports. It is safe on Linux, where nothing has been computed before it.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -63,7 +63,7 @@ def _report(tasks: Sequence[Task], options: Options, args: argparse.Namespace) -
     if rest := [task for task in tasks if task not in pooled]:
         prepare_process()
         results |= _run(rest, options, partial)
-    print(*filter(None, (overview.overview(results), study.overview(results))), sep="\n")
+    print(*filter(None, (overview.overview(results), study.overview(results), folds.overview(results))), sep="\n")
     if args.plot:
         study.plot(results, args.plot)
     print(f"Finished in {time.perf_counter() - start:.0f} s.")
