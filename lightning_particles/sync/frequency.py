@@ -1,6 +1,5 @@
 """How often a main model has to follow its particles for the sake of the training data."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -82,6 +81,4 @@ def point_at_main(edges: Iterable[graph.Edge], main: MainModel) -> list[Callable
 
 def _parts(module: nn.Module) -> dict[str, Any]:
     """All of a module that training can change in place."""
-    mutable = (nn.Module, Tensor, np.ndarray, list, dict, set, deque)
-    found = {"": module, **attributes.entries(module), **dict(named_tensors(module))}
-    return {path: each for path, each in found.items() if isinstance(each, mutable) or attributes.is_record(each)}
+    return {**attributes.helpers(module), **dict(module.named_modules()), **dict(named_tensors(module))}
