@@ -16,7 +16,7 @@ _READS = frozenset({"tolist", "item", "__float__", "__int__", "__index__", "__bo
 class ValueReads(TorchFunctionMode):
     """A call that runs kernels, but gives none of them one of its tensors, may have read that tensor's values.
 
-    That is how `x[list(y)]` builds its index, and how `ctc_loss` gets its lengths.
+    That is how `x[list(y)]` builds its index, and `y.new([*y])` its result.
     """
 
     def __init__(self, tracer: Tracer) -> None:

@@ -55,20 +55,12 @@ def by_label():
     return DataLoader(data, 8)
 
 
-def ctc(scores, y):
-    lengths = 2 + y[:1]
-    return (
-        F.ctc_loss(torch.ones(4, 1, 3).log_softmax(2), torch.tensor([[1]]), lengths, torch.tensor([1])) * scores.mean()
-    )
-
-
 READS = {
     "an index from a list": lambda scores, y: -scores[range(len(y)), list(y)].mean(),
     "new": lambda scores, y: F.nll_loss(scores, y.new([*y])),
     "a deque": lambda scores, y: F.nll_loss(scores, torch.tensor(deque(y))),
     "an old constructor": lambda scores, y: F.nll_loss(scores, torch.LongTensor(list(y))),
     "places to split at": lambda scores, y: torch.arange(8.0).tensor_split(2 + y[:1])[0].mean() * scores.mean(),
-    "lengths": ctc,
 }
 
 

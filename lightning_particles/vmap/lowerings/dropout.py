@@ -52,6 +52,7 @@ class AllRows:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Any, rate: float, **options: Any) -> Tensor:
         """PyTorch's fused kernels hold no table of scores, but have no rules for vmap, and so run outside it."""
         axis = self.axis
+        attend: Callable[..., Tensor] = masks.ATTEND
         alike = query.dim() == key.dim() == value.dim() == 4 and len(query) == len(key) == len(value)
         if transform_level() != axis.number or not (alike or rate):
             return masks.attention_by_table(query, key, value, mask, rate, **options)
@@ -66,11 +67,11 @@ class AllRows:
             if rates:
 
                 def one(row: int) -> Tensor:
-                    return masks.ATTEND(*(each[row] for each in stacks), *rest, dropout_p=rates[row], **options)
+                    return attend(*(each[row] for each in stacks), *rest, dropout_p=rates[row], **options)
 
                 result = torch.stack(axis.draws.each(one))
             else:
-                result = masks.ATTEND(*(each.flatten(0, 1) for each in stacks), *rest, **options)
+                result = attend(*(each.flatten(0, 1) for each in stacks), *rest, **options)
                 result = result.unflatten(0, (axis.size, -1))
         return axis.wrap(result)
 
