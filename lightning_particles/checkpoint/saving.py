@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_particles.checkpoint import files, population
 from lightning_particles.checkpoint.best import stored_best
 from lightning_particles.data import folds
+from lightning_particles.data.loader import KeyedLoader
 from lightning_particles.fit.feed import Feed, world_of
 from lightning_particles.fit.fit import Fit
 from lightning_particles.fit.result import IslandResult
@@ -141,8 +142,8 @@ def save(state: SwarmState, swarm: LightningModule, checkpoint: dict[str, Any]) 
     if particles is not None:
         distributed = isinstance(trainer.strategy, ShardsParticles) and trainer.strategy.save_distributed_checkpoint
         particles = population.stored(particles, world_of(trainer), distributed)
-        if fit:
-            particles["split"] = fit.feed.export_split()
+        if isinstance(trainer.train_dataloader, KeyedLoader):
+            particles["split"] = trainer.train_dataloader.export_split()
         lightning.write_position(checkpoint["loops"], **particles["position"])
     # LightningCLI would mistake the swarm's hparams for arguments. Under Lightning's older key, the model's let
     # `MyModel.load_from_checkpoint` get as far as the signpost, and so do the entries that its hook expects.

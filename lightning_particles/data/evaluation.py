@@ -8,7 +8,7 @@ from lightning_particles.data.indexed import IndexedBatches, obstacle
 from lightning_particles.data.ranks import as_only_rank, digest_of
 from lightning_particles.data.sample import batch_limit
 from lightning_particles.data.split import Split, differ
-from lightning_particles.data.streams import keyed_pass, unsharded
+from lightning_particles.data.streams import as_one_loader, keyed_pass, unsharded
 from lightning_particles.population.shard import spread
 from lightning_particles.population.world import World
 from lightning_particles.runtime import lightning
@@ -29,11 +29,7 @@ class EvaluationBatches:
         self._trainer, self._world = trainer, world
         self._indexed = None if obstacle(loader) else IndexedBatches(loader, 0, _WHOLE)
         self._is_sharded = self._indexed is not None and world.size > 1 and self._ranks_differ(self._indexed)
-        if isinstance(loader, CombinedLoader):
-            self._combined = loader
-        else:
-            self._combined = CombinedLoader(range(0), "max_size_cycle")
-            self._combined.flattened = [loader]  # a list of batches is one loader, and must not be flattened
+        self._combined = as_one_loader(loader)
 
     @property
     def can_repeat(self) -> bool:

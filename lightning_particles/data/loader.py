@@ -87,9 +87,9 @@ class KeyedLoader:
         self._compared = self._world.size == 1
         self._dealer = Dealer(loader, split, streams, self._world) if split and streams and self._obstacle else None
         self._dealt_length = self._dealer.steps(self._own_length(), self._peek) if self._dealer else None
-        # Of a loader without a length, Lightning fetches a batch ahead. So these keep the last two, by their index.
+        # By batch index, since Lightning fetches a batch ahead from a loader without a length.
         self._waiting: dict[int, Batches] = {}
-        self._states_before: dict[int, Any] = {}
+        self._state_before: Any = None
         self._restored = False
         self._editors = [
             type(each).__name__
@@ -126,8 +126,8 @@ class KeyedLoader:
         # A generator, so that the position is read at the first batch: Lightning calls iter() before it resumes.
         epoch, start = self._position()
         source = self._served(self._indexed, epoch, start) if self._indexed else self._replayed(epoch, start)
-        self._waiting, self._states_before = {}, {}
-        for batch_idx, batches in enumerate(self._noting_states(source, start), start):
+        self._waiting = {}
+        for batch_idx, batches in enumerate(self._noting_states(source), start):
             # Transfer hooks and callbacks come next, and must draw the same numbers on every rank.
             seed_all(derive(self._seed, "batch", epoch, batch_idx), self._trainer.strategy.root_device)
             batches = self._ready_to_copy(batches)
@@ -170,7 +170,7 @@ class KeyedLoader:
         return self._pinned(batches)
 
     def _pinned(self, batches: Any) -> Any:
-        if not (self._world.device.type == "cuda" and self.loader.pin_memory):
+        if not (self._world.device.type == "cuda" and getattr(self.loader, "pin_memory", False)):
             return batches
         return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batches)
 
@@ -232,8 +232,7 @@ class KeyedLoader:
     def state_dict(self) -> dict[str, Any]:
         if not (self._obstacle and keeps_state(self.loader)):
             return {}
-        ahead = self._states_before.get(self._position()[1]) if self._states_before else None
-        state = {"loader": self.loader.state_dict() if ahead is None else ahead}
+        state = {"loader": self.loader.state_dict() if self._state_before is None else self._state_before}
         return state | {"sharded": True} if self._dealer and self._dealer.is_sharded else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -243,9 +242,10 @@ class KeyedLoader:
             self._restored = True
 
     def close(self) -> None:
+        """A later checkpoint still gets the place in a stream at which training ended."""
         self._position = lambda: (0, 0)
-        self._waiting, self._states_before = {}, {}
-        self._indexed = self._dealer = None
+        self._waiting = {}
+        self._indexed = self._own_streams = self._streams = None
         self._view = as_only_rank
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -286,14 +286,15 @@ class KeyedLoader:
             self.loader.load_state_dict(state)
         return iter(first)
 
-    def _noting_states(self, source: Iterator[Batches], start: int) -> Iterator[Batches]:
+    def _noting_states(self, source: Iterator[Batches]) -> Iterator[Batches]:
         """A checkpoint needs the loader's state from before the batch that Lightning has fetched ahead."""
         is_read_ahead = self._obstacle and keeps_state(self.loader) and sized_len(self) is None
-        for batch_idx, batches in enumerate(source, start):
+        while True:
+            self._state_before = deepcopy(self.loader.state_dict()) if is_read_ahead else None
+            if (batches := next(source, None)) is None:
+                self._state_before = None
+                return
             yield batches
-            if is_read_ahead:
-                self._states_before = {batch_idx + 1: deepcopy(self.loader.state_dict())}
-        self._states_before = {}
 
     def _served(self, indexed: IndexedBatches, epoch: int, start: int) -> Iterator[Batches]:
         if not self._compared:
@@ -321,7 +322,7 @@ class KeyedLoader:
         # A loader whose state was restored is already at the start. Any other is read up to there.
         skipped = 0 if self._restored else start
         self._restored = False
-        if self._dealer:
+        if self._dealer and self._own_streams:
             self._streams, first = self._own_streams, (start - skipped) * self._dealer.batches_per_step
             read = keyed_pass(self._trainer, self._combined, self._seed, epoch, first, self._view)
             return map(_dealt, islice(self._dealer.deal(read, epoch), skipped, None))

@@ -1,5 +1,6 @@
 """Loaders that can only be read in turn."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import count
@@ -21,6 +22,15 @@ RankView = Callable[[Trainer], AbstractContextManager[Any]]
 
 def keeps_state(loader: Any) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def as_one_loader(loader: Any) -> CombinedLoader:
+    """Unlike the constructor, this does not take a list of batches for several loaders."""
+    if isinstance(loader, CombinedLoader):
+        return copy.copy(loader)  # Lightning's limits and iterator stay with the original
+    combined = CombinedLoader(range(0), "max_size_cycle")
+    combined.flattened = [loader]
+    return combined
 
 
 def keyed_pass(

@@ -71,10 +71,6 @@ class Feed:
         self.seed, self.position, self.resumed = saved["seed"], Position(**saved["position"]), True
         self._saved_split = saved.get("split")
 
-    def export_split(self) -> dict[str, Any] | None:
-        """This is collective."""
-        return None if self.loader is None else self.loader.export_split()
-
     def use(self, module: LightningModule) -> None:
         """Another main model has taken the first one's place."""
         if self._source.instance is self._module:

@@ -1,6 +1,5 @@
 """The fixed batches on which the fitness is measured."""
 
-import copy
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import torch
 from lightning_particles.data.indexed import IndexedBatches, obstacle
 from lightning_particles.data.ranks import as_only_rank, digest_of
 from lightning_particles.data.sample import Sample, batch_limit, sample_indexed, sample_stream
-from lightning_particles.data.streams import keyed_pass, unsharded
+from lightning_particles.data.streams import as_one_loader, keyed_pass, unsharded
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import CombinedLoader, Trainer, extract_batch_size, sized_len
 from lightning_particles.runtime.process import console
@@ -77,11 +76,7 @@ class _Part:
     def __init__(self, trainer: Trainer, loader: Any) -> None:
         self._trainer = trainer
         self._loader = loader
-        if isinstance(loader, CombinedLoader):
-            self._combined = copy.copy(loader)  # Lightning's limits and iterator stay with the original
-        else:
-            self._combined = CombinedLoader(range(0), "max_size_cycle")
-            self._combined.flattened = [loader]  # a list of batches is one loader, and must not be flattened
+        self._combined = as_one_loader(loader)
         leaves = self._combined.flattened
         if any(isinstance(leaf, Iterator) for leaf in leaves):
             raise TypeError("The validation loader is an iterator, which scoring would use up; pass a DataLoader.")

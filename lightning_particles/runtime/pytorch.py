@@ -218,7 +218,8 @@ def states_are_sums(metric: Metric) -> bool:
 
 def metric_reductions(metric: Metric) -> dict[str, str]:
     """How each state is put together over ranks."""
-    kinds = {dim_zero_sum: "sum", dim_zero_max: "max", dim_zero_min: "min", dim_zero_cat: "cat", None: "none"}
+    kinds: dict[Any, str] = {dim_zero_sum: "sum", dim_zero_max: "max", dim_zero_min: "min", dim_zero_cat: "cat"}
+    kinds[None] = "none"
     return {name: kinds.get(reduction, "other") for name, reduction in metric._reductions.items()}
 
 

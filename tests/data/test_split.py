@@ -21,7 +21,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from lightning_particles import Halving, LogUniform, SwarmModule
+from lightning_particles import PSO, Halving, LogUniform, SwarmModule
 from tests.support import basics
 from tests.support.basics import Net, assert_same, built, particles, tensors, val_loader
 from tests.support.ranks import on_ranks, succeeding, trainer
@@ -265,14 +265,17 @@ RESUMED = {
 }
 
 
-def resumed(kinds, resume=False, save=False):
+def resumed(kinds, resume=False, save=False, stop=False):
     results = {}
     for kind in kinds:
         search = {"lr": LogUniform(1e-3, 1e-1)}
-        swarm = SwarmModule(built(Net), 4, batches="split", search=search, every_n_steps=2, execution="loop", seed=0)
+        arguments = {"search": search, "rule": PSO(), "every_n_steps": 2, "execution": "loop", "seed": 0}
+        swarm = SwarmModule(built(Net), 4, batches="split", **arguments)
         saver = L.pytorch.callbacks.ModelCheckpoint(".", f"{kind}-{{step}}", every_n_train_steps=6, save_top_k=-1)
-        fit = trainer(max_steps=10, callbacks=[saver] if save else [], enable_checkpointing=save)
+        fit = trainer(max_steps=6 if stop else 10, callbacks=[saver] if save else [], enable_checkpointing=save)
         fit.fit(swarm, RESUMED[kind](), val_loader(), ckpt_path=f"{kind}-step=6.ckpt" if resume else None)
+        if stop:
+            fit.save_checkpoint(f"{kind}-step=6.ckpt")
         results[kind] = particles(swarm)[swarm.local_particles[0]]
     return results
 
@@ -284,7 +287,8 @@ def test_a_resume_on_another_number_of_ranks_is_exact():
 
 
 def resumed_shards():
-    return resumed(["stateful shards"], save=True), resumed(["stateful shards"], resume=True)
+    resumed(["stateful shards"], stop=True)
+    return resumed(["stateful shards"]), resumed(["stateful shards"], resume=True)
 
 
 @pytest.mark.long
