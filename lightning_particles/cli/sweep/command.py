@@ -18,7 +18,7 @@ from lightning_particles.cli.sweep.plan import SweepPlan
 from lightning_particles.cli.sweep.process import failure, trial_process
 from lightning_particles.cli.sweep.results import conclude, trial_folder
 from lightning_particles.cli.sweep.store import HEARTBEAT_SECONDS, Store
-from lightning_particles.cli.table import shown
+from lightning_particles.swarm.summary import shown
 
 
 class _TrialFailed(Exception):
