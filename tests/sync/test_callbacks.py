@@ -62,18 +62,18 @@ def test_each_particle_ends_as_a_plain_fit_with_the_callback_does(name):
     assert_same(outcome(name), {index: seen(plain(name, index).lightning_module) for index in range(2)}, exact=False)
 
 
-def outcomes(names):
-    return {name: outcome(name, particles=4, team_size=size) for size in (2, 4) for name in names[size // 4 :: 2]}
+def outcomes(names, size):
+    return {name: outcome(name, particles=size if size > 1 else 2, team_size=size) for name in names}
 
 
 @pytest.mark.long
-def test_teams_on_two_ranks_end_as_plain_fits_do():
-    names = list(ZOO)
-    for found in ranks.succeeding(2, outcomes, names):
-        for name, own in found.items():
-            index, particle = min(own.items())
-            first = 0 if names.index(name) % 2 else index
-            assert_same({name: particle}, {name: seen(plain(name, first).lightning_module)}, exact=False)
+@pytest.mark.parametrize(("part", "size"), [(0, 1), (1, 2), (2, 1), (3, 2)])
+def test_two_ranks_end_as_plain_fits_do(part, size):
+    """Each rank has a particle of its own, or both make one team."""
+    names = list(ZOO)[part::4]
+    for rank, found in enumerate(ranks.succeeding(2, outcomes, names, size)):
+        expected = {name: {rank: seen(plain(name, rank // size).lightning_module)} for name in names}
+        assert_same(found, expected, exact=False)
 
 
 @named("KeepsAnAverage", "weight_averaging", "stochastic_weight_averaging", "MasksGradients", "Rewinds", quick=QUICK)
