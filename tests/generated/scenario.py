@@ -39,6 +39,7 @@ PARTS = {
     "use": USES,
 }
 X, Y = basics.tensors(20, 1)
+_SET_SETTINGS = ("set_rate", "set_decay", "warm_up_by_hand")
 
 
 @dataclass(frozen=True)
@@ -154,21 +155,23 @@ def draw(seed):
 
 
 def check(scenario):
-    """Return "equal", "refused", "invalid" if plain Lightning raises too, or a sentence that says what is wrong."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    """Return a verdict that `passes`, or a sentence that says what is wrong. "invalid" fails in plain Lightning too."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         try:
-            swarm, logged = _swarm_fit(scenario)
+            verdict = _compare(scenario, *_swarm_fit(scenario))
         except Exception as error:
             return _judge_error(scenario, error)
-        try:
-            return _compare(scenario, swarm, logged)
-        except Exception as error:
-            return _judge_error(scenario, error)
+    # A callback that sets a searched setting of the optimizer keeps its released meaning, and gets a warning.
+    setters = {name for name, place, _ in scenario.edits if place != "model" and name in _SET_SETTINGS}
+    setters |= {scenario.callback} & {"StochasticAverage"}
+    if verdict != "equal" and scenario.search and any(name in str(each.message) for name in setters for each in caught):
+        return "warned"
+    return verdict
 
 
 def passes(verdict):
-    return verdict in ("equal", "refused", "invalid")
+    return verdict in ("equal", "refused", "warned", "invalid")
 
 
 def shrink(scenario):
@@ -254,6 +257,8 @@ def _swarm_fit(scenario):
 
 
 def _plain_fit(scenario, index, values, rows):
+    if scenario.callback == "Finetuning":  # plain Lightning freezes the layers again when it resumes
+        scenario = replace(scenario, resume=False)
     make_loader = loaders.LOADERS.get(scenario.loader, lambda: loaders.in_order(rows))
     return _fit(scenario, basics.trainer, lambda: _build(scenario, index, values), make_loader)
 
