@@ -13,14 +13,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=_TABLES, default=_TABLES)
     parser.add_argument("--contenders", nargs="+", choices=against_ddp.CONTENDERS, default=[*against_ddp.CONTENDERS])
     parser.add_argument("--cases", nargs="+", choices=announced.CASES, default=announced.CASES, metavar="CASE")
-    parser.add_argument("--quick", action="store_true", help="a quarter of the weights, and too few steps to time")
-    parser.add_argument("--interval", type=int, help="the steps between swarm steps (default: 50, or 3 if quick)")
+    parser.add_argument("--short", action="store_true", help="steps enough for the memory, but too few to time")
+    parser.add_argument("--quick", action="store_true", help="that, with a quarter of the weights")
     parser.add_argument("--live", action="store_true", help="with the collector off, and without glibc's free heap")
     parser.add_argument("--distributed", action="store_true", help="save distributed checkpoints")
     parser.add_argument("--verbose", action="store_true", help="print each rank's peak in and after every step")
     options = parser.parse_args()
-    options.width, options.fitness_batches = (184, 2) if options.quick else (384, 16)
-    options.interval = options.interval or (3 if options.quick else 50)
+    is_short = options.quick or options.short
+    options.width = 184 if options.quick else 384
+    options.interval, options.fitness_batches = (3, 2) if is_short else (50, 16)
     print(describe_machine("cpu"), flush=True)
     if "ddp" in options.only:
         print("\nOne GPT on each of two ranks")

@@ -31,10 +31,11 @@ def show_best_weights(state: SwarmState, state_dict: dict[str, Any], prefix: str
     """Put each group's best weights under its name, and those of a species' best group under `<species>.<key>` too."""
     for name, main in state.mains.items():
         if (best := state.best_of(name)) is not None:
+            home = group.home if state.fit and (group := state.fit.group(name)) else None
             values = {id(each): best.tensors[key] for key, each in named_tensors(main.module) if key in best.tensors}
             for key, tensor in main.module.state_dict(keep_vars=True).items():
                 if isinstance(tensor, Tensor) and id(tensor) in values:
-                    state_dict[f"{prefix}{name}.{key}"] = values[id(tensor)].to(tensor.device)
+                    state_dict[f"{prefix}{name}.{key}"] = values[id(tensor)].to(home or tensor.device)
     for key in [key for name in state.retired for key in state_dict if key.startswith(f"{prefix}{name}.")]:
         del state_dict[key]
     for species in (each for each in state.sources if each not in state.mains):

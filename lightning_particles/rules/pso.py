@@ -87,7 +87,9 @@ class PSO(SwarmRule):
         momenta = [_travel(memory, kept, block, centre)[1] for block in small]
 
         def pushed(block: Block, reach: float) -> Tensor:
-            return in_form_of(centre, block.name, block.of(centre) + reach * _travel(memory, kept, block, centre)[1])
+            return in_form_of(
+                centre, block.name, _travel(memory, kept, block, centre)[1].mul_(reach).add_(block.of(centre))
+            )
 
         def ahead(reach: float) -> Candidate:
             values = {each.name: each.of(centre) + reach * way for each, way in zip(small, momenta, strict=True)}

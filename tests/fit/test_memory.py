@@ -153,15 +153,13 @@ def test_the_free_memory_of_a_mac(monkeypatch):
 @on_cuda
 @pytest.mark.parametrize(("rule", "on_device"), [(PSO(), 2 * 4 + 1), (Halving(2), 2 * 5 + 1)])
 def test_the_bests_and_the_rules_state_wait_on_the_host_of_a_full_device(monkeypatch, lines, rule, on_device):
-    found = []
-    for free in (1000, 16):
+    def run(free):
         gc.collect()
-        monkeypatch.setattr(memory, "available_bytes", lambda device, free=free: free * ONE_COPY)
-        swarm, census = (
-            SwarmModule(built(Large), 2, rule=rule, every_n_steps=2, execution="loop", seed=0),
-            Census("cuda"),
-        )
-        fit(swarm, 7, callbacks=[census], accelerator="cuda", devices=1)
-        found.append((particles(swarm), swarm.best_fitness, max(census.counts)))
+        monkeypatch.setattr(memory, "available_bytes", lambda device: free * ONE_COPY)
+        swarm = SwarmModule(built(Large), 2, rule=rule, every_n_steps=2, execution="loop", seed=0)
+        fit(swarm, 7, callbacks=[census := Census("cuda")], accelerator="cuda", devices=1)
+        return particles(swarm), swarm.best_fitness, max(census.counts)
+
+    found = [run(1000), run(16)]
     assert_same(found[0][:2], found[1][:2])
     assert found[0][2] > found[1][2] == on_device and sum("wait on the host" in line for line in lines) == 1
