@@ -23,7 +23,6 @@ from benchmarks.quality.data import Data, Pair
 from benchmarks.quality.large_batch import AVERAGE_HORIZON, MovingAverage
 from benchmarks.quality.models import Tunable, WarmUpLearner, loss_of
 from benchmarks.quality.report import table
-from benchmarks.quality.study import curve
 from benchmarks.quality.task import Clock, Options, Outcome, Results, Task
 from benchmarks.quality.training import Best, ShuffledBatches, quiet_trainer
 from benchmarks.quality.trials import RATE_AND_DECAY, suggest
@@ -82,21 +81,24 @@ def swarm(name: str, options: Options, seed: int, count: int = FOLDS) -> Outcome
 
 
 def optuna_study(name: str, options: Options, seed: int) -> Outcome:
-    """A trial can be pruned at every scoring of every fold. The one that is running when the time is up is lost."""
-    data, clock, lowest, progress = tables.load(name, options), Clock(), math.inf, []
-    budget = BUDGET * store.rows_of(_task(name), SWARM, options, seed)[SWARM].cpu_seconds
+    """It ends when its best trial's ensemble is as good as the swarm's of this seed, or when its time is up.
+
+    A trial can be pruned at every scoring of every fold.
+    """
+    data, clock, lowest = tables.load(name, options), Clock(), math.inf
+    ours = store.rows_of(_task(name), SWARM, options, seed)[SWARM]
+    budget, loss = BUDGET * ours.cpu_seconds, math.inf
     pruner = optuna.pruners.MedianPruner(n_warmup_steps=SCORINGS // 5)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed), pruner=pruner)
-    while clock.cpu_seconds < budget and len(study.trials) < options.trials(10_000):
-        deadline = time.process_time() + budget - clock.cpu_seconds if progress else math.inf
+    while loss > ours.score and clock.cpu_seconds < budget and len(study.trials) < options.trials(10_000):
+        deadline = time.process_time() + budget - clock.cpu_seconds if study.trials else math.inf
         with clock.running():
             trial = study.ask()
             models, cost = _cross_validated(trial, data, options, seed, deadline)
             study.tell(trial, **{"values": cost} if models else {"state": optuna.trial.TrialState.PRUNED})
         if models and cost < lowest:
-            lowest = cost
-            progress.append((clock.cpu_seconds, _loss(models, data)))
-    return clock.outcome(progress[-1][1], progress)
+            lowest, loss = cost, _loss(models, data)
+    return clock.outcome(loss)
 
 
 def real_mlp(name: str, options: Options, seed: int) -> Outcome:
@@ -123,13 +125,14 @@ def boosted(name: str, options: Options, seed: int) -> Outcome:
 
 
 def overview(results: Mapping[str, Results]) -> str:
-    """Optuna's loss at each time is the mean over the seeds, and so is the swarm's."""
+    """A table's figures are medians over its seeds."""
     lines, leads, costs = [], [], []
     for name, each in results.items():
         if {SWARM, ONE_FOLD, OPTUNA} <= each.keys():
             ours = each[SWARM]
-            reached = next((at for at, loss in curve(each[OPTUNA]) if loss <= ours.mean), None)
-            leads.append(((reached or each[OPTUNA].cpu_seconds) / ours.cpu_seconds, reached is None))
+            pairs = zip(each[OPTUNA].outcomes, ours.outcomes, strict=True)
+            by_seed = [(theirs.cpu_seconds / own.cpu_seconds, theirs.score > own.score) for theirs, own in pairs]
+            leads.append(statistics.median_low(by_seed))
             costs.append(ours.cpu_seconds / each[ONE_FOLD].cpu_seconds)
             lines.append([name.removeprefix("folds-"), _lead(*leads[-1]), f"{costs[-1]:.1f}"])
     if not lines:
@@ -209,7 +212,7 @@ def _task(name: str) -> Task:
     }
     setting = (
         f"{name} in {FOLDS} folds, searching {', '.join(SPACE)}; {STEPS} steps; {PARTICLES} particles a fold, or "
-        f"trials for {BUDGET} times as long."
+        f"trials until they reach the swarm's loss, for at most {BUDGET} times as long."
     )
     return Task(f"folds-{name}", setting, "100 times the loss", methods, SEEDS, needs={OPTUNA: SWARM})
 
