@@ -23,11 +23,11 @@ class SaveTheBest(Callback):
     summarizes_the_fit = True
 
     @override
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Any, pl_module: LightningModule) -> None:
         """This runs inside the ranks, which under spawn are gone once `fit` returns."""
         assert isinstance(pl_module, SwarmModule)
         state, folder, path = pl_module._state, trainer.log_dir, None
-        saves = any(getattr(each, "save_top_k", 1) or each.save_last for each in trainer.checkpoint_callbacks)  # type: ignore[attr-defined]
+        saves = any(getattr(each, "save_top_k", 1) or each.save_last for each in trainer.checkpoint_callbacks)
         if not (saves and state.started and folder) or trainer.fast_dev_run:
             return
         if trainer.is_global_zero and not summary.file_with_the_best(state, trainer):

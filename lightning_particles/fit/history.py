@@ -15,7 +15,7 @@ _MOST_STEPS, _FEWEST_STEPS, _MOST_ROWS = 256, 4, 20_000
 _SHARE_OF_START = 16
 
 
-def latest(result: IslandResult) -> Record | None:
+def _latest(result: IslandResult) -> Record | None:
     """The island's latest scoring. A checkpoint of format 1 or 2 does not say when that was."""
     scores = result.scores
     if "step" not in scores:
@@ -40,7 +40,7 @@ def records(results: Sequence[IslandResult]) -> list[tuple[IslandResult, Record]
     found = []
     for result in (each for each in results if not each.fold):
         found += [(result, record) for record in result.history]
-        if _is_new(result, record := latest(result)):
+        if record := _unrecorded(result):
             found.append((result, record))
     return sorted(found, key=lambda pair: (pair[1]["step"], pair[1]["particles"][0]))
 
@@ -57,8 +57,7 @@ def record(results: Sequence[IslandResult], swarm_steps: int) -> None:
     if not is_kept(swarm_steps):
         return
     for result in results:
-        if result.count and _is_new(result, new := latest(result)):
-            assert new is not None
+        if result.count and (new := _unrecorded(result)):
             result.history += (new | {"number": swarm_steps},)
             sizes = result.team_sizes
             result.parents = [first for first, size in zip(new["particles"], sizes, strict=True) for _ in range(size)]
@@ -66,8 +65,10 @@ def record(results: Sequence[IslandResult], swarm_steps: int) -> None:
         _thin(results, dropped)
 
 
-def _is_new(result: IslandResult, record: Record | None) -> bool:
-    return record is not None and (not result.history or record["step"] > result.history[-1]["step"])
+def _unrecorded(result: IslandResult) -> Record | None:
+    """The latest scoring, if it came after the last record."""
+    record = _latest(result)
+    return None if record and result.history and record["step"] <= result.history[-1]["step"] else record
 
 
 def _thin(results: Sequence[IslandResult], dropped: set[int]) -> None:

@@ -44,8 +44,8 @@ class Ensemble(EitherModule):
         self.combine, self._counts = combine, tuple(counts or [1] * len(self.members))
         # Lightning does other things when a module lacks these, so the ensemble has each only if its members do.
         first = self.members[0]
-        vars(self).update({hook: getattr(first, hook) for hook in _DATA_HOOKS if overrides(first, hook)})
-        vars(self).update({hook: None for hook in ("validation_step", "test_step") if not overrides(first, hook)})
+        self.__dict__.update({hook: getattr(first, hook) for hook in _DATA_HOOKS if overrides(first, hook)})
+        self.__dict__.update({hook: None for hook in ("validation_step", "test_step") if not overrides(first, hook)})
         self._take_signature()
         self.eval()
 
@@ -88,7 +88,7 @@ class Ensemble(EitherModule):
         signature = inspect.signature(self.members[0].forward)
         itself = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
         vars(forward)["__signature__"] = signature.replace(parameters=[itself, *signature.parameters.values()])
-        vars(self)["forward"] = MethodType(forward, self)
+        self.__dict__["forward"] = MethodType(forward, self)
 
     def _on_all(self, hook: str) -> None:
         for member in self.members:
@@ -124,7 +124,7 @@ def answered_by(forward: Callable[..., Any], module: nn.Module, caller: str | No
 
     With a `caller`, the block is refused if it would report one member's result as the ensemble's.
     """
-    own, calls, bypassed = vars(module), [], []
+    own, calls, bypassed = vars(module), list[bool](), list[str]()
     # The module's hooks belong to its own `forward`, and run when the ensemble calls that.
     outside = {name: empty for name, empty in vars(nn.Module()).items() if "hooks" in name}
     inside = {name: own[name] for name in outside} | {"forward": module.forward}

@@ -63,7 +63,7 @@ class _Weigher(Ensemble):
         self._settings, self._key, self.found = settings, key, self._counts
         # For each call of `forward` in a scoring: its arguments, and the output of every member.
         self._calls: dict[int, tuple[Any, list[Any]]] = {}
-        vars(self)["validation_step"] = self._skip
+        self.__dict__["validation_step"] = self._skip
 
     def _skip(self, *args: Any, dataloader_idx: None = None) -> None:
         pass

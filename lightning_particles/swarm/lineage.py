@@ -107,7 +107,7 @@ def _draw(pen: Any, generations: Sequence[list[Node]], points: Mapping[Node, Any
                     pen.circle(tuple(point), 0.7 * _ZOOM, colours[node])
         for node in after:
             colours[node] = colours[node.parent] if node.parent else _GREY
-            if node in points and node.parent in points:
+            if node.parent and node in points and node.parent in points:
                 pen.line([points[node.parent], points[node]], colours[node], _ZOOM + 1)
     for node, point in points.items():
         if not node.children:

@@ -22,7 +22,7 @@ def study_of(generations: Sequence[list[Node]], search: Mapping[str, Distributio
     if len({node.species for node in compared}) > 1 and "species" not in search:
         params = [own | {"species": node.species} for own, node in zip(params, compared, strict=True)]
     ranges = {name: _distribution(search.get(name), [own[name] for own in params]) for name in params[0]}
-    study = optuna.create_study(direction=f"{mode}imize")
+    study = optuna.create_study(direction="minimize" if mode == "min" else "maximize")
     study.set_user_attr("step", compared[0].step)
     for node, own in zip(compared, params, strict=True):
         is_alive = math.isfinite(node.fitness)

@@ -26,8 +26,7 @@ class Terminal(SwarmObserver):
     """Every swarm adds this to its Trainer. Its lines go through Lightning's logger, and are silenced with it."""
 
     def __init__(self, state: SwarmState) -> None:
-        # Bound methods, so that what looks for the holders of a model does not take this for one.
-        self._state = lambda: state
+        self._state = state
         self._changes = ExitStack()
 
     @override
@@ -49,7 +48,6 @@ class Terminal(SwarmObserver):
 
     @override
     def on_swarm_start(self, trainer: Trainer, islands: Sequence[Report]) -> None:
-        self._moves = islands[0].moves
         self.on_after_move(trainer, islands)
 
     @override
@@ -59,14 +57,15 @@ class Terminal(SwarmObserver):
     @override
     def on_after_move(self, trainer: Trainer, islands: Sequence[Report]) -> None:
         if trainer.progress_bar_callback:
-            trainer.progress_bar_metrics["teams"] = sum(each.shard.total for each in islands)
+            shown: dict[str, Any] = trainer.progress_bar_metrics
+            shown["teams"] = sum(each.shard.total for each in islands)
             leader = fittest(*(each.result.bests.leader or each.result.bests.best for each in islands))
             if leader and leader.hyperparameters:
-                trainer.progress_bar_metrics["leader"] = f"({summary.as_text(leader.hyperparameters)})"
+                shown["leader"] = f"({summary.as_text(leader.hyperparameters)})"
 
     @override
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        state = self._state()
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        state = self._state
         if not state.started or not trainer.is_global_zero:
             return
         islands = state.started.islands
@@ -79,7 +78,7 @@ class Terminal(SwarmObserver):
                 f"{islands[0].settings.every_n_steps}."
             )
         # The command line prints a summary of its own.
-        has_own = any(getattr(each, "summarizes_the_fit", False) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        has_own = any(getattr(each, "summarizes_the_fit", False) for each in trainer.callbacks)
         if has_own or not console.isEnabledFor(logging.INFO):
             return
         lines = summary.about_the_best(state)
@@ -93,7 +92,7 @@ class Terminal(SwarmObserver):
 
     def _summarize(self, print_table: Any, trainer: Trainer, swarm: Any) -> None:
         """Lightning would add up the architectures, which gives the size of neither a model nor the population."""
-        state, sizes = self._state(), {}
+        state = self._state
         for species in state.sources:
             module = state.leading_main(species).module
             # The summary would run the example through the main model, in the middle of its set-up.
@@ -102,14 +101,17 @@ class Terminal(SwarmObserver):
                 print_table(trainer, module)
             finally:
                 module.example_input_array = example
-        for name, main in state.mains.items():
-            sizes[name] = sum(each.numel() for each in main.module.parameters() if each.requires_grad)
+        sizes = {name: _trainable(main.module) for name, main in state.mains.items()}
         live = [each for each in state.results if each.count]
         teams, total = sum(len(each.team_sizes) for each in live), sum(len(e.team_sizes) * sizes[e.group] for e in live)
         low, high = min(sizes.values()), max(sizes.values())
         own = f"{low:,}" if low == high else f"{low:,} to {high:,}"
         if trainer.is_global_zero:
             console.info(f"One model has {own} trainable parameters, and the {teams} teams have {total:,} together.")
+
+
+def _trainable(module: Any) -> int:
+    return sum(each.numel() for each in module.parameters() if each.requires_grad)
 
 
 def _above_the_bars(record: logging.LogRecord) -> bool:

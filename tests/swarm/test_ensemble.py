@@ -151,6 +151,7 @@ def test_it_exports_with_a_free_batch_size_and_compiles():
     assert_same(torch.compile(ensemble, fullgraph=True, backend="eager")(X), ensemble(X), exact=False)
 
 
+@pytest.mark.long
 def test_it_exports_to_onnx():
     import onnxruntime
 

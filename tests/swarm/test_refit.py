@@ -98,6 +98,7 @@ def test_a_step_has_the_samples_of_the_winners_team_and_an_average_is_repeated()
     assert model.w.item() == pytest.approx(swarm.best_module().w.item(), rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_winner_that_is_a_moving_average_is_averaged_again():
     class Zigzag(Cut):
         def training_step(self, batch, batch_idx):
