@@ -62,9 +62,9 @@ SCHEDULES = [
 ]
 
 
-def scheduled(as_swarm, size):
+def scheduled(as_swarm, size, schedules):
     results = []
-    for options in SCHEDULES:
+    for options in schedules:
         L.seed_everything(3, verbose=False)
         model, data = built(Scheduled), DataLoader(numbered(53), 4, shuffle=True)
         options = options | {"callbacks": [validations := Validations()]}
@@ -79,15 +79,18 @@ def scheduled(as_swarm, size):
     return results
 
 
-def both_strategies(size):
-    return scheduled(False, size), scheduled(True, size)
+def both_strategies(*arguments):
+    return scheduled(False, *arguments), scheduled(True, *arguments)
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.long)])
-def test_one_team_ends_where_ddp_ends_on_as_many_ranks_and_on_one(size):
-    (ddp, swarm), *_ = succeeding(size, both_strategies, size)
+@pytest.mark.parametrize(
+    ("size", "schedules"),
+    [(2, SCHEDULES[1:2]), *(pytest.param(size, SCHEDULES, marks=pytest.mark.long) for size in (2, 3))],
+)
+def test_one_team_ends_where_ddp_ends_on_as_many_ranks_and_on_one(size, schedules):
+    (ddp, swarm), *_ = succeeding(size, both_strategies, size, schedules)
     assert_same(swarm, ddp, exact=False)
-    assert_same(scheduled(True, size), ddp, exact=False)
+    assert_same(scheduled(True, size, schedules), ddp, exact=False)
 
 
 class Boxed:
@@ -280,6 +283,7 @@ def resumed(kinds, resume=False, save=False, stop=False):
     return results
 
 
+@pytest.mark.long
 def test_a_resume_on_another_number_of_ranks_is_exact():
     kinds = ["indexed", "stream", "stateful"]
     expected = resumed(kinds, save=True)

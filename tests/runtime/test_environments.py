@@ -53,6 +53,7 @@ def one_task_for_two_devices():
         trainer(strategy="particle_ddp", devices=2, max_steps=1).fit(SwarmModule(built(Net), 2), loader())
 
 
+@pytest.mark.long
 def test_idle_devices_are_warned_of():
     ranks.succeeding(1, one_task_for_two_devices)
 

@@ -53,14 +53,14 @@ CLIPPED = {"gradient_clip_val": 0.3, "accumulate_grad_batches": 2, "max_epochs":
 @pytest.mark.parametrize(
     ("kind", "options", "arguments", "vectorized"),
     [
-        (Net, CLIPPED, {"execution": "loop"}, False),
+        pytest.param(Net, CLIPPED, {"execution": "loop"}, False, marks=pytest.mark.long),
         (Net, CLIPPED, {"chunk_size": 1}, True),
         (Net, CLIPPED, {"execution": "loop", "team_size": 2}, False),
         (Overflows, {}, {}, True),
         (Manual, {}, {}, False),
-        (Hooked, {}, {"team_size": 2}, False),
-        (Surrounds, {}, {"team_size": 2}, False),
-        (Net, {}, {"execution": "compiled"}, True),
+        pytest.param(Hooked, {}, {"team_size": 2}, False, marks=pytest.mark.long),
+        pytest.param(Surrounds, {}, {"team_size": 2}, False, marks=pytest.mark.long),
+        pytest.param(Net, {}, {"execution": "compiled"}, True, marks=pytest.mark.long),
         (Net, {}, {"param_config": {"body.*": {"clone": False, "operational": False}}}, True),
     ],
 )
@@ -116,6 +116,7 @@ def halving_on_ranks():
     return halving("last.ckpt")[0]
 
 
+@pytest.mark.long
 def test_scales_pass_through_joins_and_a_resume_on_other_ranks():
     expected, fit = halving()
     assert len(scales(fit)) == 1

@@ -167,6 +167,7 @@ def fitted():
     return particles(swarm), logger.rows
 
 
+@pytest.mark.long
 def test_a_fit_logs_the_same_on_two_ranks_as_on_one():
     (first, logs), (second, _) = succeeding(2, fitted)
     assert sum("noise" in metrics for _, metrics in logs) == 4
