@@ -131,8 +131,8 @@ class ParticleCallbacks:
 
     # Running them
 
-    def run(self, callback: UserCallback, hook: str, arguments: Arguments, before: Recorded, silent: bool) -> bool:
-        """Run one hook of every copy. Return whether any is seen to edit its model, which most hooks do not look for.
+    def run(self, callback: UserCallback, hook: str, arguments: Arguments, before: Recorded, silent: bool) -> None:
+        """Run one hook of every copy.
 
         Args:
             before: The callback's surroundings as the hook found them.
@@ -146,10 +146,9 @@ class ParticleCallbacks:
                     for row in self._rows(group, callback):
                         found |= self._call(group, row, callback, hook, arguments(group, row), silent, looks)
             saves = callback.take_saves()
-        edits = self._conclude([callback], hook, found, looks)
+        self._conclude([callback], hook, found, looks)
         for args, kwargs in saves:
             self._trainer.save_checkpoint(*args, **kwargs)
-        return edits
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
@@ -186,6 +185,7 @@ class ParticleCallbacks:
         callbacks = [each for each in self.copied if each in surroundings]
         for each in [each for each in callbacks if batches is None and not each.hooks.isdisjoint(_BATCH_HOOKS)]:
             callbacks.remove(each)
+            each.expected_edit = None
             rank_zero_warn(f"{each.name} follows the held-out batches, so its edits in a validation are discarded.")
         follows = any(each.use & Use.ADDS_HOOKS or not each.hooks.isdisjoint(_BATCH_HOOKS) for each in callbacks)
         repeated, found = [], Use.NOTHING
@@ -206,6 +206,8 @@ class ParticleCallbacks:
                         with self._editing(group, callback, hook), _in_eval_mode(group):
                             for row in self._rows(group, callback):
                                 found |= self._call(group, row, callback, hook, [], True, looks)
+        for each in callbacks if repeated else ():  # a whole validation is not watched
+            each.copies_edit |= bool(each.use & Use.EDITS)
         if callbacks:
             self._conclude(callbacks, "validation", found, looks)
 
@@ -228,18 +230,23 @@ class ParticleCallbacks:
         self._hooks.take_logs(group, row, hook)
         return watch.findings()
 
-    def _conclude(self, callbacks: Sequence[UserCallback], hook: str, found: Use, looked: bool) -> bool:
+    def _conclude(self, callbacks: Sequence[UserCallback], hook: str, found: Use, looked: bool) -> None:
         for each in self._world.gather_objects(found) if looked else ():
             found |= each
         for callback in callbacks:
             callback.use |= found & (Use.EDITS | Use.ADDS_HOOKS)
             callback.copies_edit |= bool(found & Use.EDITS)
+            expected, callback.expected_edit = callback.expected_edit, None
+            if expected and not callback.copies_edit:
+                raise RuntimeError(
+                    f"{callback.name}.{expected} edited the model, but its copies edited no particle. Make the edit "
+                    "through pl_module, and on every rank: a copy does not count as rank zero."
+                )
         edits = any(each.copies_edit for each in callbacks)
         self._hooks.finish(hook, changes_particles=edits)
         if edits:
             self.release_trained()
             self._sync.follow("batch" if "batch" in hook else "epoch")
-        return edits
 
     def _round(self, callback: UserCallback, before: Recorded) -> AbstractContextManager[None]:
         home = [each.particles.modules[0] for each in self._groups if callback.home in each.particles.indices]

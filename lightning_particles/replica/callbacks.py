@@ -67,6 +67,7 @@ class UserCallback:
         use: All that it has been seen to do, on any rank.
         holds_model: Whether it may have a part of a main model, through which it could read or edit that at any time.
         copies_edit: Whether a copy has been seen to edit its particle.
+        expected_edit: The hook in which the original has just made an edit that the copies must make too.
         prefers_species: Whether `pl_module.model` means the species to it, although the model has such a member.
         home: If not None, it runs on the particles alone. The original is then the copy of the particle with this
             index, which is the rank's first, and is not silenced.
@@ -88,6 +89,7 @@ class UserCallback:
         self.holds_model = self.has_copies = self.copies_edit = self.changes_scoring = self.prefers_species = False
         self.home: int | None = None
         self.was_on_particles = False
+        self.expected_edit: str | None = None
         self.stands_for_the_model: list[Any] = [swarm]
         self._swarm = swarm
         held = (value for _, _, value in reach([original], WIDTH, with_code=False))

@@ -72,7 +72,7 @@ def _signature(value: Any, depth: int) -> Any:
     if kind is tuple:
         return tuple(_signature(each, depth - 1) for each in value)
     if isinstance(value, FunctionType | MethodType | partial):
-        code = (value.__qualname__, value.__code__.co_firstlineno) if kind is FunctionType else ()
+        code = (value.__qualname__, value.__code__.co_firstlineno) if isinstance(value, FunctionType) else ()
         return *code, *(_signature(each, depth - 1) for _, _, each in graph.captured(value))
     if isinstance(value, type):
         return value.__qualname__

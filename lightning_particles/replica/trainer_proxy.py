@@ -279,7 +279,7 @@ class SoloStrategy:
 
     def setup_optimizers(self, trainer: Any) -> None:
         new = Optimization.of(self.model)
-        self.proxy.optimizers, self.proxy.lr_scheduler_configs = new.optimizers, new.schedulers
+        self.optimizers, self.lr_scheduler_configs = new.optimizers, new.schedulers
 
     def wrapped_optimizers(self) -> list[LightningOptimizer]:
         if [each.optimizer for each in self._wrapped] != self.proxy.optimizers:

@@ -159,7 +159,7 @@ def callback_calls_replaced(package: str, replacements: Mapping[str, Function]) 
     return _patched(*((calls, name, partial(new, getattr(calls, name))) for name, new in replacements.items()))
 
 
-def noting_output(note: Callable[[], None]) -> AbstractContextManager[None]:
+def noting_output(note: Callable[[], object]) -> AbstractContextManager[None]:
     def noting(function: Function) -> Function:
         return lambda *args, **kwargs: (note(), function(*args, **kwargs))[1]
 

@@ -16,17 +16,17 @@ from lightning_particles.runtime.trees import fresh
 from lightning_particles.swarm.episode import Episode
 
 
-def plan_copies(fit: Fit, episode: Episode, use: Use, hook: str, modules: Sequence[Any]) -> bool:
-    """Make copies if the episode shows a need. Return whether the copies are sure to edit, for the first time."""
+def plan_copies(fit: Fit, episode: Episode, use: Use, hook: str, modules: Sequence[Any]) -> None:
+    """Make copies if the episode shows a need."""
     callback, earlier = episode.callback, episode.callback.use
     callback.use |= use
     if callback.home is not None:
-        return False
+        return
     had_copies = callback.has_copies
     has_teams = sum(group.shard.total for group in fit.groups) > 1
     models_differ = len(fit.groups) > 1 or any(group.space.holders for group in fit.groups)
     if not had_copies and not callback.needs_copies(use, has_teams, models_differ):
-        return False
+        return
     moves = callback.runs_on_particles(len(fit.groups))
     if not had_copies:
         state = episode.earlier_state(modules, stay=moves)
@@ -48,8 +48,9 @@ def plan_copies(fit: Fit, episode: Episode, use: Use, hook: str, modules: Sequen
             "from the leading particle alone. If the edit depends on that, keep it as tensors in attributes of the "
             "callback, so that each particle has its own."
         )
-    is_sure = use & (Use.EDITS_ATTRIBUTES | Use.EDITS_TENSORS) and not use & (Use.BRANCHES | Use.TAKES_NUMBERS)
-    return is_first and bool(is_sure)
+    # The copies must then be seen to edit too, unless that may depend on the leader's weights or searched values.
+    depends = use & (Use.BRANCHES | Use.TAKES_NUMBERS) or any(group.space.names for group in fit.groups)
+    callback.expected_edit = hook if is_first and not depends else None
 
 
 def arguments_of_copies(fit: Fit, original: UserCallback | None, hook: str, args: tuple[Any, ...]) -> Arguments:
@@ -65,13 +66,6 @@ def arguments_of_copies(fit: Fit, original: UserCallback | None, hook: str, args
         return [*([group.outputs.of(row) or {}] if hook.endswith("end") else []), own, batch_idx]
 
     return arguments
-
-
-def only_on_the_main_model(callback: UserCallback, hook: str) -> RuntimeError:
-    return RuntimeError(
-        f"{callback.name}.{hook} edited the model, but its copies edited no particle. Make the edit through pl_module, "
-        "and on every rank: a copy does not count as rank zero."
-    )
 
 
 def warn_if_search_decides(

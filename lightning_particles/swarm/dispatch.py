@@ -80,7 +80,7 @@ class Dispatcher:
         fit.callbacks.conclude_validation = self._conclude_validation
         fit.islands.watched = bool(fit.world.maximum(bool(self._users())))  # any may ask for the best at any time
         even = [each for each in self._users() if each.key not in self._uneven]
-        self.setup.give_copies(fit, even, self._state.saved if fit.feed.resumed else None)  # type: ignore[arg-type]
+        self.setup.give_copies(fit, even, self._state.saved if fit.feed.resumed else None)
         for callback in (each for each in even if each.sets_its_own_rate):
             if any("lr" in group.space.settings for group in fit.groups):
                 copies.warn_of_setting(callback, "lr")
@@ -277,12 +277,10 @@ class Dispatcher:
         use = self._agree(episode) if reached else Use.NOTHING
         if use & (Use.EDITS_ATTRIBUTES | Use.EDITS_TENSORS):
             fit.sync.drop_edits(tensors=Use.EDITS_TENSORS in own)
-        is_first_edit = copies.plan_copies(fit, episode, use, hook, self._modules)
+        copies.plan_copies(fit, episode, use, hook, self._modules)
         if callback.has_copies:
             arguments = copies.arguments_of_copies(fit, None, hook, args)
-            edits = fit.callbacks.run(callback, hook, arguments, episode.surroundings, silent=True)
-            if is_first_edit and not edits:
-                raise copies.only_on_the_main_model(callback, hook)
+            fit.callbacks.run(callback, hook, arguments, episode.surroundings, silent=True)
             if Use.EDITS_OPTIMIZERS in own and callback.home is None:
                 main = self._relay.main_of(next(iter(self._state.sources)))
                 copies.warn_if_search_decides(fit, callback, self._optimizations, main)

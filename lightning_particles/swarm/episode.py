@@ -114,7 +114,7 @@ class WatchedCall:
             use = self.watch.findings(metrics)
         for group in self._groups:
             for optimizer in self._optimizations[group.main].optimizers:
-                use |= Use.NOTHING if isinstance(optimizer.state, WatchedState) else Use.EDITS_OPTIMIZERS
+                use |= Use.NOTHING if isinstance(optimizer.state, WatchedState) else Use.TRAINING_STATE
                 optimizer.state = WatchedState()
             if Use.TRAINING_STATE in use:
                 group.main.module.zero_grad()

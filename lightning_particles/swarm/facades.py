@@ -51,7 +51,7 @@ class Facades:
             for position, config in enumerate(group.shown.schedulers):
                 at = next((at for at, each in enumerate(optimizers) if each is config.scheduler.optimizer), 0)
                 key = species, position, config.interval, config.frequency, config.monitor, config.reduce_on_plateau
-                facade = SchedulerFacade(self._facade_at.get((species, at), self._optimizers[0]), [], position)
+                facade: Any = SchedulerFacade(self._facade_at.get((species, at), self._optimizers[0]), [], position)
                 found.setdefault(key, replace(config, scheduler=facade)).scheduler.groups.append(group.name)
         return list(found.values())
 

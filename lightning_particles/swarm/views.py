@@ -61,6 +61,7 @@ class _ModuleView(_View):
     def __getattribute__(self, name: str) -> Any:
         session = _session(self)
         swarm = session.swarm
+        kind: type = type(swarm)
         if name in _OF_THE_RUN or name == lightning.CURRENT_HOOK:
             return getattr(swarm, name)
         if name == "trainer":
@@ -73,7 +74,7 @@ class _ModuleView(_View):
         if name == "__class__":
             return type(session.modules_with(name)[0])
         is_species = name in swarm.species
-        if name == "all_gather" or name in _swarms_own(type(swarm)) or is_species:
+        if name == "all_gather" or name in _swarms_own(kind) or is_species:
             has_own = name != "all_gather" and hasattr(session.modules_with(name)[0], name)
             if not has_own or session.prefers_species:
                 return _of_the_swarm(session, name, is_species)
@@ -182,12 +183,13 @@ def _logging(session: Session, log: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _swarms_own(kind: type) -> frozenset[str]:
+def _swarms_own(kind: Any) -> frozenset[str]:
     return frozenset(name for name in dir(kind) if not any(hasattr(each, name) for each in MODULES))
 
 
 def module_view(session: Session) -> Any:
-    return _view_class(type(session.swarm))(session)
+    kind: type = type(session.swarm)
+    return _view_class(kind)(session)
 
 
 def own_logging(session: Session) -> Iterable[tuple[str, Any]]:

@@ -214,10 +214,14 @@ def test_validation_and_the_best_have_the_models_own_hooks_functions_and_thresho
     [
         (lambda trainer, module: prune.random_unstructured(module.head, "weight", 0.5), "added, removed or reshaped"),
         (lambda trainer, module: module.body.requires_grad_(True), "unfroze 'body.0.weight'.*clone"),
-        (lambda trainer, module: trainer.is_global_zero and module.head.eval(), "its copies edited no particle"),
+        (
+            lambda trainer, module: trainer.is_global_zero and module.head.requires_grad_(False),
+            "its copies edited no particle",
+        ),
     ],
 )
-def test_an_edit_that_cannot_reach_the_particles_names_the_callback(edit, message):
+@pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_end"])
+def test_an_edit_that_cannot_reach_the_particles_names_the_callback(edit, message, hook):
     (model := built(Net)).body.requires_grad_(False)
-    with pytest.raises(RuntimeError, match=f"LambdaCallback.on_train_epoch_end.*{message}"):
-        trainer(callbacks=[LambdaCallback(on_train_epoch_end=edit)]).fit(SwarmModule(model, 2), loader())
+    with pytest.raises(RuntimeError, match=f"LambdaCallback.{hook}.*{message}"):
+        trainer(callbacks=[LambdaCallback(**{hook: edit})]).fit(SwarmModule(model, 2), loader(), val_loader())
