@@ -43,7 +43,8 @@ def stored(population: Saved, world: World, distributed: bool) -> Saved:
 
 def take_parts(population: Saved, rank: int) -> tuple[Saved, dict[str, tuple[Any, Any]]]:
     """What rank 0 puts into the common file and, by name, the place and content of each part that this rank writes."""
-    particles, own = population["particles"], {}
+    particles = population["particles"]
+    own: dict[str, tuple[Any, Any]] = {}
     for _, indices in _indices(population["species"]):
         here = [index for index in particles if index in indices]
         for together in [here] if len(here) > _MOST_ROWS else [[index] for index in here]:
@@ -166,7 +167,8 @@ def _with_parts(population: Saved) -> Saved:
         raise ValueError("The checkpoint's particles are in the folder around its file; load it by that folder's path.")
     folder = Path(index["root"], index["folder"])
     parts.check(folder, index["sizes"])
-    particles, memories = {}, {}
+    particles: dict[int, Any] = {}
+    memories = {}
     for name, place in index["places"].items():
         load = partial(parts.read, folder / name, index["weights_only"])
         if isinstance(place, tuple):

@@ -347,7 +347,8 @@ class Island:
         if not mask.any():
             return
         self._inherit_parents(torch.arange(len(mask)).masked_fill(mask.cpu(), self.leading).tolist(), self.shard)
-        owner, state = self.shard.owner(self.leading), None
+        owner = self.shard.owner(self.leading)
+        state: Any = None
         with self.group.as_particles():
             if owner == self.world.rank:
                 state = self.read(self.leading - self.shard.rows.start) | {"tensors": {}}

@@ -119,7 +119,7 @@ class MainModel:
         return {name: each for name, each in self.module.named_parameters() if each.nbytes >= _LARGE_BYTES}
 
     def _take_large(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        taken = {}
+        taken: dict[str, Tensor] = {}
         for name, weight in self._large_weights().items():
             if name in tensors:
                 copy_lazily(weight, taken.setdefault(name, tensors[name]))

@@ -270,7 +270,12 @@ def _has_views(tensor: Tensor) -> bool:
 def without_warning(message: str, function: Callable[[], Any]) -> Any:
     """Also where the warning is from C++ code that would print it. Inside `Tensor.apply_` those become Python's."""
     results: list[Any] = []
+
+    def call(value: float) -> float:
+        results.append(function())
+        return value
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message)
-        torch.zeros(1, device="cpu").apply_(lambda _: results.append(function()) or 0)
+        torch.zeros(1, device="cpu").apply_(call)
     return results[0]
