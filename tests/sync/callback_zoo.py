@@ -225,6 +225,9 @@ class KeepsAnAverage(L.Callback):
     def on_validation_end(self, trainer, pl_module):
         pl_module.load_state_dict(self.backup)
 
+    def on_train_end(self, trainer, pl_module):
+        pl_module.load_state_dict(self.average)
+
     def on_save_checkpoint(self, trainer, pl_module, checkpoint):
         checkpoint["average"] = self.average
 
