@@ -108,7 +108,9 @@ class Folds:
 
 
 def state_of(folds: Folds | None) -> dict[str, Any] | None:
-    return folds and {"count": folds.count, "partition": folds.partition and dict(vars(folds.partition))}
+    if folds is None:
+        return None
+    return {"count": folds.count, "partition": folds.partition and dict(vars(folds.partition))}
 
 
 def load_state(folds: Folds | None, saved: Mapping[str, Any] | None) -> None:

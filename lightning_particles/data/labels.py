@@ -26,7 +26,7 @@ def groups_of(dataset: Any) -> Column | None:
 
 def _attribute(dataset: Any, names: tuple[str, ...]) -> Column | None:
     for name in names:
-        values = getattr(dataset, name, None)
+        values: Any = getattr(dataset, name, None)
         if hasattr(values, "__len__") and not isinstance(values, str | Mapping) and len(values) == len(dataset):
             return _array(values), f"the data set's {name!r}"
     if isinstance(dataset, Subset) and (whole := _attribute(dataset.dataset, names)):

@@ -82,7 +82,7 @@ def test_an_infinite_entry_stays_and_spoils_no_other(init):
     layer = nn.Linear(3, 3, bias=False)
     layer.weight.data[0, 1] = -torch.inf
     storage = Storage(layer, {"weight": Role.OWN}, [1] * 3)
-    scatter(storage, Species(["weight"], [layer.weight.shape], [ParamConfig()]), init, range(3), 0, {"weight"}, 0)
+    scatter(storage, Species(["weight"], [layer.weight.shape], [ParamConfig()]), init, range(3), {0}, {"weight"}, 0)
     weights = storage.stacked["weight"]
     assert (weights[:, 0, 1] == -torch.inf).all() and weights.isfinite().sum() == 3 * 8
     assert len(weights[:, 2, 2].unique()) == 3
