@@ -16,7 +16,7 @@ from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.fitness.sources import Fitness, validation_logs
 from lightning_particles.population.candidate import Deferred
 from lightning_particles.population.keys import keyed
-from lightning_particles.population.memory import PeakMeter, rows_that_fit
+from lightning_particles.population.memory import PeakMeter, return_free_pages, rows_that_fit
 from lightning_particles.population.storage import is_inexact, stand_ins
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization, load_optimizer
@@ -86,6 +86,7 @@ class Scorer:
             with self._noting_refusal(size):
                 return torch.cat([self._many(modules[0], _row(stacked, span), changes[span]) for span in spans]), {}
         scores, errors = torch.full((len(modules), 1 + len(self.fitness.logged)), math.nan, dtype=torch.float64), {}
+        return_free_pages(self._module)
         for row, (module, own) in enumerate(zip(modules, changes, strict=True)):
             try:
                 numbers = self._one(self.fitness.with_logged, module, _row(stacked, row), own)
@@ -94,6 +95,7 @@ class Scorer:
                 if is_out_of_memory(error):
                     raise
                 errors[row] = error
+        return_free_pages(self._module)
         return scores, errors
 
     def for_fold(self, fold: int, batches: Sequence[FitnessBatch]) -> "Scorer":

@@ -39,6 +39,12 @@ def free_garbage(*dropped: tuple[nn.Module, int]) -> None:
         gc.collect()
 
 
+def return_free_pages(module: nn.Module) -> None:
+    """Copies of a large model that come and go leave holes in glibc's heap, which stay resident until it is told."""
+    if sys.platform == "linux" and is_large(module) and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def available_bytes(device: torch.device) -> int | None:
     """The memory that this process can still take, or None where the system does not say."""
     if device.type == "cuda":

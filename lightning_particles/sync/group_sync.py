@@ -17,6 +17,7 @@ from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.fitness.sources import validate
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive, seed_all
+from lightning_particles.population.memory import return_free_pages
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import attributes, layer_hooks
 from lightning_particles.replica.metrics import MetricStates, read_metrics
@@ -79,6 +80,8 @@ class GroupSync:
         if best is not None and self.frequency == SyncFrequency():
             self._main.rest_on(best.tensors)
             self.is_stale = True
+        if not self.group.together:
+            return_free_pages(self._main.module)
 
     def drop_edits(self, tensors: bool) -> None:
         """What was done to the main model reaches no particle, and goes when it next follows. No collective."""
