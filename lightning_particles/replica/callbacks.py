@@ -17,6 +17,7 @@ from lightning_particles.replica.packing import pack, unpack
 from lightning_particles.replica.parts import Parts
 from lightning_particles.replica.slots import placed
 from lightning_particles.replica.surroundings import Changes, Recorded, Variables, reach, repoint
+from lightning_particles.replica.trainer_proxy import CALLBACKS_OF_A_PARTICLE
 from lightning_particles.replica.uses import Use
 from lightning_particles.runtime import graph, patches
 from lightning_particles.runtime.callback_calls import loop_settings
@@ -202,9 +203,15 @@ class UserCallback:
         if with_data:
             loader = trainer.train_dataloader
             roots |= {"datamodule": trainer.datamodule, "train_dataloader": getattr(loader, "loader", loader)}
-            roots |= {("held", place): each for place, each in enumerate(self._services)}
-            others = (each for each in trainer.callbacks if each is not self.original and not _is_stock(type(each)))
-            roots |= {("callback", place): each for place, each in enumerate(others)}
+            others = [each for each in trainer.callbacks if each is not self.original and not _is_stock(type(each))]
+            roots |= {("held", place): each for place, each in enumerate([*self._services, *others])}
+        # After a validation the copies of all callbacks run in turns, and one must not undo what another has done.
+        in_turns = trainer.validating or trainer.sanity_checking or not with_data
+        roots = {
+            key: each
+            for key, each in roots.items()
+            if not isinstance(each, CALLBACKS) or not (in_turns or id(each) in CALLBACKS_OF_A_PARTICLE)
+        }
         return Recorded(roots, [*scopes, *loop_settings(trainer)] if with_data or self.has_copies else scopes)
 
     @contextmanager

@@ -23,7 +23,13 @@ _SMALL = 4096
 # The items of a longer container are not looked into.
 _WIDTH = 64
 _DEPTH = 4
-_FOREIGN = (type, ModuleType, FunctionType, nn.Module, *TRAINERS, *LOGGERS, logging.Logger)
+
+
+class OfOneCopy:
+    """What derives from this belongs to one copy of the module, whoever holds it."""
+
+
+_FOREIGN = (OfOneCopy, type, ModuleType, FunctionType, nn.Module, *TRAINERS, *LOGGERS, logging.Logger)
 Place = tuple[Any, ...]
 Edits = dict[Place, Any]
 

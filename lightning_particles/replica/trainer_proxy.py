@@ -20,7 +20,7 @@ from torchmetrics.metric import jit_distributed_available
 
 from lightning_particles.particles import copy_module
 from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.replica.shared_objects import Edits, SharedObjects
+from lightning_particles.replica.shared_objects import Edits, OfOneCopy, SharedObjects
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import lightning, pytorch
 from lightning_particles.runtime.code import FRAMEWORKS, names_outside_loaders
@@ -59,7 +59,7 @@ class Entry:
     metric_path: str | None = None
 
 
-class TrainerProxy:
+class TrainerProxy(OfOneCopy):
     """The `self.trainer` of one copy. What it does not define comes from the real Trainer.
 
     Args:

@@ -126,6 +126,26 @@ def test_every_architecture_and_species_gets_the_edit(name):
             assert_same(seen(swarm.particle(index)), seen(fit(model, name).lightning_module), exact=False)
 
 
+def test_two_callbacks_that_keep_the_model_and_its_trainer_do_not_undo_each_other():
+    class Keeps(L.Callback):
+        calls = 0
+
+        def on_fit_start(self, trainer, pl_module):
+            self.trainer, self.module = trainer, pl_module
+
+        def on_validation_end(self, *_):
+            self.calls += 1
+            amount = 0.1 * self.calls
+            self.module.head.register_forward_pre_hook(lambda layer, inputs: inputs[0] + amount)
+
+    class Early(Keeps):
+        on_train_start = Keeps.on_validation_end
+
+    for module in (swarm := twins(built(Net), 2), model := built(Net)):
+        trainer(max_epochs=3, callbacks=[Keeps(), Early()]).fit(module, loader(16), val_loader())
+    assert_same([seen(swarm.particle(0)), seen(swarm.particle(1))], [seen(model)] * 2, exact=False)
+
+
 CALLS = []
 
 
