@@ -47,7 +47,9 @@ def test_the_noise_and_the_zeros_of_the_start_are_each_particles_own(apart):
         weights[row] *= 10 ** (row * apart)
         weights[row, row * apart] = 0
     before = weights.clone()
-    scatter(storage, Species(["weight"], [layer.weight.shape], [ParamConfig()]), "perturb", range(4), 0, {"weight"}, 5)
+    scatter(
+        storage, Species(["weight"], [layer.weight.shape], [ParamConfig()]), "perturb", range(4), {0}, {"weight"}, 5
+    )
     for row in range(1, 4):
         free = before[row] != 0
         noise = torch.randn(4, 4, generator=torch.Generator().manual_seed(derive(5, "init", row)))
