@@ -107,12 +107,13 @@ class MainModel:
         self.mark(state.tensors)
 
     def rest_on(self, tensors: Mapping[str, Tensor]) -> None:
-        """While nobody looks at it: take these large weights, so that neither it nor its baseline needs others.
+        """While nobody looks at it: take these large weights, so that it needs no others.
 
         A weight that somebody has edited stays, for `changes` to find.
         """
-        own, baseline = self._large_weights(), self.baseline.tensors
-        names = [name for name in own if name in tensors and attributes.same(own[name].detach(), baseline.get(name))]
+        if not (names := self._large_weights().keys() & tensors.keys()):
+            return
+        names -= self.changes().tensors.keys()
         self.accept(State(self._take_large({name: tensors[name] for name in names})))
 
     def _large_weights(self) -> dict[str, Tensor]:

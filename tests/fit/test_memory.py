@@ -112,10 +112,10 @@ def test_tensors_that_are_made_late_or_shared_change_no_bit(size):
 def test_the_main_model_cannot_write_into_the_best():
     class Meddles(Large):
         def on_validation_end(self):
-            self.body[1].weight.data.zero_()
+            self.body[1].weight.data.fill_(100)
 
-    swarm = fit(SwarmModule(built(Meddles), 1, every_n_steps=5, seed=0), 6)
-    assert swarm.best_module().body[1].weight.all()
+    swarm = fit(SwarmModule(built(Meddles), 1, every_n_steps=5, seed=0), 5)
+    assert swarm.particle(0).body[1].weight.min() == 100 > swarm.best_module().body[1].weight.max()
 
 
 def test_a_large_model_alone_on_its_rank_needs_no_trial():
