@@ -100,6 +100,7 @@ class GroupSync:
         """Pass on what a validation of these batches did. Return whether the particles had to run it themselves."""
         changes = self._changes(with_schedule=True)
         if not changes or not (name := self._conflict(changes)):
+            self._announce_leaders_values(changes)
             self._pass_on(changes)
             return False
         # The leader's value would be wrong for the others.
@@ -168,6 +169,18 @@ class GroupSync:
                 rank_zero_warn(
                     f"Training set self.{path} to a function that holds something which cannot be pickled, so "
                     "validation and best_module() do not get it; set it in __init__ or setup, or use a method instead."
+                )
+
+    def _announce_leaders_values(self, changes: State) -> None:
+        """A repeat would make the teams differ in a mere record such as a best score, and so make them loop."""
+        if self.group.shard.total == 1:
+            return
+        start = self._main.start()
+        for path, value in changes.attributes.items():
+            if not _is_reset(value, start.get(path, ABSENT)) and self._is_new(f"leader's {path}"):
+                console.info(
+                    f"Validation sets self.{path}, and every particle of {self._main.name!r} gets the leader's value. "
+                    "If it has to follow each particle's own weights, set it in a training hook."
                 )
 
     def _mark(self, tensors: Collection[str]) -> None:

@@ -100,7 +100,8 @@ class Scenario:
     def has_a_plain_twin(self):
         model = self.model_class()
         follows_logs = model.follows_logs or getattr(CALLBACKS.get(self.callback), "follows_logs", False)
-        differ = self.start == "apart" or self.search or self.loader == "own"
+        # Under Halving, the leader may be a moving average.
+        differ = self.start != "alike" or self.search or self.loader == "own"
         pools = self.loader == "own" and self.team_size > 1
         # Under accumulation, a team's `on_after_backward` runs once for each update.
         sees_each_gradient = any(hook == "on_after_backward" for *_, hook in self.edits)
@@ -111,6 +112,7 @@ class Scenario:
             or (pools and not model.is_row_wise)
             or (has_teams and sees_each_gradient and accumulates)
             or (self.start == "halving" and (self.search or self.loader == "own"))
+            or (self.resume and self.callback == "Finetuning" and self.edits)  # a plain resume freezes layers again
             or ("value" in self.search and not self.use)
         )
 
@@ -281,7 +283,7 @@ def _compare(scenario, swarm, logged):
             return f"the weights of particle {index} are {gap:.2g} from a plain fit's"
         if (gap := _gap({"": member(X)}, {"": plain.eval()(X)})) > TOLERANCE:
             return f"the output of particle {index} is {gap:.2g} from a plain fit's"
-        if scenario.start != "apart" and not scenario.search and not rows and _gap(logged, expected) > TOLERANCE:
+        if scenario.start == "alike" and not scenario.search and not rows and _gap(logged, expected) > TOLERANCE:
             return f"it logged {logged}, and a plain fit {expected}"
     score = basics.val_loss(swarm.best_module())
     if abs(score - swarm.best_fitness) > TOLERANCE:  # the fitness includes what the validation hooks do

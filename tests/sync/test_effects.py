@@ -400,6 +400,15 @@ def test_only_a_validation_that_edits_what_differs_is_repeated(lines):
     ]
 
 
+def test_an_attribute_that_all_get_from_the_leaders_validation_is_named_once(lines):
+    class Remembers(Net):
+        def on_validation_epoch_end(self):
+            self.norm = float(self.head.weight.norm())
+
+    trainer().fit(twins(built(Remembers)), loader(), val_loader())
+    assert sum(line.startswith("Validation sets self.norm, and every particle") for line in lines) == 1
+
+
 def test_one_metric_for_training_and_validation_does_not_repeat_the_validation(lines):
     class Careless(Net):
         def __init__(self):
