@@ -63,7 +63,7 @@ def test_two_ranks_log_what_one_rank_logs():
     assert succeeding(2, logged_fit, "two") == [[0, 1, 4], [2, 3]]
     logged_fit("one")
     one, two = Events("one"), Events("two")
-    assert "species_odd/speed" in one.scalars and len(one.images) == 6
+    assert "species_odd/speed" in one.scalars and sum(tag.startswith("species_") for tag in one.images) == 6
     assert_same(two.scalars, one.scalars, exact=False, tolerance=1e-6)
     assert (two.texts, two.histograms) == (one.texts, one.histograms)
     for tag, pictures in one.images.items():
