@@ -94,8 +94,8 @@ def test_mixing_them_says_which_import_to_change():
         old.Trainer(devices=1, **QUIET).fit(SwarmModule(Net()), loader())
     with pytest.raises(TypeError, match="`from pytorch_lightning import Trainer`"):
         new.Trainer(devices=1, **QUIET).fit(SwarmModule(Net()), old.LightningDataModule.from_datasets(loader().dataset))
-    with pytest.raises(ValueError, match="StochasticWeightAveraging works on a single model"):
-        callbacks = [old.callbacks.StochasticWeightAveraging(0.1)]
+    with pytest.raises(ValueError, match="LearningRateFinder tries rates on a single model"):
+        callbacks = [old.callbacks.LearningRateFinder()]
         old.Trainer(devices=1, callbacks=callbacks, max_epochs=2, **QUIET).fit(SwarmModule(model_of(old)()), loader())
 
 
