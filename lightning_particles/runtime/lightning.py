@@ -27,8 +27,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from lightning.pytorch.utilities.types import LRSchedulerConfig
+from lightning_utilities.core.inheritance import get_all_subclasses
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_particles.runtime.namespaces import CALLBACKS, DATA_MODULES, MODULES, as_new
 
@@ -368,3 +370,13 @@ def split_output(output: Any) -> tuple[Tensor | None, dict[str, Any]]:
     raise TypeError(
         f"training_step must return a tensor, a dict with the key 'loss', or None; got {type(output).__name__}."
     )
+
+
+def unwrap_loader_classes() -> None:
+    """Lightning wraps their methods around a loader hook. If that raises it leaves them so, and `predict` breaks."""
+    for base in (DataLoader, BatchSampler):
+        for kind in {base, *get_all_subclasses(base)}:
+            for name in ("__init__", "__setattr__", "__delattr__"):
+                if f"__old{name}" in vars(kind):
+                    setattr(kind, name, vars(kind)[f"__old{name}"])
+                    delattr(kind, f"__old{name}")

@@ -566,6 +566,7 @@ class _BeforeCheckpoints(EitherCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(pl_module, SwarmModule):
             pl_module._on_leaving.close()
+            lightning.unwrap_loader_classes()
 
 
 def _global_seed() -> int | None:

@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from lightning_utilities.core import rank_zero
 from torch._dynamo import eval_frame
+from torch.utils.data import DataLoader
 
 from lightning_particles import SwarmModule
 from lightning_particles.runtime import patches
 from tests.support import zoo
-from tests.support.basics import built, loader, trainer, val_loader
+from tests.support.basics import Net, built, loader, trainer, val_loader
 
 LIBRARIES = {"builtins", "torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_utilities"}
 
@@ -88,3 +89,10 @@ def test_compiled_code_can_be_made_to_run_eagerly():
     with patches.uncompiled():
         assert compiled(torch.zeros(())) == 0
     assert compiled(torch.zeros(())) == 1
+
+
+def test_an_error_about_the_data_leaves_the_loader_class_as_it_was():
+    before = DataLoader.__init__
+    with pytest.raises(ValueError, match="folds"):
+        trainer().fit(SwarmModule(Net(), 2, folds=5), loader(3))
+    assert DataLoader.__init__ is before
