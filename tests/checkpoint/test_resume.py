@@ -87,7 +87,7 @@ def every_step():
     return [ModelCheckpoint("steps", "{step}", every_n_train_steps=1, save_top_k=-1)]
 
 
-@pytest.mark.parametrize("execution", ["loop", "auto"])
+@pytest.mark.parametrize("execution", [pytest.param("loop", marks=pytest.mark.long), "auto"])
 @pytest.mark.parametrize(
     "options", [{}, {"val_check_interval": 2, "max_steps": 99}], ids=["by epoch", "mid-epoch validation"]
 )

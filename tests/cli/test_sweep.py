@@ -185,6 +185,7 @@ def test_a_sweep_with_no_complete_trial_fails(capsys):
 
 
 @pytest.mark.skipif(not Path("/proc").exists(), reason="it watches a process through /proc")
+@pytest.mark.long
 def test_a_killed_sweep_takes_its_trial_along_and_resumes(start):
     args = ["sweep", *grid("{model.model.trouble: [none, hang, other]}")]
     main([*args, "--sweep.trials=1"])
@@ -221,6 +222,7 @@ def test_a_dead_worker_is_taken_over_before_its_parent_has_waited_for_it():
         assert shared.claim().params == {"model.particles": 2}
 
 
+@pytest.mark.long
 def test_a_pruned_trial_stops_on_all_ranks_and_the_next_one_runs(start):
     args = ["sweep", *grid("{model.model.offset: [1, 2, 3, 100, 0]}"), "--trainer.callbacks=my_model.Epochs"]
     args += ["--trainer.max_epochs=4", "--trainer.min_epochs=4"]
@@ -236,7 +238,7 @@ def test_a_pruned_trial_stops_on_all_ranks_and_the_next_one_runs(start):
     assert study().best_value == pytest.approx(SwarmModule.load_from_checkpoint(alone, model=Line()).best_fitness, 1e-3)
 
 
-@pytest.mark.parametrize("sampler", ["random", "tpe"])
+@pytest.mark.parametrize("sampler", [pytest.param("random", marks=pytest.mark.long), "tpe"])
 def test_a_resumed_sampler_draws_what_an_unbroken_one_does(sampler):
     space = "--sweep.space={model.model.offset: {low: 0, high: 1}, model.particles: {low: 2, high: 64, log: true}}"
 

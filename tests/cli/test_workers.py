@@ -73,7 +73,7 @@ def test_a_killed_workers_trial_is_run_by_the_other_and_counts_once(options, siz
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the workers are forked")
-@pytest.mark.parametrize("sampler", ["grid", "random"])
+@pytest.mark.parametrize("sampler", ["grid", pytest.param("random", marks=pytest.mark.long)])
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
 def test_workers_that_claim_at_once_fill_the_study_exactly(kind, sampler, request):
     url = "sqlite:///shared.db" if kind == "sqlite" else request.getfixturevalue("database")

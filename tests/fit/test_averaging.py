@@ -46,11 +46,11 @@ class Maintains(Net):
     ("model", "options", "accumulate", "expected"),
     [
         (Net, {}, 1, [80, 85, 105, 110]),
-        (Net, {}, 2, [80, 85, 105, 110]),
-        (Net, {"every_n_steps": 32}, 1, [101, 106, 111]),
-        (Net, {"every_n_steps": 24}, 1, []),
+        pytest.param(Net, {}, 2, [80, 85, 105, 110], marks=pytest.mark.long),
+        pytest.param(Net, {"every_n_steps": 32}, 1, [101, 106, 111], marks=pytest.mark.long),
+        pytest.param(Net, {"every_n_steps": 24}, 1, [], marks=pytest.mark.long),
         (Net, {"rule": PSO(momentum=0.5)}, 1, []),
-        (Net, {"search": None}, 1, []),
+        pytest.param(Net, {"search": None}, 1, [], marks=pytest.mark.long),
         (Maintains, {}, 1, []),
     ],
 )
@@ -165,6 +165,7 @@ def test_several_ranks_give_the_bits_of_one(size, population):
     assert all(own == results for _, own in shared)
 
 
+@pytest.mark.long
 def test_a_resume_is_exact_before_at_and_after_an_average(tmp_path):
     whole = outcome(4, 2, callbacks=[ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)])
     for step in (75, 79, 80, 83):

@@ -87,7 +87,7 @@ class InOrder:
         return ROWS // BATCH_SIZE
 
     def __iter__(self):
-        return iter(self.epochs[self.epoch])
+        yield from self.epochs[self.epoch]  # a resume makes the iterator before it sets the epoch
 
 
 def in_order(epochs):

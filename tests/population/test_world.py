@@ -12,10 +12,12 @@ def among_the_last_two():
     rank = int(os.environ["LOCAL_RANK"])
     torch.distributed.init_process_group("gloo", rank=rank, world_size=3)
     world = World(rank, 3, torch.device("cpu")).among([2, 1])
-    if not world.is_member:
-        return None
-    mean = world.mean([torch.full((1, 2), float(rank))], torch.tensor([True]), 2)[0]
-    return world.position, mean.tolist(), world.gather_objects(rank), world.share_object(f"from {rank}", 2)
+    found = None
+    if world.is_member:
+        mean = world.mean([torch.full((1, 2), float(rank))], torch.tensor([True]), 2)[0]
+        found = world.position, mean.tolist(), world.gather_objects(rank), world.share_object(f"from {rank}", 2)
+    torch.distributed.barrier()  # rank 0 hosts the store through which the others find each other
+    return found
 
 
 def test_the_other_ranks_take_no_part():

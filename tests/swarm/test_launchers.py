@@ -26,6 +26,7 @@ def test_the_launching_process_ends_with_the_single_device_result(strategy, star
     assert_result_is_the_single_device_one()
 
 
+@pytest.mark.long
 def test_torchrun_with_two_nodes(start):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [start(*torchrun, f"--node-rank={node}", script.__file__, "particle_ddp", 1, 2) for node in range(2)]
