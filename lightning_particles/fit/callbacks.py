@@ -214,6 +214,22 @@ class ParticleCallbacks:
     def _call(
         self, group: Group, row: int, callback: UserCallback, hook: str, given: Sequence[Any], silent: bool, looks: bool
     ) -> Use:
+        """If the original has begun to edit and a copy does not, that copy tries again as rank zero."""
+        if not (callback.has_just_begun_to_edit and silent and looks and callback.home is None):
+            return self._call_once(group, row, callback, hook, given, silent, looks)
+        undo = callback.undo_for(group.particles.modules[row])
+        found = self._call_once(group, row, callback, hook, given, silent, looks)
+        if not found & Use.EDITS:
+            undo()
+            callback.edits_as_rank_zero = True
+            found = self._call_once(group, row, callback, hook, given, silent, looks)
+            callback.edits_as_rank_zero = bool(found & Use.EDITS)
+        callback.has_just_begun_to_edit = not found & Use.EDITS
+        return found
+
+    def _call_once(
+        self, group: Group, row: int, callback: UserCallback, hook: str, given: Sequence[Any], silent: bool, looks: bool
+    ) -> Use:
         particles, module, watch = group.particles, group.particles.modules[row], Watch()
         is_observer = callback.home is None and not callback.use & Use.EDITS
         particles.seed_particle(row, callback.key, hook, *self._hooks.moment())
@@ -236,11 +252,14 @@ class ParticleCallbacks:
         for callback in callbacks:
             callback.use |= found & (Use.EDITS | Use.ADDS_HOOKS)
             callback.copies_edit |= bool(found & Use.EDITS)
+            callback.has_just_begun_to_edit = False
+            if looked:
+                callback.edits_as_rank_zero = bool(self._world.maximum(callback.edits_as_rank_zero))
             expected, callback.expected_edit = callback.expected_edit, None
             if expected and not callback.copies_edit:
                 raise RuntimeError(
                     f"{callback.name}.{expected} edited the model, but its copies edited no particle. Make the edit "
-                    "through pl_module, and on every rank: a copy does not count as rank zero."
+                    "through pl_module, and do not let it depend on what only the original has, such as a logger."
                 )
         edits = any(each.copies_edit for each in callbacks)
         self._hooks.finish(hook, changes_particles=edits)

@@ -69,6 +69,8 @@ class UserCallback:
         holds_model: Whether it may have a part of a main model, through which it could read or edit that at any time.
         copies_edit: Whether a copy has been seen to edit its particle.
         expected_edit: The hook in which the original has just made an edit that the copies must make too.
+        has_just_begun_to_edit: Whether the original has made its first edit, which no copy has made yet.
+        edits_as_rank_zero: Whether it edits only as rank zero, so that its copies have to count as that.
         prefers_species: Whether `pl_module.model` means the species to it, although the model has such a member.
         home: If not None, it runs on the particles alone. The original is then the copy of the particle with this
             index, which is the rank's first, and is not silenced.
@@ -90,6 +92,8 @@ class UserCallback:
         self.holds_model = self.has_copies = self.copies_edit = self.changes_scoring = self.prefers_species = False
         self.home: int | None = None
         self.was_on_particles = False
+        self.has_just_begun_to_edit = False
+        self.edits_as_rank_zero = False
         self.expected_edit: str | None = None
         self.stands_for_the_model: list[Any] = [swarm]
         self._swarm = swarm
@@ -115,7 +119,12 @@ class UserCallback:
         return self.is_stock_editor or has_own_weights or bool(self.use & (Use.TRAINING_STATE | Use.ADDS_HOOKS))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"use": int(self.use), "copies_edit": self.copies_edit, "on_particles": self.was_on_particles}
+        return {
+            "use": int(self.use),
+            "copies_edit": self.copies_edit,
+            "on_particles": self.was_on_particles,
+            "as_rank_zero": self.edits_as_rank_zero,
+        }
 
     # Moving its state
 
@@ -250,8 +259,9 @@ class UserCallback:
             if not logs:
                 stack.enter_context(placed([((vars(proxy), "publish"), lambda entry: None)]))
             if silent:
-                for context in (proxy.silenced(), patches.as_rank_zero(False), patches.without_output()):
-                    stack.enter_context(context)
+                stack.enter_context(proxy.silenced(is_rank_zero=self.edits_as_rank_zero))
+                stack.enter_context(patches.as_rank_zero(self.edits_as_rank_zero))
+                stack.enter_context(patches.without_output())
             saves = own.saves.append if not silent else lambda request: None
             slots = {"_in_call": False, "save_checkpoint": lambda *args, **kwargs: saves((args, kwargs))}
             stack.enter_context(placed(((vars(proxy), key), value) for key, value in slots.items()))
@@ -265,6 +275,18 @@ class UserCallback:
                     return
                 error.add_note(f"Raised by {self.name}.{hook}, of which each particle runs a copy.")
                 raise
+
+    def undo_for(self, module: Any) -> Callable[[], None]:
+        """Return what takes back all that the module's copy does to itself and its surroundings from here on."""
+        own, instance = self._round, self.instance_for(module)
+        assert own is not None
+        state, edits = self.pack(instance, [module]), own.edits.get(id(module), Changes())
+
+        def undo() -> None:
+            self.adopt(instance, state, module)
+            own.edits[id(module)] = edits
+
+        return undo
 
     def take_saves(self) -> list[Any]:
         """The arguments with which the original has called `trainer.save_checkpoint` in this round."""

@@ -133,7 +133,7 @@ class TrainerProxy(OfOneCopy):
 
     @property
     def loggers(self) -> list[Any]:
-        if self.is_global_zero or not self.real.loggers:
+        if (self.is_global_zero and "_is_silenced" not in vars(self)) or not self.real.loggers:
             return self.real.loggers
         kinds = both(DummyLogger)
         return [kinds[1]() if namespace_of(self.real) == OLD else kinds[0]()]
@@ -165,9 +165,9 @@ class TrainerProxy(OfOneCopy):
             self._warn_of_repeats(hook, f"edits the large {'.'.join(map(str, stuck))} in place")
 
     @contextmanager
-    def silenced(self, validating: bool = False) -> Iterator[None]:
+    def silenced(self, validating: bool = False, is_rank_zero: bool = False) -> Iterator[None]:
         """Silence the copy for the block. With `validating`, it also finds a Trainer in that stage."""
-        values = {"is_global_zero": False}
+        values = {"is_global_zero": is_rank_zero, "_is_silenced": True}
         if validating:
             values |= {"training": False, "validating": True, "evaluating": True}
         with placed(((vars(self), key), value) for key, value in values.items()):

@@ -80,6 +80,7 @@ class CallbackSetup:
             if facts:
                 callback.use |= Use(facts["use"])
                 callback.copies_edit = facts["copies_edit"]
+                callback.edits_as_rank_zero = facts.get("as_rank_zero", False)
             self._give(fit, callback, mains)
             if needs_gradients or callback.runs_on_particles(len(mains)) or (facts and facts["on_particles"]):
                 fit.callbacks.move_to_particles(callback, copies_have_run=len(mains) > 1 and callback in self)

@@ -50,6 +50,7 @@ def plan_copies(fit: Fit, episode: Episode, use: Use, hook: str, modules: Sequen
         )
     # The copies must then be seen to edit too, unless that may depend on the leader's weights or searched values.
     depends = use & (Use.BRANCHES | Use.TAKES_NUMBERS) or any(group.space.names for group in fit.groups)
+    callback.has_just_begun_to_edit = is_first
     callback.expected_edit = hook if is_first and not depends else None
 
 

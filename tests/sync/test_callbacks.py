@@ -235,7 +235,7 @@ def test_validation_and_the_best_have_the_models_own_hooks_functions_and_thresho
         (lambda trainer, module: prune.random_unstructured(module.head, "weight", 0.5), "added, removed or reshaped"),
         (lambda trainer, module: module.body.requires_grad_(True), "unfroze 'body.0.weight'.*clone"),
         (
-            lambda trainer, module: trainer.is_global_zero and module.head.requires_grad_(False),
+            lambda trainer, module: isinstance(module, SwarmModule) and module.head.requires_grad_(False),
             "its copies edited no particle",
         ),
     ],
@@ -245,3 +245,56 @@ def test_an_edit_that_cannot_reach_the_particles_names_the_callback(edit, messag
     (model := built(Net)).body.requires_grad_(False)
     with pytest.raises(RuntimeError, match=f"LambdaCallback.{hook}.*{message}"):
         trainer(callbacks=[LambdaCallback(**{hook: edit})]).fit(SwarmModule(model, 2), loader(), val_loader())
+
+
+class Scaled(Net):
+    gain = 1.0
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+class EditsOnRankZero(L.Callback):
+    calls = 0
+
+    def edit(self, trainer, module):
+        self.calls += 1
+        if trainer.is_global_zero:
+            module.gain = 1 + self.calls / 4
+            print("edited")
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+
+def edited_on_rank_zero(hook, search, is_swarm=True):
+    """The weights of this rank's particles, after a resume."""
+    make = ranks.trainer if is_swarm else trainer
+    for epochs, path in ((2, None), (3, f"{is_swarm}.ckpt")):
+        model = twins(built(Scaled), search=search) if is_swarm else built(Scaled)
+        run = make(max_epochs=epochs, callbacks=[type("Edits", (EditsOnRankZero,), {hook: EditsOnRankZero.edit})()])
+        run.fit(model, loader(), val_loader(), ckpt_path=path if is_swarm else None)
+        run.save_checkpoint(f"{is_swarm}.ckpt")
+    return particles(model) if is_swarm else model.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("hook", "search", "size"),
+    [
+        ("on_train_epoch_start", None, 1),
+        ("on_validation_end", {"lr": LogUniform(0.02, 0.0200001)}, 1),
+        ("on_train_epoch_end", None, 2),
+    ],
+)
+def test_an_edit_on_rank_zero_alone_reaches_every_particle(hook, search, size, capsys):
+    if size == 1:
+        found = [edited_on_rank_zero(hook, search)]
+        assert capsys.readouterr().out.count("edited") == 3
+    else:
+        found = ranks.succeeding(size, edited_on_rank_zero, hook, search)
+    expected = edited_on_rank_zero(hook, None, is_swarm=False)
+    for state in (state for each in found for state in each.values()):
+        assert_same(dict(state), dict(expected), exact=False)
