@@ -58,6 +58,7 @@ class Dispatcher:
         self._on_reach: Callable[[], None] | None = None
         self._ranks_wait = False
         self._episodes: dict[UserCallback, tuple[Episode, Any]] = {}  # of a validation, with the instance that runs
+        self._set_in_validation: list[tuple[UserCallback, MainModel]] = []  # those that edited an optimizer
         self._edits: ValidationEdits | None = None
         self._on_close = ExitStack()
         self._on_close.enter_context(called_by(self._trainer, self._call_all))
@@ -140,6 +141,9 @@ class Dispatcher:
                     self._call_user(user, hook, (*args, *kwargs.values()))
                 elif callable(function := getattr(callback, hook)):
                     function(self._trainer, self.swarm, *args, **kwargs)
+        while fit and self._set_in_validation:  # their copies have run by now
+            user, main = self._set_in_validation.pop()
+            copies.warn_if_search_decides(fit, user, self._optimizations, main)
         if fit and is_uneven and not self._relay.evaluated and hook not in _CHECKPOINT_HOOKS:
             fit.take_changes("always")
         if fit:
@@ -327,6 +331,8 @@ class Dispatcher:
             copies.plan_copies(fit, episode, self._agree(episode), hook, self._modules)
             if callback.has_copies and not had_copies:
                 fit.islands.note_change()
+            if Use.EDITS_OPTIMIZERS in episode.use and callback.home is None:
+                self._set_in_validation.append((callback, edits.main))
         others = [each for each in fit.sync if each.group.main is not edits.main]
         for group_sync in others if any(each.use & Use.EDITS for each in episodes) else ():
             group_sync.drop_edits(tensors=True)

@@ -298,3 +298,12 @@ def test_an_edit_on_rank_zero_alone_reaches_every_particle(hook, search, size, c
     expected = edited_on_rank_zero(hook, None, is_swarm=False)
     for state in (state for each in found for state in each.values()):
         assert_same(dict(state), dict(expected), exact=False)
+
+
+def test_a_searched_setting_that_a_callback_sets_in_a_validation_gets_a_warning():
+    def set_decay(trainer, module):
+        trainer.optimizers[0].param_groups[0]["weight_decay"] = 0.5
+
+    swarm = twins(built(Net), search={"weight_decay": LogUniform(1e-3, 1e-2)})
+    with pytest.warns(UserWarning, match="LambdaCallback.*weight_decay"):
+        trainer(callbacks=[LambdaCallback(on_validation_epoch_end=set_decay)]).fit(swarm, loader(), val_loader())
