@@ -1,4 +1,4 @@
-"""The checkpoint file: its format, and its safe writing and reading. docs/distributed.md lists its keys."""
+"""The checkpoint file: its format, and its safe writing and reading. docs/checkpoints.md lists its keys."""
 
 import os
 import pickle
