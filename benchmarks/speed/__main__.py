@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.speed import jobs
 from benchmarks.speed.callbacks import callback_costs
 from benchmarks.speed.curve import curve
 from benchmarks.speed.features import extras, own_batches
@@ -27,6 +28,9 @@ from benchmarks.speed.workloads import CROWDS, MEDIUM, SMALL, WORKLOADS
 
 GROUPS: dict[str, Callable[[Options], Table]] = {
     **{f"steps-{each.name}": partial(against_peers, each) for each in WORKLOADS},
+    **{f"job-{each.name}": partial(jobs.search_against_plain, each) for each in jobs.FAMILIES},
+    "architectures": jobs.architectures,
+    "lora": jobs.lora,
     **{f"crowd-{each.particles}": partial(against_peers, each) for each in CROWDS},
     **{f"nytorch-{each.name}": partial(against_nytorch, each) for each in (SMALL, MEDIUM)},
     "extras": extras,
@@ -84,14 +88,15 @@ def main() -> int:
     prepare_process()
     print(describe_machine(options.device))
     print(
-        f"Contenders run in turn; times are medians of {options.repeats} run(s). Set-up and {WARM_UP_STEPS} steps "
-        "are left out. The time to the first step is the first run's, with whatever Inductor's cache holds. Trainers "
-        "have no logger, bar or checkpoints."
+        f"Contenders run in turn; times are medians of {options.repeats} run(s). Unless a whole fit is timed, "
+        f"set-up and {WARM_UP_STEPS} steps are left out, and Trainers have no logger, bar or checkpoints. The time "
+        "to the first step is the first run's, with whatever Inductor's cache holds."
     )
     if options.quick:
         print("This is a quick run: its figures mean nothing.")
     faults: list[str] = []
     steps: dict[str, Table] = {}
+    fits: dict[str, Table] = {}
     began = time.perf_counter()
     for name in groups:
         start = time.perf_counter()
@@ -99,8 +104,10 @@ def main() -> int:
         print(f"\n### {name} ({time.perf_counter() - start:.0f} s)\n\n{table.markdown()}", flush=True)
         faults += [f"- Results differ in {name}: {row.measure}" for row in table.rows if not row.met]
         steps |= {name.partition("-")[2]: table} if _family(name) in ("steps", "crowd") else {}
-    if len(steps) > 1:
-        print(f"\n### {overview(steps).markdown()}")
+        fits |= {name.partition("-")[2]: table} if _family(name) == "job" else {}
+    for summarise, tables in ((overview, steps), (jobs.overview, fits)):
+        if len(tables) > 1:
+            print(f"\n### {summarise(tables).markdown()}")
     print(f"\nDone in {time.perf_counter() - began:.0f} s.", *faults, sep="\n")
     return int(bool(faults))
 

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 
+from benchmarks.quality.language import AdaptedEncoder
+
 CLASSES = 10
 
 
@@ -76,6 +78,16 @@ class Encoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.layer(self.embed(x), src_key_padding_mask=(x == 0).all(-1))[:, 0])
+
+
+class Adapted(AdaptedEncoder):
+    """Takes the digits of its inputs for tokens."""
+
+    def __init__(self) -> None:
+        super().__init__(CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward((1000 * x.abs()).long())
 
 
 class Autoencoder(nn.Module):
