@@ -23,11 +23,15 @@ _PRINTED_ROWS = 5
 
 
 class Terminal(SwarmObserver):
-    """Every swarm adds this to its Trainer. Its lines go through Lightning's logger, and are silenced with it."""
+    """Every swarm adds this to its Trainer. Its lines go through Lightning's logger, and are silenced with it.
+
+    The closing summary also goes with the progress bar, so that a Trainer that was made quiet stays so.
+    """
 
     def __init__(self, state: SwarmState) -> None:
         self._state = state
         self._changes = ExitStack()
+        self._summarized = False
 
     @override
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -48,6 +52,8 @@ class Terminal(SwarmObserver):
 
     @override
     def on_swarm_start(self, trainer: Trainer, islands: Sequence[Report]) -> None:
+        if self._summarized and trainer.is_global_zero:  # only now has the rule formed its first teams
+            console.info(_sizes(self._state))
         self.on_after_move(trainer, islands)
 
     @override
@@ -58,7 +64,7 @@ class Terminal(SwarmObserver):
     def on_after_move(self, trainer: Trainer, islands: Sequence[Report]) -> None:
         if trainer.progress_bar_callback:
             shown: dict[str, Any] = trainer.progress_bar_metrics
-            shown["teams"] = sum(each.shard.total for each in islands)
+            shown["teams"] = str(sum(each.shard.total for each in islands))  # Rich's bar gives a number decimals
             leader = fittest(*(each.result.bests.leader or each.result.bests.best for each in islands))
             if leader and leader.hyperparameters:
                 shown["leader"] = f"({summary.as_text(leader.hyperparameters)})"
@@ -79,7 +85,7 @@ class Terminal(SwarmObserver):
             )
         # The command line prints a summary of its own.
         has_own = any(getattr(each, "summarizes_the_fit", False) for each in trainer.callbacks)
-        if has_own or not console.isEnabledFor(logging.INFO):
+        if has_own or not trainer.progress_bar_callback or not console.isEnabledFor(logging.INFO):
             return
         lines = summary.about_the_best(state)
         if state.settings.search or len(state.results) > 1:
@@ -101,13 +107,16 @@ class Terminal(SwarmObserver):
                 print_table(trainer, module)
             finally:
                 module.example_input_array = example
-        sizes = {name: _trainable(main.module) for name, main in state.mains.items()}
-        live = [each for each in state.results if each.count]
-        teams, total = sum(len(each.team_sizes) for each in live), sum(len(e.team_sizes) * sizes[e.group] for e in live)
-        low, high = min(sizes.values()), max(sizes.values())
-        own = f"{low:,}" if low == high else f"{low:,} to {high:,}"
-        if trainer.is_global_zero:
-            console.info(f"One model has {own} trainable parameters, and the {teams} teams have {total:,} together.")
+        self._summarized = True
+
+
+def _sizes(state: SwarmState) -> str:
+    sizes = {name: _trainable(main.module) for name, main in state.mains.items()}
+    teams = [sizes[each.group] for each in state.results if each.count for _ in each.team_sizes]
+    low, high = min(sizes.values()), max(sizes.values())
+    own = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+    together = f", and the {len(teams)} teams have {sum(teams):,} together" if len(teams) > 1 else ""
+    return f"One model has {own} trainable parameters{together}."
 
 
 def _trainable(module: Any) -> int:

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def test_a_fit_ends_with_what_won_and_the_file_that_holds_it(lines):
-    swarm = fitted(Ramp(), 8, fit=trainer(enable_checkpointing=True), search=RATE, rule=None)
+    swarm = fitted(Ramp(), 8, fit=trainer(enable_checkpointing=True, enable_progress_bar=True), search=RATE, rule=None)
     first, values, step, header, *rows, file = lines[-1].splitlines()
     assert first == f"Best fitness: {swarm.best_fitness:.6g}" and step == "Best step: 10"
     assert values == f"Best hyperparameters: lr={swarm.best_hyperparameters['lr']:.3g}"
@@ -29,14 +29,20 @@ def test_a_fit_ends_with_what_won_and_the_file_that_holds_it(lines):
 
 def test_a_file_that_holds_another_model_is_not_named(lines):
     saver = ModelCheckpoint(".", monitor="val_reach", mode="max")
-    fitted(TwoScores(), 2, fit=trainer(callbacks=[saver], enable_checkpointing=True), rule=None)
+    fit = trainer(callbacks=[saver], enable_checkpointing=True, enable_progress_bar=True)
+    fitted(TwoScores(), 2, fit=fit, rule=None)
     assert "Checkpoint:" not in lines[-1] and "trainer.save_checkpoint" in lines[-1]
 
 
 def test_it_is_silenced_with_lightnings_lines(lines):
     logging.getLogger("lightning.pytorch.particles").setLevel(logging.WARNING)
-    fitted(Ramp(), 2, 2)
+    fitted(Ramp(), 2, fit=trainer(max_steps=2, enable_progress_bar=True))
     assert lines == []
+
+
+def test_it_is_left_out_with_the_progress_bar(lines):
+    fitted(Ramp(), 2, fit=trainer(max_steps=2, enable_progress_bar=False))
+    assert lines and not any("Best fitness" in line for line in lines)
 
 
 def test_a_search_that_could_not_choose_says_so():
@@ -72,3 +78,8 @@ def test_the_model_summary_is_of_one_model(lines, capsys, caplog):
         fitted(model, 4, fit=trainer(max_steps=1, callbacks=[ModelSummary()]), search=search, rule=None)
     assert re.search(r"\n23 +Total params", caplog.text)
     assert "One model has 23 to 43 trainable parameters, and the 4 teams have 132 together." in lines
+
+
+def test_the_size_of_the_population_counts_the_teams_that_the_rule_starts_with(lines):
+    fitted(built(Usual, hidden=2), 8, fit=trainer(max_steps=1, callbacks=[ModelSummary()]))
+    assert "One model has 23 trainable parameters, and the 2 teams have 46 together." in lines
