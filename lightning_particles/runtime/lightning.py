@@ -20,7 +20,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import AttributeDict, CombinedLoader, rank_zero_warn
+from lightning.pytorch.utilities import AttributeDict, CombinedLoader, rank_zero_only, rank_zero_warn
 from lightning.pytorch.utilities.compile import to_uncompiled
 from lightning.pytorch.utilities.data import extract_batch_size, sized_len
 from lightning.pytorch.utilities.exceptions import SIGTERMException

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from lightning_particles.runtime.lightning import TensorBoardLogger, Trainer
+from lightning_particles.runtime.lightning import TensorBoardLogger, Trainer, rank_zero_only
 from lightning_particles.runtime.namespaces import both
 from lightning_particles.search.distributions import Distribution, all_numbers
 
@@ -17,7 +17,9 @@ _FIRST_COLUMNS = ("particles", "rule", "every_n_steps")
 
 def boards(trainer: Trainer) -> list[TensorBoardLogger]:
     """The loggers that take text, histograms and images. Only rank 0 has any."""
-    return [each for each in trainer.loggers if isinstance(each, both(TensorBoardLogger)) and trainer.is_global_zero]
+    # In the process of a later rank, even a Trainer of one device has loggers whose writers are dummies.
+    writes = trainer.is_global_zero and rank_zero_only.rank == 0
+    return [each for each in trainer.loggers if isinstance(each, both(TensorBoardLogger)) and writes]
 
 
 def declare_metric(trainer: Trainer, metric: str) -> None:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams import metadata
@@ -51,3 +52,10 @@ def test_the_monitor_shows_each_island_and_the_species_as_architectures_drop_out
     assert [(each["species"], each["counts"]["particles"]) for each in records[3:]] == [
         *(("model#3", 2), ("model#2", 4), ("model#3", 4))
     ]
+
+
+def test_a_fit_on_one_device_writes_nothing_in_the_process_of_a_later_rank(monkeypatch):
+    """A script that goes on to several ranks repeats its earlier fits in each of their processes."""
+    monkeypatch.setattr(rank_zero_only, "rank", 1)
+    fit(swarm := SwarmModule(built(Usual), 4, search=SEARCH, every_n_steps=2, seed=0), SwarmMonitor())
+    assert swarm.best_step and not list(Path().rglob("events.*"))
