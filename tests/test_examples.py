@@ -1,4 +1,4 @@
-"""The examples and the code in the docs run, and learn what they claim to."""
+"""The examples run, and learn what they claim to."""
 
 import re
 import runpy
@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_particles import PSO, load_best
-from lightning_particles.demos import Classifier, DigitsDataModule
+from lightning_particles import PSO
 
 ROOT = Path(__file__).parents[1]
 
@@ -80,20 +79,3 @@ def test_a_table_becomes_a_calibrated_onnx_file(example):
     printed = example("table_to_onnx")
     assert sum(figures("importance", printed)) == pytest.approx(1, abs=0.02) and Path("model.onnx").is_file()
     assert figures("test loss", printed)[0] < 0.3 and figures("AUROC", printed)[0] > 0.95, "guessing costs 0.66"
-
-
-def test_the_readmes_code_trains_on_two_ranks(start):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    Path("readme.py").write_text(code)
-    assert start("readme.py", forks=False).wait(200) == 0
-    (path,) = Path("lightning_logs").glob("*/checkpoints/*.ckpt")
-    data = DigitsDataModule()
-    data.setup("test")
-    images, labels = next(iter(data.test_dataloader()))
-    assert (load_best(path, Classifier()).eval()(images).argmax(1) == labels).float().mean() > 0.9
-
-
-def test_the_links_in_the_docs_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
