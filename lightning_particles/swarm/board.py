@@ -18,7 +18,7 @@ _FIRST_COLUMNS = ("particles", "rule", "every_n_steps")
 def boards(trainer: Trainer) -> list[TensorBoardLogger]:
     """The loggers that take text, histograms and images. Only rank 0 has any."""
     # In the process of a later rank, even a Trainer of one device has loggers whose writers are dummies.
-    writes = trainer.is_global_zero and rank_zero_only.rank == 0
+    writes = trainer.is_global_zero and rank_zero_only.rank == 0  # type: ignore[attr-defined]
     return [each for each in trainer.loggers if isinstance(each, both(TensorBoardLogger)) and writes]
 
 
