@@ -91,6 +91,12 @@ def test_the_links_lead_somewhere():
     assert broken == []
 
 
+def test_the_pages_that_the_code_names_exist():
+    source = "".join(path.read_text() for path in ROOT.glob("lightning_particles/**/*.py"))
+    named = set(re.findall(r"docs/[\w-]+\.md", source))
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\| \[.+?\]\(docs/(\S+?)\)", (ROOT / "README.md").read_text()))
     assert listed == {page.name for page in ROOT.glob("docs/*.md")}
