@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 # A bucket is this share of the whole, within limits on its length. A short message is mostly latency.
-_SHARE, _SHORTEST, _LONGEST = 32, 1 << 16, 1 << 24
+_SHARE, _SHORTEST, _LONGEST = 8, 1 << 16, 1 << 24
 
 # Which tensor, and which of its numbers.
 Piece = tuple[int, slice]

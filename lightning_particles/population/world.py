@@ -176,17 +176,20 @@ class World:
             chosen: Which of those rows count. They must be finite; the others need not be.
             total: The number of rows on all ranks together.
             exact: A float sum depends on its order, so this sums fixed-point numbers, which doubles the traffic.
-                Their step is at most `total * 2**-50` of each tensor's largest entry.
+                Their step is at most `total * 2**-50` of each tensor's largest entry. Two rows have no order,
+                and so are summed as floats.
         """
         if not stacks:
             return
         chosen, tables, wide = chosen.to(self.device), [as_rows(stack) for stack in stacks], widest_float(self.device)
-        scales = self._scales(tables, chosen, total) if exact else None
+        scales = self._scales(tables, chosen, total) if exact and total > 2 else None
         is_double = any(table.dtype == torch.float64 for table in tables)
-        dtype = torch.int64 if exact else torch.float64 if is_double else torch.float32
-        for bucket in buckets([table.shape[1] for table in tables]):
+        dtype = torch.int64 if scales is not None else torch.float64 if is_double else torch.float32
+        messages = list(buckets([table.shape[1] for table in tables]))
+        buffer = torch.empty(max(sum(lengths(each)) for each in messages) + 1, dtype=dtype, device=self.device)
+        for bucket in messages:
             sizes = lengths(bucket)
-            packed = torch.empty(sum(sizes) + 1, dtype=dtype, device=self.device)
+            packed = buffer[: sum(sizes) + 1]
             sums = packed[:-1].split(sizes)
             for (place, span), target in zip(bucket, sums, strict=True):
                 if scales is None:
@@ -198,8 +201,10 @@ class World:
             for (place, span), summed in zip(bucket, sums, strict=True):
                 if span.start == 0:
                     mean = stacks[place].new_empty(stacks[place].shape[1:])
-                values = summed.div_(count) if scales is None else summed.to(wide).div_(scales[place] * count)
-                as_real(mean).view(-1)[span].copy_(values)
+                if scales is None:
+                    torch.div(summed, count, out=as_real(mean).view(-1)[span])
+                else:
+                    as_real(mean).view(-1)[span].copy_(summed.to(wide).div_(scales[place] * count))
                 if span.stop == tables[place].shape[1]:
                     yield mean
 

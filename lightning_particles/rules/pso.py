@@ -74,7 +74,10 @@ class PSO(SwarmRule):
         return cls(inertia, cognitive, social, textbook=True)
 
     def begin(self, swarm: SwarmView) -> None:
-        self._anchor(swarm)
+        if swarm.proposals and self._is_stock():  # the first is the mean
+            set_anchors(swarm, self._weights(swarm), swarm.proposals[0])
+        else:
+            self._anchor(swarm)
         plateau.note_start(swarm)
 
     def propose(self, swarm: SwarmView) -> list[Candidate]:
@@ -82,6 +85,8 @@ class PSO(SwarmRule):
         if not blocks or len(swarm.cost) == 1:
             return []
         centre, memory, kept = swarm.mean(self._in_mean(swarm)), swarm.memory, self._kept(swarm)
+        if not memory.keys() & {f"{kind}/{each.name}" for kind in ("anchor", "momentum") for each in blocks}:
+            return [centre]  # it has not travelled, so the points ahead are the same
         large = [block for block in blocks if is_worth_deferring(block.position)]
         small = [block for block in blocks if not is_worth_deferring(block.position)]
         momenta = [_travel(memory, kept, block, centre)[1] for block in small]
@@ -101,11 +106,14 @@ class PSO(SwarmRule):
     def move(self, swarm: SwarmView) -> None:
         self._fly_all(swarm)
         if swarm.proposals:
-            if type(self).__module__.startswith(FRAMEWORKS):  # a subclass may still want them
+            if self._is_stock():  # a subclass may still want them
                 swarm.proposals.clear()
             self._anchor(swarm)
         for block, explorers in plateau.explore(swarm):
             swarm.state(f"velocity/{block.name}", block.position, 0)[explorers] = 0
+
+    def _is_stock(self) -> bool:
+        return type(self).__module__.startswith(FRAMEWORKS)
 
     def _fly_all(self, swarm: SwarmView) -> None:
         cost = swarm.cost[swarm.rows]
@@ -197,7 +205,9 @@ def _boldest(swarm: SwarmView) -> tuple[Candidate, float]:
     if swarm.proposals:
         healthy = swarm.cost[swarm.cost.isfinite()].sort().values
         bar = max(float(healthy[len(healthy) // 2]), min(proposal.cost for proposal in swarm.proposals))
-        for proposal, reach in reversed(list(zip(swarm.proposals, _REACHES, strict=True))):
+        # A mean that has not travelled stands for the points ahead of it too.
+        proposals = swarm.proposals if len(swarm.proposals) > 1 else swarm.proposals * len(_REACHES)
+        for proposal, reach in reversed(list(zip(proposals, _REACHES, strict=True))):
             if reach and proposal.cost <= bar and proposal.cost < torch.inf:
                 return proposal, reach
     return min([swarm.best_particle, *swarm.proposals[:1]], key=lambda candidate: candidate.cost), 0.0

@@ -114,7 +114,7 @@ def traffic(particle_count, backbone_width):
 
 def test_a_frozen_backbone_never_travels_and_traffic_does_not_grow_with_the_population():
     head = 4 * (2000 * 3 + 3)
-    small, large = (succeeding(2, traffic, *sizes)[0] for sizes in ((2, 1), (8, 50)))
+    small, large = (succeeding(2, traffic, *sizes)[0] for sizes in ((4, 1), (8, 50)))
     assert head < small == large < 2 * 7 * head, "a few copies at the start, and a few in the swarm step"
 
 
