@@ -98,9 +98,8 @@ def _analyse(state: SwarmState, species: str, feed: Feed) -> dict[str, SearchSpa
     teams = max(settings.particles[species] // (settings.team_size or 1), min(2, settings.particles[species]))
     count, starts = settings.architectures, settings.start or []
     with alone(trainer), as_rank_zero(feed.world.rank == 0):
-        analysis = Analysis(
-            factory, settings.search, Surroundings(trainer, factory.module, settings.gradient, feed.source)
-        )
+        surroundings = Surroundings(trainer, factory.module, settings.gradient, feed.source, feed.setup_used_model)
+        analysis = Analysis(factory, settings.search, surroundings)
         found = analysis.replan(given, starts) if given else analysis.plan(teams, factory.key, count, starts)
         added = analysis.extend(_untried(state, species, teams - len(given))) if feed.resumed else []
     # Rounding, or data that is not seeded, could lead the ranks to different plans.

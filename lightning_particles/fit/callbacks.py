@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 
+from lightning_particles.fit.evaluated import throw_away
 from lightning_particles.fit.user_hooks import UserHooks
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.replica import attributes
@@ -138,6 +139,7 @@ class ParticleCallbacks:
             before: The callback's surroundings as the hook found them.
             silent: Whether the original has acted already, on a main model.
         """
+        self._settle_rank(callback, [hook], arguments, before)
         looks = not callback.copies_edit and bool("batch" not in hook or callback.use & Use.EDITS)
         found = Use.NOTHING
         with self._round(callback, before):
@@ -185,49 +187,83 @@ class ParticleCallbacks:
         callbacks = [each for each in self.copied if each in surroundings]
         for each in [each for each in callbacks if batches is None and not each.hooks.isdisjoint(_BATCH_HOOKS)]:
             callbacks.remove(each)
-            each.expected_edit = None
+            each.expected_edit = each.new_edits = None
             rank_zero_warn(f"{each.name} follows the held-out batches, so its edits in a validation are discarded.")
         follows = any(each.use & Use.ADDS_HOOKS or not each.hooks.isdisjoint(_BATCH_HOOKS) for each in callbacks)
         repeated, found = [], Use.NOTHING
         looks = not all(each.copies_edit for each in callbacks)
+        for each in callbacks:
+            self._settle_rank(each, VALIDATION_HOOKS, lambda group, row: [], surroundings[each])
+        # An average is swapped in only for the sake of other code that runs.
+        acting = [each for each in self.copied if each in callbacks or each.only_averages]
         with ExitStack() as stack:
-            for each in callbacks:
-                stack.enter_context(self._round(each, surroundings[each]))
-            hooks = partial(_before_own_hooks, callbacks=callbacks, hooks=(*VALIDATION_HOOKS, *_BATCH_HOOKS))
-            stack.enter_context(placed(((vars(each), "around_validation"), hooks) for each in self._sync))
+            for each in acting:
+                before = each.surroundings(with_data=False) if each.only_averages else surroundings[each]
+                stack.enter_context(self._round(each, before))
+            for group_sync in self._sync:
+                around = partial(self._around_validation, group_sync.group, acting)
+                stack.enter_context(placed([((vars(group_sync), "around_validation"), around)]))
             for group_sync in self._sync if batches and (follows or is_mixed) else ():
                 assert batches is not None
                 group_sync.repeat_validation(batches, f"{' and '.join(each.name for each in callbacks)} takes part")
                 repeated.append(group_sync)
             yield repeated
-            for group in (each.group for each in self._sync if each not in repeated):
+            for group in (each.group for each in self._sync if callbacks and each not in repeated):
                 for hook in VALIDATION_HOOKS:
-                    for callback in (each for each in callbacks if hook in each.hooks):
+                    for callback in (each for each in acting if hook in each.hooks):
                         with self._editing(group, callback, hook), _in_eval_mode(group):
                             for row in self._rows(group, callback):
-                                found |= self._call(group, row, callback, hook, [], True, looks)
+                                found |= self._call(
+                                    group, row, callback, hook, [], True, looks and callback in callbacks
+                                )
         for each in callbacks if repeated else ():  # a whole validation is not watched
             each.copies_edit |= bool(each.use & Use.EDITS)
         if callbacks:
             self._conclude(callbacks, "validation", found, looks)
 
-    def _call(
-        self, group: Group, row: int, callback: UserCallback, hook: str, given: Sequence[Any], silent: bool, looks: bool
-    ) -> Use:
-        """If the original has begun to edit and a copy does not, that copy tries again as rank zero."""
-        if not (callback.has_just_begun_to_edit and silent and looks and callback.home is None):
-            return self._call_once(group, row, callback, hook, given, silent, looks)
-        undo = callback.undo_for(group.particles.modules[row])
-        found = self._call_once(group, row, callback, hook, given, silent, looks)
-        if not found & Use.EDITS:
-            undo()
-            callback.edits_as_rank_zero = True
-            found = self._call_once(group, row, callback, hook, given, silent, looks)
-            callback.edits_as_rank_zero = bool(found & Use.EDITS)
-        callback.has_just_begun_to_edit = not found & Use.EDITS
-        return found
+    @contextmanager
+    def _around_validation(self, group: Group, callbacks: Sequence[UserCallback], row: int) -> Iterator[None]:
+        """A follower borrows its team's average."""
+        particles = group.particles
+        module, lead = particles.modules[row], particles.modules[particles.leads[particles.team_of[row]]]
+        borrowed = [each for each in callbacks if each.key not in module.trainer.own_callbacks]
+        for each in borrowed:
+            each.adopt(each.instance_for(module), each.pack(each.instance_for(lead), [lead]), module)
+        with _before_own_hooks(module, callbacks, (*VALIDATION_HOOKS, *_BATCH_HOOKS)):
+            yield
+        for each in borrowed:
+            del module.trainer.own_callbacks[each.key]
 
-    def _call_once(
+    def _settle_rank(
+        self, callback: UserCallback, hooks: Sequence[str], arguments: Arguments, before: Recorded
+    ) -> None:
+        """The copies count as rank zero if one makes an edit of the original's only as that."""
+        wanted, callback.new_edits = callback.new_edits, None
+        if wanted is None:
+            return
+
+        def edits(group: Group, row: int, as_rank_zero: bool) -> set[str]:
+            callback.edits_as_rank_zero, places = as_rank_zero, set[str]()
+            validating = hooks == VALIDATION_HOOKS
+            with throw_away(group, row, [callback], validating) as module, self._round(callback, before):
+                for hook in filter(callback.hooks.__contains__, hooks):
+                    (watch := Watch()).begin([module])
+                    with suppress(Exception), watch:  # an error will show in the real call
+                        callback.call(module, hook, arguments(group, row))
+                    watch.findings()
+                    places |= watch.places
+            return places
+
+        is_guarded = False
+        for group in self._groups:
+            group.collect()
+            for row in group.particles.leads:
+                if wanted and not is_guarded:  # the weights of one team may not call for an edit
+                    wanted -= (made := edits(group, row, False))
+                    is_guarded = bool(wanted and edits(group, row, True) - made)
+        callback.edits_as_rank_zero = bool(self._world.maximum(is_guarded))
+
+    def _call(
         self, group: Group, row: int, callback: UserCallback, hook: str, given: Sequence[Any], silent: bool, looks: bool
     ) -> Use:
         particles, module, watch = group.particles, group.particles.modules[row], Watch()
@@ -252,9 +288,6 @@ class ParticleCallbacks:
         for callback in callbacks:
             callback.use |= found & (Use.EDITS | Use.ADDS_HOOKS)
             callback.copies_edit |= bool(found & Use.EDITS)
-            callback.has_just_begun_to_edit = False
-            if looked:
-                callback.edits_as_rank_zero = bool(self._world.maximum(callback.edits_as_rank_zero))
             expected, callback.expected_edit = callback.expected_edit, None
             if expected and not callback.copies_edit:
                 raise RuntimeError(

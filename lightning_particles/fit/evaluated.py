@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,20 +50,31 @@ def _may_put_in_weights(callback: UserCallback) -> bool:
     return bool(may_edit) and not callback.hooks.isdisjoint(START_HOOKS)
 
 
-@torch.no_grad()
-def _evaluated(group: Group, team: int, copied: Sequence[UserCallback]) -> dict[str, Tensor]:
-    """Those of the team's own tensors that the callbacks change on a throw-away copy."""
+@contextmanager
+def throw_away(group: Group, row: int, copied: Sequence[UserCallback], validating: bool) -> Iterator[Any]:
+    """A copy of a particle with its own copies of these callbacks. The block draws the same numbers every time."""
     particles = group.particles
-    source = particles.modules[particles.leads[team]]
-    module = plain_copy(
-        source, stand_ins(source, {name: each.detach().clone() for name, each in named_tensors(source)})
-    )
-    proxy = TrainerProxy(particles.trainer, module.eval(), False, trial=True)
+    source = particles.modules[row]
+    tensors = {name: each.detach().clone() for name, each in named_tensors(source)}
+    module = plain_copy(source, stand_ins(source, tensors))
+    proxy = TrainerProxy(particles.trainer, module.eval() if validating else module, False, trial=True)
     proxy.species = source.trainer.species
     proxy.optimization = copy_for(module, source.trainer.optimization)
     for each in copied:
         each.adopt(each.instance_for(module), each.pack(source.trainer.own_callbacks[each.key], [source]), module)
-    with keyed(derive(particles.seed, "fitness"), particles.device), alone(particles.trainer), proxy.silenced(True):
+    with (
+        keyed(derive(particles.seed, "fitness"), particles.device),
+        alone(particles.trainer),
+        proxy.silenced(validating),
+    ):
+        yield module
+
+
+@torch.no_grad()
+def _evaluated(group: Group, team: int, copied: Sequence[UserCallback]) -> dict[str, Tensor]:
+    """Those of the team's own tensors that the callbacks change on a throw-away copy."""
+    particles = group.particles
+    with throw_away(group, particles.leads[team], copied, validating=True) as module:
         for hook in START_HOOKS:
             for each in (each for each in copied if hook in each.hooks):
                 # It may need what a real validation has, such as logged values. Its errors will show there.

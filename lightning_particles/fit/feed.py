@@ -52,6 +52,7 @@ class Feed:
         self.shards = split(settings.population, self.world.rank, self.world.size)
         self.position, self.resumed = Position(self.trainer.current_epoch), False
         self.loader: KeyedLoader | None = None
+        self.setup_used_model = False  # that of the data module
         self._module, self._settings = module, settings
         self._training_sample: list[Any] | None = None
         source = lightning.train_source(self.trainer)

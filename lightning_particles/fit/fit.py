@@ -69,7 +69,7 @@ class Fit:
         self.groups = plan.groups(mains, spaces, results, settings, feed, self._log, self._budget)
         feed.assign(results)
         self.islands = Islands(self.trainer)
-        self.sync = Sync(self.groups)
+        self.sync = Sync(self.groups, feed.source)
         self.hooks = UserHooks(self.groups, self.islands, feed, self._log, self._signals)
         self.callbacks = ParticleCallbacks(self.groups, self.sync, self.hooks)
         self.reporter = Reporter(self.trainer, self.islands)
@@ -238,6 +238,7 @@ class Fit:
 
     def end_validation(self, main: MainModel, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
         if self.feed.resumed and self.trainer.sanity_checking:  # the checkpoint has what the first one did
+            self.sync.of(main).take_code()
             self.callbacks.conclude_validation()
             self.sync.drop_edits(tensors=True)
             self.sync.follow("always")

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
 from types import FunctionType
@@ -69,13 +69,15 @@ class UserCallback:
         holds_model: Whether it may have a part of a main model, through which it could read or edit that at any time.
         copies_edit: Whether a copy has been seen to edit its particle.
         expected_edit: The hook in which the original has just made an edit that the copies must make too.
-        has_just_begun_to_edit: Whether the original has made its first edit, which no copy has made yet.
-        edits_as_rank_zero: Whether it edits only as rank zero, so that its copies have to count as that.
+        edited: The names of all that the original has edited, by hook.
+        new_edits: Those that its latest call has added on this rank. None if it has added none on any.
+        edits_as_rank_zero: Whether it makes some edit only as rank zero, so that its copies have to count as that.
         prefers_species: Whether `pl_module.model` means the species to it, although the model has such a member.
         home: If not None, it runs on the particles alone. The original is then the copy of the particle with this
             index, which is the rank's first, and is not silenced.
         only_averages: Whether it is a plain `WeightAveraging`. One copy serves a team, and since the scoring gives
             the averaged weights, no validation needs it.
+        around_call: Wraps a call of a module's copy, given the hook.
         changes_scoring: Whether it put in other weights for the latest scoring.
     """
 
@@ -92,8 +94,10 @@ class UserCallback:
         self.holds_model = self.has_copies = self.copies_edit = self.changes_scoring = self.prefers_species = False
         self.home: int | None = None
         self.was_on_particles = False
-        self.has_just_begun_to_edit = False
+        self.edited: dict[str, set[str]] = {}
+        self.new_edits: set[str] | None = None
         self.edits_as_rank_zero = False
+        self.around_call: Callable[[Any, str], AbstractContextManager[Any]] = lambda *_: nullcontext()
         self.expected_edit: str | None = None
         self.stands_for_the_model: list[Any] = [swarm]
         self._swarm = swarm
@@ -108,6 +112,8 @@ class UserCallback:
         if self.extends_an_observer or not has_teams or Use.SWARM in use:
             return False
         if Use.KEEPS_WEIGHTS in use or Use.COMPUTES | Use.BRANCHES in use:
+            return True
+        if Use.COMPUTES | Use.TAKES_NUMBERS in use and self.variables.compares:
             return True
         # A call that looks at the model and then does nothing has a condition that the leader did not meet.
         has_looked = Use.COMPUTES in use or (Use.MODEL in use and models_differ)
@@ -268,6 +274,7 @@ class UserCallback:
             stack.enter_context(placed(((vars(instance), key), getattr(module, key)) for key in _LOGGING))
             stack.enter_context(patches.with_fallback(module, partial(self._swarm_member, module)))
             stack.enter_context(DetachedCopies())
+            stack.enter_context(self.around_call(module, hook))
             try:
                 getattr(instance, hook)(proxy, module, *arguments)
             except Exception as error:
@@ -275,18 +282,6 @@ class UserCallback:
                     return
                 error.add_note(f"Raised by {self.name}.{hook}, of which each particle runs a copy.")
                 raise
-
-    def undo_for(self, module: Any) -> Callable[[], None]:
-        """Return what takes back all that the module's copy does to itself and its surroundings from here on."""
-        own, instance = self._round, self.instance_for(module)
-        assert own is not None
-        state, edits = self.pack(instance, [module]), own.edits.get(id(module), Changes())
-
-        def undo() -> None:
-            self.adopt(instance, state, module)
-            own.edits[id(module)] = edits
-
-        return undo
 
     def take_saves(self) -> list[Any]:
         """The arguments with which the original has called `trainer.save_checkpoint` in this round."""

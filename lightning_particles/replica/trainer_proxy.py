@@ -79,6 +79,7 @@ class TrainerProxy(OfOneCopy):
     world_size = num_devices = num_nodes = 1
     node_rank = fold = 0
     species = ""
+    _watches_step: bool | None = None  # for edits of the data sets that the module holds; the first step tells
     _OWN = frozenset(
         {"optimization", "publish", "entries", "edits", "fold", "species", "is_global_zero", "_in_call", "_watch"}
     )
@@ -151,7 +152,8 @@ class TrainerProxy(OfOneCopy):
         """Run user code that other copies run too. Its edits of shared objects are undone, and left in `edits`."""
         self._in_call = True
         self.edits = {}
-        is_watched = self._data_in_use if hook == "training_step" else self._shared_data()
+        is_step = hook == "training_step"
+        is_watched = self._watches_step if is_step and self._watches_step is not None else self._shared_data()
         self._watch = self.shared_objects() if is_watched else None
         try:
             with as_rank_zero(self.is_global_zero):
@@ -161,6 +163,8 @@ class TrainerProxy(OfOneCopy):
             self._watch = None
             self._in_call = False
             self.edits, stuck = watch.undo() if watch else ({}, None)
+        if is_step and self._watches_step is None:
+            vars(self)["_watches_step"] = bool(self.edits or stuck) or self._names_its_data()
         if stuck:
             self._warn_of_repeats(hook, f"edits the large {'.'.join(map(str, stuck))} in place")
 
@@ -189,9 +193,8 @@ class TrainerProxy(OfOneCopy):
         shared = (Dataset, DataLoader, *CALLBACKS)
         return {key: each for key, each in held if isinstance(each, shared) and id(each) not in CALLBACKS_OF_A_PARTICLE}
 
-    @cached_property
-    def _data_in_use(self) -> bool:
-        """Copies share the data sets that the module holds. Most use them only to build loaders."""
+    def _names_its_data(self) -> bool:
+        """Most modules use their data sets only to build loaders, and a watch can take as long as a small step."""
         return bool(self._shared_data().keys() & names_outside_loaders(self.model.__class__))
 
     def _warn_of_repeats(self, hook: str, what: str) -> None:
@@ -259,6 +262,7 @@ class SoloStrategy:
         self.proxy = proxy
         self.model = self.lightning_module = proxy.model
         self._steps = 0
+        self.is_updating = False  # whether the optimizer's own code is running
         self.steps_optimizer = True  # in a team, only one member does
         # Wraps each update. It yields a function to call once the gradients are final.
         self.around_update: Callable[[Optimizer], AbstractContextManager[Callable[[], None]]] | None = None
@@ -308,12 +312,18 @@ class SoloStrategy:
         with around_update as gradients_final:
 
             def full_closure() -> Any:
+                self.is_updating = False
                 loss = closure()
                 self.finish_gradients(optimizer)
                 gradients_final()
+                self.is_updating = True
                 return loss
 
-            result = pytorch.step(optimizer, full_closure, **kwargs) if self.steps_optimizer else full_closure()
+            self.is_updating = True
+            try:
+                result = pytorch.step(optimizer, full_closure, **kwargs) if self.steps_optimizer else full_closure()
+            finally:
+                self.is_updating = False
         self._steps += 1
         return result
 

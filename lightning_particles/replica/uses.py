@@ -22,4 +22,5 @@ class Use(IntFlag):
     EDITS_TENSORS = auto()
     EDITS_OPTIMIZERS = auto()
     ADDS_HOOKS = auto()  # or gave the model a function that uses the callback
+    EDITS_ANEW = auto()  # it edited something that this hook had not edited before
     EDITS = EDITS_ATTRIBUTES | EDITS_TENSORS | EDITS_OPTIMIZERS

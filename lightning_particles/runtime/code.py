@@ -1,5 +1,6 @@
 """What the user's functions can reach, told from their code. It errs toward yes, which only costs time."""
 
+import dis
 import inspect
 from collections.abc import Iterator
 from functools import lru_cache
@@ -21,9 +22,10 @@ def own_methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
                 yield name, inspect.unwrap(function)
 
 
-def names_in(code: CodeType) -> set[str]:
-    """The attributes and globals that it uses."""
-    return set(ordered_names(code))
+def has_inequality(code: CodeType) -> bool:
+    if any(each.opname == "COMPARE_OP" and each.argval[0] in "<>" for each in dis.get_instructions(code)):
+        return True
+    return any(has_inequality(each) for each in code.co_consts if isinstance(each, CodeType))
 
 
 @lru_cache(maxsize=64)
@@ -32,5 +34,5 @@ def names_outside_loaders(kind: type) -> frozenset[str]:
     names: set[str] = set()
     for name, method in own_methods(kind):
         if not name.endswith(("dataloader", "setup", "prepare_data", "__init__")):
-            names |= names_in(method.__code__)
+            names.update(ordered_names(method.__code__))
     return frozenset(names)

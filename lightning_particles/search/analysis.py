@@ -10,7 +10,7 @@ from lightning_particles.runtime.collector import collected
 from lightning_particles.search import direct, refusals
 from lightning_particles.search.architectures import design, spares, with_those_of
 from lightning_particles.search.bindings import Binding
-from lightning_particles.search.builds import Builds, CannotBuild, Snapshot
+from lightning_particles.search.builds import READ_ONCE, Builds, CannotBuild, Snapshot, reads_rate_once
 from lightning_particles.search.distributions import Choice, Distribution, all_numbers, is_number
 from lightning_particles.search.factory import ModelFactory
 from lightning_particles.search.rehearsal import SHARED, timeline
@@ -247,10 +247,9 @@ class Analysis:
         names = [name for name in search if name not in self._direct]
         current = {name: self._current(name) for name in names}
         values = {name: search[name].samples()[0] for name in names}
-        if self._is_given:  # an older checkpoint set these in the optimizer
-            values |= {
-                name: each for name, each in current.items() if name in self._settings and is_number(each) and each
-            }
+        # The search scales the rate that was written. An older checkpoint set the others in the optimizer too.
+        written = self._settings.keys() if self._is_given else self._settings.keys() & {"lr"}
+        values |= {name: each for name, each in current.items() if name in written and is_number(each) and each}
         values |= {name: value for name, value in ((plan.values or {}) | fixed).items() if name in values}
         reference = builds.snapshot(values, with_common=is_first) if values else {}
         bindings, reasons = {}, {}
@@ -309,6 +308,8 @@ class Analysis:
             bindings[name], warning = direct.binding_of_setting(
                 name, module, plan.bindings, self._surroundings.optimize
             )
+            if name == "lr" and reads_rate_once(self._builds.own):
+                warning = f"search has 'lr', but {READ_ONCE}. Make it an argument of the model, to keep each value."
             self.warnings += [warning] if warning and warning not in self.warnings else []
         repeats = plan.repeats_validation or self._repeats_validation
         return replace(plan, bindings={name: bindings[name] for name in self._search}, repeats_validation=repeats)

@@ -21,6 +21,7 @@ from lightning_particles.search.snapshots import (
     COMMON,
     GROUP,
     LAYER,
+    OPTIMIZER,
     SCHEDULER,
     TENSOR,
     Key,
@@ -36,6 +37,7 @@ Snapshot = dict[Key, Any]
 _ABOVE_ZERO = 2.0**-20
 # A schedule is followed this far, and to the end of the fit if it has a part that does not scale with the rate.
 _SOME_STEPS, _MOST_STEPS = 20_000, 1_000_000
+READ_ONCE = "Rprop reads its rate only in the first step, so that later values would do nothing"
 
 
 class CannotBuild(ValueError):
@@ -161,6 +163,8 @@ class Builds:
             return replace(
                 binding, sets_architecture=True
             ), f"it changes the buffer {drawn!r}, which is random or loaded"
+        if binding.rate and reads_rate_once(reference):
+            return replace(binding, sets_architecture=True), READ_ONCE
         binding = replace(binding, built=bool(self._factory.argument_paths(name)))
         strict = tuple(path for path in binding.paths if not self._takes_a_tensor(path))
         if not binding.settings and len(strict) < len(binding.paths):
@@ -222,6 +226,11 @@ class Builds:
         if with_common and (common := self._surroundings.common_to_all(module)):
             found |= {(COMMON, source): text for source, text in common.items()}
         return found
+
+
+def reads_rate_once(build: Snapshot) -> bool:
+    """No rehearsal shows this, since any optimizer may rightly keep something of the steps with an earlier value."""
+    return any(key[0] == OPTIMIZER and value[0] == "Rprop" for key, value in build.items())
 
 
 def _structure(build: Snapshot) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class Rehearsal:
 
     Attributes:
         validation_edits: Whether a validation has changed the module's attributes.
+        has_raised: Whether anything has, even in an epoch that had no batches.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Rehearsal:
         self._surroundings, self._module = surroundings, module.to(surroundings.device)
         self._values, self._filled, self._observes_all = values, filled, observes_all
         self._validates = validates and VALIDATION in surroundings.batches and overrides(module, "validation_step")
-        self.validation_edits = False
+        self.validation_edits = self.has_raised = False
         surroundings.optimize(module)
         self._proxy = module.trainer
         self._searched = SearchedValues()
@@ -228,6 +229,7 @@ class Rehearsal:
             with self._surroundings.quietly(), proxy.isolated_call(hook):
                 (function or getattr(self._module, hook))()
         except Exception as error:
+            self.has_raised = True
             if counts:
                 self._observe(ERROR, f"{hook} raised {type(error).__name__}: {error}")
         self._take_logs()

@@ -75,6 +75,15 @@ class SearchSpace:
                 found[f"{key}#{count + 1}" if count else key] = name
         return found
 
+    @property
+    def overridden(self) -> list[Setting]:
+        """The settings in which an edit would not act as in a plain fit. It does in a rate that is only scaled."""
+        found = []
+        for each in (self.bindings[name] for name in self.search):
+            found += [own for own in (*each.settings, *each.derived) if isinstance(own, Setting) and own.key != "lr"]
+            found += [Setting("lr", frozenset({place})) for _, place in each.unscaled.offsets | each.unscaled.floors]
+        return found
+
     @cached_property
     def signature(self) -> str:
         """Positions mean the same only where this is the same."""

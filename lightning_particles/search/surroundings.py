@@ -40,10 +40,13 @@ class Surroundings:
 
     Args:
         source: Where the training loader comes from, if not from where the Trainer looks for it.
+        repeats_setup: Whether the data module's `setup` has used the model, and so has to run for each build.
     """
 
-    def __init__(self, trainer: Trainer, model: Any, gradient: bool = True, source: Any = None) -> None:
-        self.trainer, self.gradient = trainer, gradient
+    def __init__(
+        self, trainer: Trainer, model: Any, gradient: bool = True, source: Any = None, repeats_setup: bool = False
+    ) -> None:
+        self.trainer, self.gradient, self._repeats_setup = trainer, gradient, repeats_setup
         self.device = trainer.strategy.root_device
         self.data: Any = trainer.datamodule  # type: ignore[attr-defined]
         self._model = model
@@ -120,6 +123,10 @@ class Surroundings:
         """What a swarm would take from this module for all its particles, by where that comes from."""
         found = {}
         proxy = TrainerProxy(self.trainer, module, False, trial=True)
+        if self._repeats_setup and self.data is not None:
+            with suppress(Exception), self.quietly(), self._seen_from(module):
+                self.data.setup("fit")
+                found["the data module's setup"] = describe(self.data, module)
         for hook in self._sources:
             if self._is_models(hook) or isinstance(self._sources[hook], DATA_MODULES):
                 loader = self._loader(hook, module)

@@ -41,8 +41,22 @@ class _Unusable(type):
     def _refuse(cls, *_: Any) -> Any:
         raise TypeError("the value is used")
 
-    __eq__ = __ne__ = __bool__ = _refuse
+    __eq__ = __ne__ = __bool__ = __call__ = _refuse
     __hash__ = type.__hash__
+
+
+_UNUSABLE = _Unusable("Unusable", (), {"__module__": __name__})
+
+
+@collected()
+def training_may_read(surroundings: Surroundings, module: Any, paths: Iterable[str]) -> bool:
+    """Whether a rehearsal on this throw-away module fails without these attributes."""
+    without = SearchedValues(attributes={path: [_UNUSABLE] for path in paths})
+    try:
+        rehearsal = Rehearsal(surroundings, module, lambda *_: without, validates=False)
+        return any(rehearsal.has_raised for _ in rehearsal.run()) or rehearsal.has_raised
+    except Exception:
+        return True
 
 
 @dataclass
@@ -129,10 +143,7 @@ class Verification:
         """Whether anything fails without the value. It may be a threshold that these batches did not reach."""
 
         def without_it() -> Any:
-            set_values(
-                module := self._make(self._values),
-                dict.fromkeys(paths, _Unusable("Unusable", (), {"__module__": __name__})),
-            )
+            set_values(module := self._make(self._values), dict.fromkeys(paths, _UNUSABLE))
             return module
 
         return self._trains_otherwise(name, without_it)

@@ -1,14 +1,11 @@
 """Notices that the user's code edits weights by itself, as it does to maintain a constraint."""
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _OPERATORS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "div", "pow", "mod"))}
@@ -18,14 +15,14 @@ _HARMLESS = {"requires_grad_", "detach_", "share_memory_"}
 class WeightEdits(TorchFunctionMode):
     """Watches the calls, since a clamp that does not bind yet changes no value, and `.data` hides from versions."""
 
-    def __init__(self, module: nn.Module, found: Callable[[str], object]) -> None:
+    def __init__(self, module: Any, found: Callable[[str], object]) -> None:
         super().__init__()
-        self._found = found
+        self._found, self._strategy = found, module.trainer.strategy
         self._names = {each.untyped_storage().data_ptr(): name for name, each in module.named_parameters()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and not self._strategy.is_updating:
             self._note(edited_by(func, args, kwargs))
         return func(*args, **kwargs)
 
@@ -33,8 +30,7 @@ class WeightEdits(TorchFunctionMode):
         for tensor in tensors:
             dense = tensor.layout is torch.strided and tensor.numel()
             with suppress(NotImplementedError, RuntimeError):  # it has no storage of its own
-                name = dense and self._names.get(tensor.untyped_storage().data_ptr())
-                if name and not _in_an_optimizer(sys._getframe()):
+                if name := dense and self._names.get(tensor.untyped_storage().data_ptr()):
                     self._found(name)
 
 
@@ -47,9 +43,3 @@ def edited_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     else:
         target = kwargs.get("out")
     return [each for each in (target if isinstance(target, list | tuple) else [target]) if isinstance(each, Tensor)]
-
-
-def _in_an_optimizer(frame: FrameType | None) -> bool:
-    while frame and not isinstance(frame.f_locals.get("self"), Optimizer | nn.Module):
-        frame = frame.f_back
-    return frame is not None and isinstance(frame.f_locals["self"], Optimizer)

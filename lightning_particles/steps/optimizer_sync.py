@@ -59,7 +59,7 @@ class OptimizerSync:
 
     def note_schedule(self) -> None:
         """Measure `changed_schedule` from here."""
-        self._schedule, self._used_state = self._main.schedule_state(), False
+        self.noted_schedule, self._used_state = self._main.schedule_state(), False
         if not self._main.is_custom:
             for optimizer in self._main.optimizers:
                 optimizer.state = WatchedState(lambda: setattr(self, "_used_state", True))
@@ -67,11 +67,11 @@ class OptimizerSync:
 
     def changed_schedule(self) -> Schedule | None:
         schedule = self._main.schedule_state()
-        return schedule if self._went_beyond_settings() or not same_deep(schedule, self._schedule) else None
+        return schedule if self._went_beyond_settings() or not same_deep(schedule, self.noted_schedule) else None
 
     def needs_own_edit(self, optimization: Optimization) -> bool:
         """Whether the main model's schedule would not do for a particle, which has another or needs more than that."""
-        return self._went_beyond_settings() or not same_deep(optimization.schedule_state(), self._schedule)
+        return self._went_beyond_settings() or not same_deep(optimization.schedule_state(), self.noted_schedule)
 
     def _went_beyond_settings(self) -> bool:
         now = self._noted_objects()

@@ -1,18 +1,23 @@
 """When a callback gets its copies, what they are given, and what the user must be told of them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 from lightning_particles.fit.callbacks import Arguments
 from lightning_particles.fit.fit import Fit
+from lightning_particles.replica.attributes import same
 from lightning_particles.replica.callbacks import UserCallback
+from lightning_particles.replica.items import split
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.uses import Use
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import fresh
+from lightning_particles.search.values import Setting
 from lightning_particles.swarm.episode import Episode
 
 
@@ -50,7 +55,9 @@ def plan_copies(fit: Fit, episode: Episode, use: Use, hook: str, modules: Sequen
         )
     # The copies must then be seen to edit too, unless that may depend on the leader's weights or searched values.
     depends = use & (Use.BRANCHES | Use.TAKES_NUMBERS) or any(group.space.names for group in fit.groups)
-    callback.has_just_begun_to_edit = is_first
+    # A hook on rank zero alone is there to report.
+    if Use.EDITS_ANEW in use and Use.ADDS_HOOKS not in use and not callback.edits_as_rank_zero:
+        callback.new_edits = episode.places
     callback.expected_edit = hook if is_first and not depends else None
 
 
@@ -67,6 +74,29 @@ def arguments_of_copies(fit: Fit, original: UserCallback | None, hook: str, args
         return [*([group.outputs.of(row) or {}] if hook.endswith("end") else []), own, batch_idx]
 
     return arguments
+
+
+@contextmanager
+def refusing_edits_of(settings: Sequence[Setting], name: str, module: Any, hook: str) -> Iterator[None]:
+    """Around a call of a copy of the callback with that name."""
+    optimization = module.trainer.optimization
+    places = [(each.key, group) for each in settings for group in each.reached(optimization.optimizers)]
+    before = [deepcopy(group[split(key)[0]]) for key, group in places]
+    schedulers = [type(each.scheduler) for each in optimization.schedulers]
+    yield
+    edited = {key for (key, group), old in zip(places, before, strict=True) if not same(group[split(key)[0]], old)}
+    if schedulers != [type(each.scheduler) for each in optimization.schedulers]:
+        edited |= {key for key, _ in places if key == "lr"}
+    if "lr" in edited:
+        raise RuntimeError(
+            f"{name}.{hook} changes a searched rate whose scheduler has a floor or a peak of its own, so that the "
+            "particles' rates cannot be derived from it; make that part a multiple of the rate, or 0."
+        )
+    if edited:
+        raise RuntimeError(
+            f"{name}.{hook} sets the optimizer's {min(edited)!r}, which the search sets too; take it out of search, "
+            "or set it in a hook of the model from the model's own argument."
+        )
 
 
 def warn_if_search_decides(

@@ -81,6 +81,9 @@ class Dispatcher:
         fit.callbacks.conclude_validation = self._conclude_validation
         fit.islands.watched = bool(fit.world.maximum(bool(self._users())))  # any may ask for the best at any time
         even = [each for each in self._users() if each.key not in self._uneven]
+        if overridden := [each for group in fit.groups for each in group.space.overridden]:
+            for callback in even:
+                callback.around_call = partial(copies.refusing_edits_of, overridden, callback.name)
         self.setup.give_copies(fit, even, self._state.saved if fit.feed.resumed else None)
         for callback in (each for each in even if each.sets_its_own_rate):
             if any("lr" in group.space.settings for group in fit.groups):
@@ -129,6 +132,8 @@ class Dispatcher:
         fit = self._state.fit
         if hook == "setup":
             self._begin_run()
+        elif hook == "on_load_checkpoint":
+            self._drop_states_of_copies(args[0])
         elif fit:
             fit.sync.is_loading = False
         is_uneven = any(hook in each for each in self._uneven.values()) and not self._trainer.interrupted
@@ -250,7 +255,7 @@ class Dispatcher:
                     f"{callback.name}.{hook} added, removed or reshaped {name!r}, but the particles' storage is fixed "
                     "once a fit has begun; do that in the callback's setup, or to the model before the fit."
                 )
-        episode.use |= use
+        episode.note_call(hook, use, call.watch.places)
         return use, reached
 
     def _agree(self, episode: Episode) -> Use:
@@ -361,6 +366,13 @@ class Dispatcher:
             holds = callback.holds_model or holds_parts(edges(), modules)
             is_fitting = self._trainer.state.fn == TrainerFn.FITTING and callback.key not in self._uneven
             callback.holds_model = bool(world_of(self._trainer).maximum(holds)) if is_fitting else holds
+
+    def _drop_states_of_copies(self, checkpoint: dict[str, Any]) -> None:
+        """One that ran on a particle gets its state back with that, which may be of another architecture."""
+        stored = (self._state.saved or {}).get("callbacks", {}) if self._trainer.state.fn == TrainerFn.FITTING else {}
+        for callback in self._users():
+            if stored.get(callback.key, {}).get("on_particles"):
+                checkpoint["callbacks"].pop(callback.original.state_key, None)
 
     def _on_checkpoint(self, callback: UserCallback, hook: str, checkpoint: dict[str, Any]) -> None:
         """The copies' entries are with their particles. The original must not put a model's weights for the swarm's."""

@@ -28,13 +28,21 @@ class Episode:
 
     Attributes:
         use: What it has done, on this rank.
+        places: What it has edited there for the first time in that hook.
         surroundings: As they were at the start.
     """
 
     def __init__(self, callback: UserCallback, with_data: bool) -> None:
         self.callback, self.use = callback, Use.NOTHING
+        self.places: set[str] = set()
         self._own = callback.own_state() if callback.home is None else None
         self.surroundings = callback.surroundings(with_data)
+
+    def note_call(self, hook: str, use: Use, places: set[str]) -> None:
+        known = self.callback.edited.setdefault(hook, set())
+        self.places |= places - known
+        self.use |= use | (Use.EDITS_ANEW if places - known else Use.NOTHING)
+        known |= places
 
     def note_what_it_kept(self, mains: Sequence[MainModel]) -> None:
         modules = [each.module for each in mains]

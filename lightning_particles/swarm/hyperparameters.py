@@ -13,9 +13,14 @@ class Hyperparameters(AttributeDict):
         super().__init__(values)
         vars(self)["_modules"] = modules
 
+    def take_use(self) -> bool:
+        """Whether one of the model's was read since the last call."""
+        return vars(self).pop("_was_used", False)
+
     def __missing__(self, key: str) -> Any:
         if not (owners := self._owners(key)):
             raise KeyError(key)
+        vars(self)["_was_used"] = True
         return owners[0][key]
 
     def __setitem__(self, key: str, value: Any) -> None:

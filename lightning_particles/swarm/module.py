@@ -283,6 +283,7 @@ class SwarmModule(Findings, EitherModule):
             self._leave_fit()
             self._close_dispatcher()
             self._dispatcher = Dispatcher(self, self._state, self._relay)
+            self._take_use()
         if self._settings.folds and self.trainer.state.fn == "fit":
             self._relay.validate_on_folds()
         own = self._state.modules[0].configure_callbacks()
@@ -295,6 +296,7 @@ class SwarmModule(Findings, EitherModule):
 
     def setup(self, stage: str) -> None:
         trainer, relay = self.trainer, self._relay
+        was_used = self._take_use()  # by the data module's `setup`, which has just run
         lightning.check_private_names(trainer)
         refusals.check_namespaces(trainer, self._state.modules)
         refusals.check_strategy(trainer)
@@ -317,6 +319,7 @@ class SwarmModule(Findings, EitherModule):
             seed = derive(seed, "fit", self._state.fits) if self._state.fits else seed
             kind = FoldFeed if self._settings.folds else Feed
             self._feed = kind(self, self._state.modules[0], self._settings, seed)
+            self._feed.setup_used_model = was_used
 
     def configure_model(self) -> None:
         self._relay.on_all("configure_model")
@@ -512,10 +515,15 @@ class SwarmModule(Findings, EitherModule):
 
     def _note_use(self) -> None:
         """A callback or a loader is about to use a main model."""
+        self.__dict__["_was_used"] = True
         if self._dispatcher:
             self._dispatcher.reach_model()
         if self._state.fit and self._state.fit.sync.is_loading:
             self._state.fit.sync.learn(ACTS)
+
+    def _take_use(self) -> bool:
+        """Whether anything has asked the swarm for a member of the model since the last call."""
+        return vars(self)[lightning.HPARAMS].take_use() | self.__dict__.pop("_was_used", False)
 
     def _close_dispatcher(self) -> None:
         if self._dispatcher:

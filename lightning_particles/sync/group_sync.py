@@ -18,35 +18,46 @@ from lightning_particles.fitness.sources import validate
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.memory import return_free_pages
-from lightning_particles.population.storage import named_tensors
+from lightning_particles.population.storage import named_tensors, stand_ins
 from lightning_particles.replica import attributes, layer_hooks
 from lightning_particles.replica.metrics import MetricStates, read_metrics
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT, Packed
 from lightning_particles.replica.state import State, same_deep
+from lightning_particles.replica.trainer_proxy import plain_copy
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
+from lightning_particles.search.surroundings import Surroundings
+from lightning_particles.search.verification import training_may_read
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.particles import Particles
 from lightning_particles.sync.frequency import SyncFrequency
+
+_TRAINABLE, _SCHEDULE = "requires_grad", "optimizer"
 
 
 class GroupSync:
     """Unless it says otherwise, a method is collective.
 
+    Args:
+        source: Where the training loader comes from.
+
     Attributes:
+        steering: Something that validation has set and training uses. From then on each team validates for itself.
         is_stale: Whether the particles have changed since the main model was shown one.
         shown_row: The team that it was shown.
-        around_validation: Wraps a particle's validation.
+        around_validation: Wraps the validation of the particle in a row.
     """
 
-    def __init__(self, group: Group) -> None:
-        self.group, self._main, self._world = group, group.main, group.world
+    def __init__(self, group: Group, source: Any) -> None:
+        self.group, self._main, self._world, self._source = group, group.main, group.world, source
+        self.steering: str | None = None
+        self._records: set[str] = set()  # the attributes that validation has set, and training does not use
         self.frequency = SyncFrequency()
         self.is_stale, self.shown_row = False, 0
-        self.around_validation: Callable[[Any], AbstractContextManager[None]] = nullcontext
+        self.around_validation: Callable[[int], AbstractContextManager[None]] = lambda row: nullcontext()
         self._shown: Callable[[], Candidate | None] = lambda: None
         self._said: set[str] = set()
         named = named_tensors(self._main.module)
@@ -99,8 +110,10 @@ class GroupSync:
     def take_validation(self, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
         """Pass on what a validation of these batches did. Return whether the particles had to run it themselves."""
         changes = self._changes(with_schedule=True)
-        if not changes or not (name := self._conflict(changes)):
-            self._announce_leaders_values(changes)
+        name = self._conflict(changes) if changes else None
+        if not name and (self.group.shard.total > 1 or self._main.copied_callbacks):
+            name = self.steering = self.steering or self._used_in_training(changes)
+        if not name:
             self._pass_on(changes)
             return False
         # The leader's value would be wrong for the others.
@@ -108,8 +121,25 @@ class GroupSync:
         return True
 
     def repeat_validation(self, batches: Callable[[], Iterable[FitnessBatch]], reason: str) -> None:
+        """No particle is rank zero then, so what only the main model has changed is passed on afterwards."""
+        changes, earlier, particles = self._changes(with_schedule=True), self._main.baseline, self._particles
+        schedule = self.group.optimizer_sync.noted_schedule
         self.drop_edits(tensors=True)
         self._validate_each(batches)
+        made = {*self._main.table.names}
+        for module, optimization in zip(particles.modules, particles.optimizations, strict=True):
+            own = earlier.difference(module)
+            made.update(own.tensors, own.attributes, [_TRAINABLE] * (own.trainable is not None))
+            made.update([] if same_deep(optimization.schedule_state(), schedule) else [_SCHEDULE])
+        made = made.union(*self._world.gather_objects(made))
+        self._write(
+            State(
+                {name: each for name, each in changes.tensors.items() if name not in made},
+                {path: each for path, each in changes.attributes.items() if path not in made},
+                trainable=None if _TRAINABLE in made else changes.trainable,
+                schedule=None if _SCHEDULE in made else changes.schedule,
+            )
+        )
         if self._is_new("validation"):
             console.info(f"Each particle of {self._main.name!r} repeats every validation, since {reason}.")
 
@@ -130,6 +160,12 @@ class GroupSync:
             attributes={path: each for path, each in changes.attributes.items() if path not in resets},
             metrics={path: each for path, each in changes.metrics.items() if each},
         )
+
+    def take_code(self) -> None:
+        """Pass on only the new functions, layers and hooks, which no checkpoint holds."""
+        changed, live = self._changes(with_schedule=False).attributes, attributes.entries(self._main.module)
+        code = [path for path in changed if callable(live.get(path)) or layer_hooks.is_hooks(path)]
+        self._write(State(attributes={path: changed[path] for path in code}))
 
     def validation_changes(self) -> State:
         """What a validation did to the main model, for the other groups of its species."""
@@ -171,17 +207,39 @@ class GroupSync:
                     "validation and best_module() do not get it; set it in __init__ or setup, or use a method instead."
                 )
 
-    def _announce_leaders_values(self, changes: State) -> None:
-        """A repeat would make the teams differ in a mere record such as a best score, and so make them loop."""
-        if self.group.shard.total == 1:
-            return
-        start = self._main.start()
-        for path, value in changes.attributes.items():
-            if not _is_reset(value, start.get(path, ABSENT)) and self._is_new(f"leader's {path}"):
+    def _used_in_training(self, changes: State) -> str | None:
+        """One of these changes, which may come from the leader's weights.
+
+        A mere record, such as a best score, goes to all. A repeat would make the teams differ in it, and so loop.
+        """
+        main, start = self._main, self._main.start()
+        moved = {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
+        new = sorted(path for path in moved - self._records if not path.endswith(attributes.PLACES))
+        layers = dict(main.module.named_modules())
+        if used := [*changes.tensors, *(path for path in new if path in layers or layer_hooks.is_hooks(path))]:
+            return used[0]
+        # Callbacks are not rehearsed, and their copies must find the model's edits in the order of a plain fit.
+        hooks = {hook for each in main.copied_callbacks if not each.only_averages for hook in each.hooks}
+        if replace(changes, attributes={}, metrics={}) and any("validation" in each for each in hooks):
+            return _SCHEDULE if changes.schedule else _TRAINABLE
+        for path in filter(attributes.values(main.module).__contains__, new):
+            if hooks or self._may_read(path):
+                return path
+            self._records.add(path)
+            if self._world.rank == 0:
                 console.info(
-                    f"Validation sets self.{path}, and every particle of {self._main.name!r} gets the leader's value. "
-                    "If it has to follow each particle's own weights, set it in a training hook."
+                    f"Validation sets self.{path}, which training did not use in a trial, so every particle of "
+                    f"{main.name!r} gets the leader's value."
                 )
+        return None
+
+    def _may_read(self, path: str) -> bool:
+        module, particles = self._main.module, self._particles
+        own = {name: each.detach().clone() for name, each in named_tensors(module) if name not in particles.frozen}
+        surroundings = Surroundings(particles.trainer, module, bool(self.group.shown.optimizers), self._source)
+        with alone(particles.trainer), torch.enable_grad():
+            found = training_may_read(surroundings, plain_copy(module, stand_ins(module, own)).train(), [path])
+        return bool(self._world.maximum(found))
 
     def _mark(self, tensors: Collection[str]) -> None:
         self._main.mark(tensors)
@@ -211,19 +269,21 @@ class GroupSync:
             if moved:
                 found += moved & attributes.changes(particles.modules[row], earlier.attributes).keys()
             if changes.schedule and self.group.optimizer_sync.needs_own_edit(particles.optimizations[row]):
-                found.append("optimizer")
+                found.append(_SCHEDULE)
         return min((name for each in self._world.gather_objects(found) for name in each), default=None)
 
     def _pass_on(self, changes: State) -> bool:
-        group = self.group
         common = replace(changes, metrics=self._common_metrics(changes.metrics)) if changes.metrics else changes
-        if common:
-            with group.as_particles():
-                for module, optimization in zip(self._particles.modules, self._particles.optimizations, strict=True):
-                    common.write(module, optimization)
+        self._write(common)
         if changes or self._world.rank > 0:
             self._mark(changes.tensors)
         return bool(common)
+
+    def _write(self, state: State) -> None:
+        if state:
+            with self.group.as_particles():
+                for module, optimization in zip(self._particles.modules, self._particles.optimizations, strict=True):
+                    state.write(module, optimization)
 
     def _common_metrics(self, changed: MetricStates) -> MetricStates:
         """A metric that training feeds too keeps each particle's own counts, unless it was reset."""
@@ -245,7 +305,7 @@ class GroupSync:
                 with (
                     proxy.silenced(validating=True),
                     particles.isolated_call(row, "on_validation_epoch_end", watch_weights=True),
-                    self.around_validation(module),
+                    self.around_validation(row),
                 ):
                     logs, _ = validate(module, proxy, batches(), epoch_end=True)
                     module.on_validation_end()

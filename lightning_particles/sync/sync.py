@@ -24,8 +24,8 @@ class Sync(list[GroupSync]):
         is_loading: Whether whoever now asks the swarm for a member of the model is the training loader.
     """
 
-    def __init__(self, groups: Sequence[Group]) -> None:
-        super().__init__(map(GroupSync, groups))
+    def __init__(self, groups: Sequence[Group], source: Any) -> None:
+        super().__init__(GroupSync(each, source) for each in groups)
         self._trainer, self._world = groups[0].particles.trainer, groups[0].world
         self.is_loading = False
         self._frequency_for: object = None
@@ -100,7 +100,7 @@ class Sync(list[GroupSync]):
             if (
                 changes is not None
                 and group_sync.group.name in siblings
-                and (changes or group_sync.group.space.repeats_validation)
+                and (changes or group_sync.steering or group_sync.group.space.repeats_validation)
             ):
                 if group_sync.take_from_sibling(changes, batches):
                     yield group_sync

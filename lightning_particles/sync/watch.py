@@ -33,6 +33,11 @@ class Snapshot(snapshot.Snapshot):
         with suppress(NotVectorizable):
             super()._watch(path, value, depth)
 
+    def rebound(self) -> Iterator[str]:
+        """The paths of the attributes that were set."""
+        for prefix, table, before in self._attributes:
+            yield from (prefix + key for key in table if key not in before or before[key] is not table[key])
+
 
 class Before:
     """One module as it is now, apart from the values of its weights and buffers."""
@@ -46,21 +51,25 @@ class Before:
         optimization = self._optimization()
         self._objects, self._schedule = identity_of(optimization), self._read_schedule(optimization)
 
-    def edits(self, metrics: bool = True) -> Use:
-        """Without `metrics`, updating or resetting one is no edit."""
+    def edits(self, places: set[str], metrics: bool) -> Use:
+        """What was edited is added to `places`. Without `metrics`, updating or resetting one is no edit."""
         use, optimization = Use.NOTHING, self._optimization()
-        if self.snapshot.changed() is not None or self._read_flags() != self._flags:
+        first, has_other_flags = self.snapshot.changed(), self._read_flags() != self._flags
+        if first is not None or has_other_flags:
             use |= Use.EDITS_ATTRIBUTES
+            places.update(self.snapshot.rebound(), [first] if first else [], ["flags"] if has_other_flags else [])
             code = (each for each in attributes.values(self.module).values() if callable(each))
             if self._count_hooks() > self._hooks or any(layer_hooks.kind_of_code(each) is None for each in code):
                 use |= Use.ADDS_HOOKS
         if metrics and self._read_counts() != self._counts:
             use |= Use.EDITS_ATTRIBUTES
-        if any(each is not self.tensors.get(name) for name, each in named_tensors(self.module)):
+        if replaced := [name for name, each in named_tensors(self.module) if each is not self.tensors.get(name)]:
             use |= Use.EDITS_TENSORS
+            places.update(replaced)
         are_kept = [*map(id, identity_of(optimization))] == [*map(id, self._objects)]
         if not are_kept or not same_deep(self._read_schedule(optimization), self._schedule):
             use |= Use.EDITS_OPTIMIZERS
+            places.add("optimizers")
         return use
 
     def reshaped(self) -> str | None:
@@ -95,11 +104,15 @@ class Watch(TorchFunctionMode):
 
     Args:
         on_gradient: Is called before the first use of a weight's gradient.
+
+    Attributes:
+        places: What was edited, by name.
     """
 
     def __init__(self, on_gradient: Callable[[], None] | None = None) -> None:
         super().__init__()
         self.use = Use.NOTHING
+        self.places: set[str] = set()
         self.before: list[Before] = []
         self._on_gradient = on_gradient
         self._is_on = False
@@ -125,9 +138,11 @@ class Watch(TorchFunctionMode):
     def findings(self, metrics: bool = True) -> Use:
         self._is_on, use = False, self.use
         for each in self.before:
-            use |= each.edits(metrics)
-        if any(checksums(module, [name]) != before for (module, name), before in self._exported.items()):
-            use |= Use.EDITS_TENSORS
+            use |= each.edits(self.places, metrics)
+        for (module, name), before in self._exported.items():
+            if checksums(module, [name]) != before:
+                use |= Use.EDITS_TENSORS
+                self.places.add(name)
         return use
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -151,8 +166,10 @@ class Watch(TorchFunctionMode):
             if self._on_gradient and self._is_owned(args[0]):
                 on_gradient, self._on_gradient = self._on_gradient, None
                 on_gradient()
-        elif any(map(self._is_owned, edited_by(func, args, kwargs))):
-            self.use |= Use.EDITS_TENSORS
+        else:
+            for tensor in filter(self._is_owned, edited_by(func, args, kwargs)):
+                self.use |= Use.EDITS_TENSORS
+                self.places.add(self._owners[storage_of(tensor)][1])
 
     def _is_owned(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._owners

@@ -29,6 +29,10 @@ class StochasticAverage(callbacks.StochasticWeightAveraging):
     def __init__(self):
         super().__init__(swa_lrs=0.02, swa_epoch_start=2, annealing_epochs=1, device="cpu")
 
+    def on_fit_start(self, trainer, pl_module):
+        super().on_fit_start(trainer, pl_module)
+        self._swa_lrs = 0.02 * pl_module.shares_of_rate.get("StochasticAverage", 1.0)
+
 
 @callback
 class Pruning(callbacks.ModelPruning):

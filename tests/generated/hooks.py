@@ -70,6 +70,10 @@ def groups(trainer):
     return trainer.optimizers[0].param_groups
 
 
+def share(model, name):
+    return model.shares_of_rate.get(name, 1.0)
+
+
 @edit
 def only_read(model, trainer, time):
     float(model.head.weight.detach().norm()), groups(trainer)[0]["lr"], model.gain
@@ -198,12 +202,12 @@ def scale_rate(model, trainer, time):
 @edit
 def warm_up_by_hand(model, trainer, time):
     for group in groups(trainer):
-        group["lr"] = model.hparams.lr * min(1.0, (time + 1) / 6)
+        group["lr"] = model.hparams.lr * min(1.0, (time + 1) / 6) * share(model, "warm_up_by_hand")
 
 
 @edit
 def set_rate(model, trainer, time):
-    groups(trainer)[0]["lr"] = 0.03
+    groups(trainer)[0]["lr"] = 0.03 * share(model, "set_rate")
 
 
 @edit

@@ -1,5 +1,7 @@
 """A base model, and mixins that each give it a body, a loss, an optimizer or a scheduler."""
 
+import types
+
 import lightning as L
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ def registry():
     return parts, register
 
 
+RATE = 0.05
 BODIES, body = registry()
 LOSSES, loss = registry()
 OPTIMIZERS, optimizer = registry()
@@ -30,12 +33,14 @@ class Base(L.LightningModule):
     Attributes:
         is_row_wise: A step on two batches together is the mean of the steps on each.
         follows_logs: It reads a logged value, which in a swarm is that of the leader or the mean.
+        shares_of_rate: By the name of a callback, the factor on a rate that it sets.
     """
 
     is_row_wise = True
     follows_logs = False
+    shares_of_rate = types.MappingProxyType({})
 
-    def __init__(self, lr=0.05, decay=0.01, width=4, activation="tanh", value=0.5):
+    def __init__(self, lr=RATE, decay=0.01, width=4, activation="tanh", value=0.5):
         super().__init__()
         self.save_hyperparameters("lr", "decay", "width", "activation", "value")
         self.body = self.make_body(width)

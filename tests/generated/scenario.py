@@ -39,7 +39,8 @@ PARTS = {
     "use": USES,
 }
 X, Y = basics.tensors(20, 1)
-_SET_SETTINGS = ("set_rate", "set_decay", "warm_up_by_hand")
+_WITH_ATTRIBUTES = "with attributes"
+_SET_RATES = ("set_rate", "warm_up_by_hand")
 
 
 @dataclass(frozen=True)
@@ -162,22 +163,30 @@ def check(scenario):
         warnings.simplefilter("always")
         try:
             swarm, logged = _swarm_fit(scenario)
-            verdict = _compare(scenario, swarm, logged)
-            # A swarm's checkpoint holds attributes and frozen layers, which plain Lightning loses when it resumes.
-            if verdict != "equal" and scenario.resume:
-                verdict = _compare(replace(scenario, resume=False), swarm, logged)
+            verdict = _compare_resumed_or_not(scenario, swarm, logged)
+            # A rate that a callback sets stands for the rate that was written, and a warning has to name the callback.
+            setters = {name for name, place, _ in scenario.edits if place != "model" and name in _SET_RATES}
+            setters |= {scenario.callback} & {"StochasticAverage"}
+            told = " ".join(str(each.message) for each in caught)
+            named = [name for name in setters if f"{name} sets the optimizer's 'lr'" in told]
+            if verdict != "equal" and named:
+                verdict = _compare_resumed_or_not(scenario, swarm, logged, named).replace("equal", "scaled")
         except Exception as error:
             return _judge_error(scenario, error)
-    # A callback that sets a searched setting of the optimizer keeps its released meaning, and gets a warning.
-    setters = {name for name, place, _ in scenario.edits if place != "model" and name in _SET_SETTINGS}
-    setters |= {scenario.callback} & {"StochasticAverage"}
-    if verdict != "equal" and scenario.search and any(name in str(each.message) for name in setters for each in caught):
-        return "warned"
+    return verdict
+
+
+def _compare_resumed_or_not(scenario, swarm, logged, scaled=()):
+    """A swarm's checkpoint holds attributes and frozen layers, which plain Lightning loses when it resumes."""
+    twins = [scenario, replace(scenario, resume=False), replace(scenario, resume=_WITH_ATTRIBUTES)]
+    for twin in twins if scenario.resume else [scenario]:
+        if (verdict := _compare(twin, swarm, logged, scaled)) == "equal":
+            break
     return verdict
 
 
 def passes(verdict):
-    return verdict in ("equal", "refused", "warned", "invalid")
+    return verdict in ("equal", "scaled", "refused", "invalid")
 
 
 def shrink(scenario):
@@ -224,8 +233,10 @@ def _set_weights(scenario, module, index):
             parameter.copy_(0.5 * torch.randn(parameter.shape, generator=generator))
 
 
-def _build(scenario, index, values):
+def _build(scenario, index, values, scaled):
     model = scenario.model_class()(**values)
+    if scaled:
+        model.shares_of_rate = dict.fromkeys(scaled, values["lr"] / models.RATE)
     with torch.no_grad():
         _set_weights(scenario, model, index)
     return model
@@ -237,9 +248,12 @@ def _fit(scenario, make_trainer, make_module, make_loader):
     with tempfile.TemporaryDirectory() as folder:
         if scenario.resume:
             run = make_trainer(**options | {"max_epochs": 2}, callbacks=scenario.callbacks())
-            run.fit(make_module(), make_loader(), basics.val_loader())
+            run.fit(first := make_module(), make_loader(), basics.val_loader())
             run.save_checkpoint(path := run.strategy.broadcast(f"{folder}/half.ckpt"))
         run, module = make_trainer(**options, callbacks=scenario.callbacks()), make_module()
+        if scenario.resume == _WITH_ATTRIBUTES:
+            vars(module).update({key: each for key, each in vars(first).items() if type(each) in (int, float)})
+            module.hparams.update(first.hparams)
         run.fit(module, make_loader(), basics.val_loader(), ckpt_path=path)
         run.strategy.barrier()
     return module, {name: float(run.callback_metrics[name]) for name in ("train_loss", "val_loss")}
@@ -262,18 +276,18 @@ def _swarm_fit(scenario):
     return _fit(scenario, ranks.trainer, make_swarm, loaders.LOADERS.get(scenario.loader, loaders.shuffled))
 
 
-def _plain_fit(scenario, index, values, rows):
+def _plain_fit(scenario, index, values, rows, scaled=()):
     make_loader = loaders.LOADERS.get(scenario.loader, lambda: loaders.in_order(rows))
-    return _fit(scenario, basics.trainer, lambda: _build(scenario, index, values), make_loader)
+    return _fit(scenario, basics.trainer, lambda: _build(scenario, index, values, scaled), make_loader)
 
 
-def _compare(scenario, swarm, logged):
+def _compare(scenario, swarm, logged, scaled):
     size = scenario.team_size
     for index in sorted({each - each % size for each in swarm.local_particles}):
         row = next(each for each in swarm.results if each["particle"] == index)
         values = {name: row[name] for name in scenario.search}
         rows = _rows_of_team(index, size) if scenario.loader == "own" else None
-        plain, expected = _plain_fit(scenario, index, values, rows)
+        plain, expected = _plain_fit(scenario, index, values, rows, scaled)
         if not all(each.isfinite().all() for each in plain.parameters()):
             return "invalid"
         member = swarm.particle(max(index, swarm.local_particles[0]))

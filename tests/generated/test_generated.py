@@ -12,6 +12,28 @@ def test_a_random_fit_is_equal_to_a_plain_one_or_refused_by_name(seed, without_i
     assert passes(verdict), f"{scenario}: {verdict}"
 
 
+def edits(*each, **parts):
+    return Scenario(edits=tuple(tuple(edit.split()) for edit in each), **parts)
+
+
+FOUND = [
+    (edits("attribute_from_weights model on_validation_epoch_end", start="apart"), "equal"),
+    (edits("attribute_from_weights model on_validation_epoch_end", callback="MovingAverage", team_size=2), "equal"),
+    (edits("attribute_from_weights callback on_validation_epoch_start", callback="MovingAverage"), "equal"),
+    (edits("attribute_from_weights callback on_validation_epoch_end", callback="MovingAverage", resume=True), "equal"),
+    (edits("wrap_method model on_validation_start", trainer="sanity_check", resume=True), "equal"),
+    (edits("set_rate model on_validation_end", "scale_rate callback on_validation_end"), "equal"),
+    (edits(callback="StochasticAverage", search=("width",), resume=True), "equal"),
+    (edits("set_rate callback on_train_epoch_end", search=("lr", "width")), "scaled"),
+    (edits("scale_rate callback on_train_epoch_end", search=("lr",), scheduler="FixedPeak"), "refused"),
+]
+
+
+@pytest.mark.parametrize(("scenario", "verdict"), FOUND, ids=repr)
+def test_what_a_long_run_has_found(scenario, verdict):
+    assert check(scenario) == verdict
+
+
 def test_an_edit_that_only_the_swarm_gets_is_found(monkeypatch):
     def in_a_swarm_only(model, trainer, time):
         if hasattr(model, "best_module"):

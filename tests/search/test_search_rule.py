@@ -302,6 +302,21 @@ class ReadsTheModel(Data):
         return loader(8 + int(20 * self.trainer.lightning_module.hparams.value))
 
 
+class SetsUpFromTheModel(Data):
+    def setup(self, stage):
+        self.noise = self.trainer.lightning_module.hparams.value
+
+
+class SetsUpFromAMethod(Data):
+    def setup(self, stage):
+        self.noise = self.trainer.lightning_module.noise()
+
+
+class GivesNoise(OnlyChecked):
+    def noise(self):
+        return self.hparams.value / 2
+
+
 class TakesItToo(Data):
     def __init__(self, value=1.0):
         super().__init__()
@@ -316,6 +331,8 @@ class TakesItToo(Data):
         (InACallback, Data, "configure_callbacks"),
         (IntoTheDataModule, Data, "the data or the Trainer"),
         (OnlyChecked, ReadsTheModel, "the loader of train_dataloader"),
+        (OnlyChecked, SetsUpFromTheModel, "the data module's setup"),
+        (GivesNoise, SetsUpFromAMethod, "the data module's setup"),
         (OnlyChecked, TakesItToo, "TakesItToo takes too"),
     ],
 )
@@ -323,6 +340,25 @@ def test_a_value_that_would_act_on_all_particles_is_refused(kind, data, place):
     with pytest.raises(ValueError, match=f"'value'.*{place}.*sweep"):
         searched(built(kind), ["value"], data(), fit=(fit := trainer()))
     assert fit.global_step == 0
+
+
+def test_rprops_rate_stays_with_its_particle(lines):
+    class Resilient(Rate):
+        def configure_optimizers(self):
+            return optim.Rprop(self.parameters(), self.hparams.lr)
+
+    searched(built(Resilient), ["lr"], fit=trainer(max_epochs=1))
+    assert [line for line in lines if "'lr' stays with its particle" in line and "Rprop" in line]
+
+
+def test_a_config_with_an_entry_that_is_still_open_can_be_searched():
+    omegaconf = pytest.importorskip("omegaconf")
+
+    class Configured(Rate):
+        def prepare(self, lr, value):
+            self.config = omegaconf.OmegaConf.create({"open": "???", "list": [1, "???"], "inner": {"lost": "${no}"}})
+
+    assert searched(built(Configured), ["lr"], fit=trainer(max_epochs=1)).best_module().config.list[0] == 1
 
 
 def test_a_value_that_cannot_be_checked_stays_with_its_particle_but_an_ordinary_rate_evolves(lines):

@@ -7,6 +7,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import callbacks
+from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -104,6 +105,34 @@ class LimitsALargeNorm(L.Callback):
     def on_train_epoch_end(self, trainer, pl_module):
         if (norm := float(pl_module.head.weight.detach().norm())) > 4:
             pl_module.head.weight.data *= 4 / norm
+
+
+@listed
+class ReportsAndLimitsANorm(L.Callback):
+    """The leader never meets the condition, and each of its calls looks like an observer's."""
+
+    def on_train_epoch_end(self, trainer, pl_module):
+        pl_module.log("norm", norm := pl_module.head.weight.detach().norm().item())
+        if norm > 4:
+            pl_module.head.weight.data *= 4 / norm
+
+
+@listed
+class EditsInAndOutsideAGuard(L.Callback):
+    def on_train_epoch_end(self, trainer, pl_module):
+        pl_module.head.bias.data *= 0.5
+        if trainer.is_global_zero and trainer.current_epoch:
+            pl_module._weight = 2
+
+
+@listed
+class GuardsAnEditInValidation(L.Callback):
+    def on_train_epoch_start(self, trainer, pl_module):
+        pl_module.head.bias.data *= 0.5
+
+    @rank_zero_only
+    def on_validation_end(self, trainer, pl_module):
+        pl_module._weight = 2
 
 
 @listed

@@ -17,6 +17,7 @@ from tests.sync.callback_zoo import ZOO, KeepsAnAverage, Model
 from tests.sync.comparing import twins
 
 QUICK = ("LimitsALargeNorm", "ScalesActivations", "KeepsAnAverage", "SwitchesToAdam", "backbone_finetuning")
+QUICK += ("ReportsAndLimitsANorm", "EditsInAndOutsideAGuard")
 INPUTS = tensors(20, 1)[0]
 
 
@@ -300,10 +301,11 @@ def test_an_edit_on_rank_zero_alone_reaches_every_particle(hook, search, size, c
         assert_same(dict(state), dict(expected), exact=False)
 
 
-def test_a_searched_setting_that_a_callback_sets_in_a_validation_gets_a_warning():
-    def set_decay(trainer, module):
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_before_optimizer_step"])
+def test_a_searched_setting_that_a_callback_sets_is_refused(hook):
+    def set_decay(trainer, *_):
         trainer.optimizers[0].param_groups[0]["weight_decay"] = 0.5
 
     swarm = twins(built(Net), search={"weight_decay": LogUniform(1e-3, 1e-2)})
-    with pytest.warns(UserWarning, match="LambdaCallback.*weight_decay"):
-        trainer(callbacks=[LambdaCallback(on_validation_epoch_end=set_decay)]).fit(swarm, loader(), val_loader())
+    with pytest.raises(RuntimeError, match=f"LambdaCallback.{hook} sets the optimizer's 'weight_decay'"):
+        trainer(callbacks=[LambdaCallback(**{hook: set_decay})]).fit(swarm, loader(), val_loader())

@@ -369,6 +369,33 @@ class HookEditsADataSetOfTheModule(Case):
 
 
 @case
+class StepEditsADataSetThroughAFunction(HookEditsADataSetOfTheModule):
+    vectorized = False
+
+    class model(HookEditsADataSetOfTheModule.model):
+        def training_step(self, batch, batch_idx):
+            shift_rows(self)
+            return self.loss(batch)
+
+
+def shift_rows(module):
+    module.rows.tensors[0].add_(0.01)
+
+
+@case
+class ValidationSetsABufferFromTheWeights(Case):
+    start = apart
+
+    class model(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("norm", torch.ones(()))
+
+        def on_validation_end(self):
+            self.norm.copy_(self.head.weight.norm())
+
+
+@case
 class HookEditsASharedWeight(Case):
     settings = {"param_config": {"head.*": {"operational": False, "clone": False}}}  # noqa: RUF012
 
@@ -392,8 +419,8 @@ def test_two_ranks_end_as_one_does():
             )
 
 
-def test_only_a_validation_that_edits_what_differs_is_repeated(lines):
-    for kind in (ValidationEditsWhatAllShare, ValidationReadsAndClearsTrainingOutputs, ValidationEditsWhatDiffers):
+def test_a_validation_that_only_clears_what_differs_is_not_repeated(lines):
+    for kind in (ValidationReadsAndClearsTrainingOutputs, ValidationEditsWhatDiffers):
         outcome(kind)
     assert [line for line in lines if "repeats" in line] == [
         "Each particle of 'model' repeats every validation, since that changes its own 'head.bias'."
@@ -405,8 +432,9 @@ def test_an_attribute_that_all_get_from_the_leaders_validation_is_named_once(lin
         def on_validation_epoch_end(self):
             self.norm = float(self.head.weight.norm())
 
-    trainer().fit(twins(built(Remembers)), loader(), val_loader())
-    assert sum(line.startswith("Validation sets self.norm, and every particle") for line in lines) == 1
+    trainer().fit(swarm := twins(built(Remembers), init="perturb"), loader(), val_loader())
+    assert swarm.vectorized
+    assert sum(line.startswith("Validation sets self.norm, which training did not use") for line in lines) == 1
 
 
 def test_one_metric_for_training_and_validation_does_not_repeat_the_validation(lines):
