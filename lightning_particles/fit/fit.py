@@ -237,23 +237,24 @@ class Fit:
         return island.main
 
     def end_validation(self, main: MainModel, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
+        species = next(each.species for each in self.results if each.group == main.name)
+        siblings = {each.group for each in self.results if each.species == species and each.count} - {main.name}
         if self.feed.resumed and self.trainer.sanity_checking:  # the checkpoint has what the first one did
-            self.sync.of(main).take_code()
+            self.sync.of(main).take_code(each for each in self.sync if each.group.name in siblings)
             self.callbacks.conclude_validation()
             self.sync.drop_edits(tensors=True)
             self.sync.follow("always")
             return
         if self.started:
             self.feed.position.validated = True
-        species = next(each.species for each in self.results if each.group == main.name)
-        siblings = {each.group for each in self.results if each.species == species and each.count} - {main.name}
         if self.settings.folds:
             with self.callbacks.after_validation(None):
                 fold_validation.discard_changes(self.sync.of(main), has_siblings=bool(siblings))
             self.sync.follow("batch")
             return
         with self.callbacks.after_validation(batches) as repeated:
-            repeated += self.sync.take_validation(main, siblings, batches)
+            if not repeated:
+                repeated += self.sync.take_validation(main, siblings, batches)
         for group_sync in repeated:
             self.hooks.finish("validation")
             group_sync.follow()

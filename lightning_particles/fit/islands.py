@@ -173,6 +173,8 @@ class Islands(list[Island]):
         scored: dict[Island, list[Candidate]] = {island: [] for island in self}
         changed = {}
         for island, result in results.items():
+            if result.bests.best and result.bests.leader:
+                result.bests = replace(result.bests, best=result.bests.best.completed_from(result.bests.leader))
             if scheduled:
                 result.bests = replace(result.bests, best=fittest(result.bests.best, result.bests.leader))
             best, leader = island.candidates.kept(result.bests.best), result.bests.leader

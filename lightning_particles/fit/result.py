@@ -162,4 +162,6 @@ class IslandResult:
 def _as_plain_data(candidate: Candidate | None) -> dict[str, Any] | None:
     if candidate is None:
         return None
-    return on_cpu(vars(candidate) | {"attributes": attributes.only_plain(candidate.attributes)})
+    plain = attributes.only_plain(candidate.attributes)
+    unsaved = sorted({*candidate.unsaved, *candidate.attributes} - plain.keys())
+    return on_cpu(vars(candidate) | {"attributes": plain, "unsaved": unsaved})

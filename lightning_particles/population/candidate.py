@@ -57,6 +57,7 @@ class Candidate:
         step: The optimizer step at which it was scored. Checkpoints of formats 1 and 2 do not have it.
         team: The size of the team that it, or the best particle, was.
         logged: What its validation logged.
+        unsaved: The paths of the attributes that a checkpoint left out, such as functions, layers and hooks.
     """
 
     tensors: dict[str, Tensor] | Deferred
@@ -69,6 +70,7 @@ class Candidate:
     step: int | None = None
     team: int = 1
     logged: dict[str, float] = field(default_factory=dict)
+    unsaved: list[str] = field(default_factory=list)
 
     def deferring(self, makers: Mapping[str, Maker]) -> "Candidate":
         """With these in place of some of its tensors."""
@@ -82,6 +84,13 @@ class Candidate:
         if isinstance(self.tensors, dict) and all(each.device == device for each in self.tensors.values()):
             return self
         return replace(self, tensors={name: each.to(device) for name, each in self.tensors.items()})
+
+    def completed_from(self, other: "Candidate") -> "Candidate":
+        """With those of its `unsaved` attributes that the other has. The hooks of a resumed fit make them again."""
+        found = {path: other.attributes[path] for path in self.unsaved if path in other.attributes}
+        if not found:
+            return self
+        return replace(self, attributes=self.attributes | found, unsaved=sorted({*self.unsaved} - found.keys()))
 
     def without_weights(self) -> "Candidate":
         """What it is and how it did, without the means to make a model of it."""

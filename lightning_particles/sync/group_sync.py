@@ -161,11 +161,12 @@ class GroupSync:
             metrics={path: each for path, each in changes.metrics.items() if each},
         )
 
-    def take_code(self) -> None:
+    def take_code(self, siblings: Iterable["GroupSync"]) -> None:
         """Pass on only the new functions, layers and hooks, which no checkpoint holds."""
         changed, live = self._changes(with_schedule=False).attributes, attributes.entries(self._main.module)
         code = [path for path in changed if callable(live.get(path)) or layer_hooks.is_hooks(path)]
-        self._write(State(attributes={path: changed[path] for path in code}))
+        for each in (self, *siblings):
+            each._write(State(attributes={path: changed[path] for path in code}))
 
     def validation_changes(self) -> State:
         """What a validation did to the main model, for the other groups of its species."""

@@ -234,11 +234,16 @@ def _set_weights(scenario, module, index):
 
 
 def _build(scenario, index, values, scaled):
-    model = scenario.model_class()(**values)
+    class Started(scenario.model_class()):
+        @torch.no_grad()
+        def on_fit_start(self):
+            """This is when a swarm applies `init`."""
+            if not self.trainer.ckpt_path:
+                _set_weights(scenario, self, index)
+
+    model = basics.built(lambda: Started(**values))
     if scaled:
         model.shares_of_rate = dict.fromkeys(scaled, values["lr"] / models.RATE)
-    with torch.no_grad():
-        _set_weights(scenario, model, index)
     return model
 
 
@@ -254,6 +259,7 @@ def _fit(scenario, make_trainer, make_module, make_loader):
         if scenario.resume == _WITH_ATTRIBUTES:
             vars(module).update({key: each for key, each in vars(first).items() if type(each) in (int, float)})
             module.hparams.update(first.hparams)
+            module.head.weight.requires_grad_(first.head.weight.requires_grad)
         run.fit(module, make_loader(), basics.val_loader(), ckpt_path=path)
         run.strategy.barrier()
     return module, {name: float(run.callback_metrics[name]) for name in ("train_loss", "val_loss")}

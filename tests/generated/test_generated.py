@@ -16,6 +16,7 @@ def edits(*each, **parts):
     return Scenario(edits=tuple(tuple(edit.split()) for edit in each), **parts)
 
 
+RESUMED_ARCHITECTURES = {"search": ("value",), "use": "InScheduler", "trainer": "sanity_check", "resume": True}
 FOUND = [
     (edits("attribute_from_weights model on_validation_epoch_end", start="apart"), "equal"),
     (edits("attribute_from_weights model on_validation_epoch_end", callback="MovingAverage", team_size=2), "equal"),
@@ -26,6 +27,9 @@ FOUND = [
     (edits(callback="StochasticAverage", search=("width",), resume=True), "equal"),
     (edits("set_rate callback on_train_epoch_end", search=("lr", "width")), "scaled"),
     (edits("scale_rate callback on_train_epoch_end", search=("lr",), scheduler="FixedPeak"), "refused"),
+    (edits("scale_rate keeping on_validation_start", "forward_hook keeping on_validation_epoch_end"), "equal"),
+    (edits("wrap_method callback on_train_start", optimizer="TwoGroups", resume=True), "equal"),
+    (edits("wrap_method keeping on_validation_epoch_end", **RESUMED_ARCHITECTURES), "equal"),
 ]
 
 
