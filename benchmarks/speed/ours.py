@@ -24,6 +24,13 @@ def check_path(swarm: SwarmModule, vectorized: bool) -> None:
         raise AssertionError(f"The swarm has vectorized={swarm.vectorized}, but {vectorized} was expected.")
 
 
+def _stop(trainer: L.Trainer, swarm: SwarmModule) -> None:
+    assert swarm._state.fit is not None
+    if any(group.execution.stopped_compiling for group in swarm._state.fit.groups):
+        raise AssertionError("The swarm stopped compiling, so its time is not that of execution='compiled'.")
+    trainer.should_stop = True
+
+
 def swarm_fit(
     workload: Workload,
     steps: int,
@@ -50,7 +57,7 @@ def swarm_fit(
         **(_GRADIENT_STEPS_ONLY | settings),
     )
     # The first epoch of a long fit. A compiled one would check itself on its last step.
-    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: _stop(trainer, swarm))
     make_trainer(device, [clock, stop, *callbacks], max_epochs=1000, **(trainer_options or {})).fit(swarm, loader)
     check_path(swarm, workload.vectorized and settings.get("execution") != "loop")
     return clock.timing(flat_weights(map(swarm.particle, swarm.local_particles)))

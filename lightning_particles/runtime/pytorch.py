@@ -34,6 +34,11 @@ safe_softmax = torch._safe_softmax  # gives zeros where everything is masked
 transform_level = _functorch.maybe_current_level
 
 
+def onednn_linear(input: Tensor, weight: Tensor) -> Tensor:
+    """`input @ weight.T` in float32, without autograd."""
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, None, "none", [], "")
+
+
 def mps_generator() -> torch.Generator:
     return torch.mps._get_default_mps_generator()
 

@@ -9,12 +9,15 @@ from torch import Tensor
 from lightning_particles.runtime.pytorch import is_batched
 from lightning_particles.vmap.axis import Axis
 from lightning_particles.vmap.lowerings import lowers
+from lightning_particles.vmap.products import onednn_product, suits_onednn
 
 
 @lowers(F.linear, sample=lambda op, random: op(random(5, 3), random(4, 3), random(4)))
 def _linear(axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not is_batched(weight) or weight.dim() != 2:
+    if weight.dim() != 2:
         return NotImplemented
+    if not is_batched(weight):
+        return _with_one_weight(axis, input, weight, bias)
     # Features come before examples in memory, so the weights and their gradients are used as stored, with no copy.
     weights = axis.unwrap(weight)
     size, outputs, inputs = weights.shape
@@ -26,10 +29,20 @@ def _linear(axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None = Non
     else:
         rows = weights.reshape(-1, inputs)
         columns = (input if is_table else input.reshape(-1, inputs)).mT
-        result = torch.mm(rows, columns) if biases is None else torch.addmm(biases.reshape(-1, 1), rows, columns)
-        result = result.view(size, outputs, -1)
+        result = _add_product(None if biases is None else biases.reshape(-1, 1), rows, columns).view(size, outputs, -1)
     result = result.mT
     return axis.wrap(result if is_table else result.view(size, *input.shape[:-1], outputs))
+
+
+def _with_one_weight(axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    """That of a single team, or a frozen one. All rows are then one large batch."""
+    if not is_batched(input):
+        return NotImplemented
+    inputs = axis.unwrap(input)
+    if not input.dim() or not suits_onednn(inputs, weight.mT, inputs.shape[:-1].numel()):
+        return NotImplemented
+    result = axis.wrap(onednn_product(inputs.flatten(0, -2), weight.mT).unflatten(0, inputs.shape[:-1]))
+    return result if bias is None else result + bias
 
 
 @lowers(F.cross_entropy, sample=lambda op, random: op(random(5, 3), random(5, 3).argmax(1), ignore_index=0))
@@ -70,4 +83,13 @@ def _argmax(axis: Axis, /, input: Tensor, dim: int | None = None, keepdim: bool 
 
 
 def affine(weight: Tensor, columns: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.bmm(weight, columns) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, columns)
+    return _add_product(None if bias is None else bias.unsqueeze(2), weight, columns)
+
+
+def _add_product(bias: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if suits_onednn(left, right, left.shape[-2]):
+        result = onednn_product(left, right)
+        return result if bias is None else result + bias
+    if left.dim() == 2:
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+    return torch.bmm(left, right) if bias is None else torch.baddbmm(bias, left, right)
