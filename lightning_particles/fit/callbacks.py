@@ -26,7 +26,7 @@ from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.patches import alone
 from lightning_particles.steps.group import Group
 from lightning_particles.sync.sync import Sync
-from lightning_particles.sync.watch import Watch
+from lightning_particles.sync.watch import OPTIMIZERS, Watch
 
 VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
 _BATCH_HOOKS = ("on_validation_batch_start", "on_validation_batch_end")
@@ -139,7 +139,7 @@ class ParticleCallbacks:
             before: The callback's surroundings as the hook found them.
             silent: Whether the original has acted already, on a main model.
         """
-        self._settle_rank(callback, [hook], arguments, before)
+        self._try_new_edits(callback, [hook], arguments, before)
         looks = not callback.copies_edit and bool("batch" not in hook or callback.use & Use.EDITS)
         found = Use.NOTHING
         with self._round(callback, before):
@@ -193,7 +193,7 @@ class ParticleCallbacks:
         repeated, found = [], Use.NOTHING
         looks = not all(each.copies_edit for each in callbacks)
         for each in callbacks:
-            self._settle_rank(each, VALIDATION_HOOKS, lambda group, row: [], surroundings[each])
+            self._try_new_edits(each, VALIDATION_HOOKS, lambda group, row: [], surroundings[each])
         # An average is swapped in only for the sake of other code that runs.
         acting = [each for each in self.copied if each in callbacks or each.only_averages]
         with ExitStack() as stack:
@@ -234,34 +234,43 @@ class ParticleCallbacks:
         for each in borrowed:
             del module.trainer.own_callbacks[each.key]
 
-    def _settle_rank(
+    def _try_new_edits(
         self, callback: UserCallback, hooks: Sequence[str], arguments: Arguments, before: Recorded
     ) -> None:
-        """The copies count as rank zero if one makes an edit of the original's only as that."""
+        """Before the copies make an edit for the first time, find out on throw-away particles what it depends on."""
         wanted, callback.new_edits = callback.new_edits, None
         if wanted is None:
             return
 
-        def edits(group: Group, row: int, as_rank_zero: bool) -> set[str]:
+        def trial(group: Group, row: int, as_rank_zero: bool, factor: float = 1.0) -> tuple[set[str], list[float]]:
+            """What it edits, and the rates that it leaves if it finds them multiplied by the factor."""
             callback.edits_as_rank_zero, places = as_rank_zero, set[str]()
             validating = hooks == VALIDATION_HOOKS
             with throw_away(group, row, [callback], validating) as module, self._round(callback, before):
+                settings = [each for each in module.trainer.optimization.groups if "lr" in each]
+                for each in settings:
+                    each["lr"] = factor * each["lr"]
                 for hook in filter(callback.hooks.__contains__, hooks):
                     (watch := Watch()).begin([module])
                     with suppress(Exception), watch:  # an error will show in the real call
                         callback.call(module, hook, arguments(group, row))
                     watch.findings()
                     places |= watch.places
-            return places
+            return places, [float(each["lr"]) / factor for each in settings]
 
-        is_guarded = False
+        is_guarded, edits_optimizers = False, OPTIMIZERS in wanted
         for group in self._groups:
             group.collect()
             for row in group.particles.leads:
                 if wanted and not is_guarded:  # the weights of one team may not call for an edit
-                    wanted -= (made := edits(group, row, False))
-                    is_guarded = bool(wanted and edits(group, row, True) - made)
-        callback.edits_as_rank_zero = bool(self._world.maximum(is_guarded))
+                    wanted -= (made := trial(group, row, False)[0])
+                    is_guarded = bool(wanted and trial(group, row, True)[0] - made)
+        is_guarded = bool(self._world.maximum(is_guarded))
+        for group in (each for each in self._groups if edits_optimizers and "lr" in each.space.settings):
+            for row in group.particles.leads[:1]:
+                if trial(group, row, is_guarded)[1] != trial(group, row, is_guarded, factor=2.0)[1]:
+                    callback.warn_of_setting("lr")
+        callback.edits_as_rank_zero = is_guarded
 
     def _call(
         self, group: Group, row: int, callback: UserCallback, hook: str, given: Sequence[Any], silent: bool, looks: bool

@@ -22,7 +22,7 @@ from lightning_particles.replica.uses import Use
 from lightning_particles.runtime import graph, patches
 from lightning_particles.runtime.callback_calls import loop_settings
 from lightning_particles.runtime.code import FRAMEWORKS
-from lightning_particles.runtime.lightning import TRAINER, Callback, callbacks
+from lightning_particles.runtime.lightning import TRAINER, Callback, callbacks, rank_zero_warn
 from lightning_particles.runtime.namespaces import CALLBACKS, DATA_MODULES, LOGGERS, both
 
 GRADIENT_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -123,6 +123,14 @@ class UserCallback:
         """Whether a main model, which trains nothing and changes with the leader, is of no use to the original."""
         has_own_weights = Use.KEEPS_WEIGHTS in self.use and (Use.EDITS_TENSORS in self.use or groups > 1)
         return self.is_stock_editor or has_own_weights or bool(self.use & (Use.TRAINING_STATE | Use.ADDS_HOOKS))
+
+    def warn_of_setting(self, key: str) -> None:
+        effect = "scales what it sets" if key == "lr" else "overrides what it sets"
+        rank_zero_warn(
+            f"{self.name} sets the optimizer's {key!r} to a value of its own, but that is searched, and the search "
+            f"{effect}. A plain fit with the reported value and this callback would differ; do not search it, or let "
+            "the callback multiply the value that it finds."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {

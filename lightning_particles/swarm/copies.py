@@ -107,13 +107,4 @@ def warn_if_search_decides(
         for own, written in zip(shown[main].groups, group.shown.groups, strict=False):
             for key, used in group.followed.used(group.shown.optimizers, written, 0).items():
                 if isinstance(used, float) and not math.isclose(own.get(key, used), used, rel_tol=1e-6):
-                    warn_of_setting(callback, key)
-
-
-def warn_of_setting(callback: UserCallback, key: str) -> None:
-    effect = "scales what it sets" if key == "lr" else "overrides what it sets"
-    rank_zero_warn(
-        f"{callback.name} sets the optimizer's {key!r} to a value of its own, but that is searched, and the search "
-        f"{effect}. A plain fit with the reported value and this callback would differ; do not search it, or let the "
-        "callback multiply the value that it finds."
-    )
+                    callback.warn_of_setting(key)

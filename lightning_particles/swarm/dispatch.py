@@ -87,7 +87,7 @@ class Dispatcher:
         self.setup.give_copies(fit, even, self._state.saved if fit.feed.resumed else None)
         for callback in (each for each in even if each.sets_its_own_rate):
             if any("lr" in group.space.settings for group in fit.groups):
-                copies.warn_of_setting(callback, "lr")
+                callback.warn_of_setting("lr")
         self._originals = Originals(self._mains) if even else None
 
     # What the views tell

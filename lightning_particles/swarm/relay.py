@@ -1,12 +1,14 @@
 """The hooks that a swarm passes to a main model: set-up, loaders, validation, test and predict."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
 from torchmetrics import Metric
 
+from lightning_particles.fit.callbacks import VALIDATION_HOOKS
 from lightning_particles.fit.fold_feed import FoldFeed
 from lightning_particles.fit.fold_validation import as_mean, mean_logs
 from lightning_particles.fit.state import SwarmState
@@ -92,8 +94,11 @@ class Relay:
 
     def on_evaluated(self, hook: str, *args: Any) -> Any:
         self.evaluated = self.evaluated or self._enter()
-        with alone(self._swarm.trainer):
-            return getattr(self.evaluated.module, hook)(*args)
+        fit, module = self._state.fit, self.evaluated.module
+        # A watch of every batch would slow validation down, and make a compiled model compile again.
+        sync = fit.sync.of(self.evaluated) if fit and hook in VALIDATION_HOOKS and overrides(module, hook) else None
+        with alone(self._swarm.trainer), sync.watching_hook() if sync else nullcontext():
+            return getattr(module, hook)(*args)
 
     def begin(self, hook: str) -> None:
         self.evaluated = self._enter()

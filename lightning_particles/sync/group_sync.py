@@ -5,8 +5,8 @@ it reaches every particle. Only rank 0's changes count, so nothing here depends 
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from lightning_particles.fitness.sources import validate
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.memory import return_free_pages
-from lightning_particles.population.storage import named_tensors, stand_ins
+from lightning_particles.population.storage import checksums, named_tensors, stand_ins
 from lightning_particles.replica import attributes, layer_hooks
 from lightning_particles.replica.metrics import MetricStates, read_metrics
 from lightning_particles.replica.optimizers import Optimization
@@ -31,6 +31,7 @@ from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.search.surroundings import Surroundings
 from lightning_particles.search.verification import training_may_read
+from lightning_particles.steps.edits import WeightEdits
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.particles import Particles
 from lightning_particles.sync.frequency import SyncFrequency
@@ -55,6 +56,7 @@ class GroupSync:
         self.group, self._main, self._world, self._source = group, group.main, group.world, source
         self.steering: str | None = None
         self._records: set[str] = set()  # the attributes that validation has set, and training does not use
+        self._idle_edit: str | None = None  # a weight that this validation has written to, but not changed
         self.frequency = SyncFrequency()
         self.is_stale, self.shown_row = False, 0
         self.around_validation: Callable[[int], AbstractContextManager[None]] = lambda row: nullcontext()
@@ -107,12 +109,24 @@ class GroupSync:
             self._refuse("A loader, or a callback that only some ranks have,", name)
         return self._pass_on(changes)
 
+    @contextmanager
+    def watching_hook(self) -> Iterator[None]:
+        """Around a hook of validation. A clamp that leaves the leader's weights alone may bind in another team."""
+        module, before = self._main.module, dict[str, Tensor]()
+        with WeightEdits(module, lambda name: name in before or before.setdefault(name, checksums(module, [name]))):
+            yield
+        for name, checksum in before.items():
+            if checksums(module, [name]).equal(checksum):
+                self._idle_edit = name
+
     def take_validation(self, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
         """Pass on what a validation of these batches did. Return whether the particles had to run it themselves."""
         changes = self._changes(with_schedule=True)
         name = self._conflict(changes) if changes else None
+        idle_edit, self._idle_edit = self._idle_edit, None
         if not name and (self.group.shard.total > 1 or self._main.copied_callbacks):
-            name = self.steering = self.steering or self._used_in_training(changes)
+            self.steering = self.steering or self._used_in_training(changes)
+            name = self.steering or self._world.share_object(idle_edit, 0)
         if not name:
             self._pass_on(changes)
             return False

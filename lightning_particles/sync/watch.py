@@ -25,6 +25,9 @@ from lightning_particles.vmap.reasons import NotVectorizable
 _GRADIENT = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
 _TO_PYTHON = {"item", "tolist", "__float__", "__int__", "numpy", "__array__"}
 
+# Stands for the optimizers and schedulers among the places that were edited.
+OPTIMIZERS = "optimizers"
+
 
 class Snapshot(snapshot.Snapshot):
     """It leaves out what cannot be watched, such as an iterator."""
@@ -69,7 +72,7 @@ class Before:
         are_kept = [*map(id, identity_of(optimization))] == [*map(id, self._objects)]
         if not are_kept or not same_deep(self._read_schedule(optimization), self._schedule):
             use |= Use.EDITS_OPTIMIZERS
-            places.add("optimizers")
+            places.add(OPTIMIZERS)
         return use
 
     def reshaped(self) -> str | None:

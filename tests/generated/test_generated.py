@@ -30,6 +30,11 @@ FOUND = [
     (edits("scale_rate keeping on_validation_start", "forward_hook keeping on_validation_epoch_end"), "equal"),
     (edits("wrap_method callback on_train_start", optimizer="TwoGroups", resume=True), "equal"),
     (edits("wrap_method keeping on_validation_epoch_end", **RESUMED_ARCHITECTURES), "equal"),
+    (
+        edits("clamp_weights model on_validation_epoch_end", body="PartlyFrozenBody", team_size=2, start="apart"),
+        "equal",
+    ),
+    (edits("set_rate keeping on_validation_end", search=("lr",), start="apart"), "scaled"),
 ]
 
 
