@@ -97,7 +97,7 @@ class Relay:
         fit, module = self._state.fit, self.evaluated.module
         # A watch of every batch would slow validation down, and make a compiled model compile again.
         sync = fit.sync.of(self.evaluated) if fit and hook in VALIDATION_HOOKS and overrides(module, hook) else None
-        with alone(self._swarm.trainer), sync.watching_hook() if sync else nullcontext():
+        with alone(self._swarm.trainer), sync.watching_hook(hook) if sync else nullcontext():
             return getattr(module, hook)(*args)
 
     def begin(self, hook: str) -> None:

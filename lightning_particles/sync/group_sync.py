@@ -56,7 +56,7 @@ class GroupSync:
         self.group, self._main, self._world, self._source = group, group.main, group.world, source
         self.steering: str | None = None
         self._records: set[str] = set()  # the attributes that validation has set, and training does not use
-        self._idle_edit: str | None = None  # a weight that this validation has written to, but not changed
+        self._idle_edit: str | None = None
         self.frequency = SyncFrequency()
         self.is_stale, self.shown_row = False, 0
         self.around_validation: Callable[[int], AbstractContextManager[None]] = lambda row: nullcontext()
@@ -110,23 +110,33 @@ class GroupSync:
         return self._pass_on(changes)
 
     @contextmanager
-    def watching_hook(self) -> Iterator[None]:
+    def watching_hook(self, hook: str) -> Iterator[None]:
         """Around a hook of validation. A clamp that leaves the leader's weights alone may bind in another team."""
         module, before = self._main.module, dict[str, Tensor]()
         with WeightEdits(module, lambda name: name in before or before.setdefault(name, checksums(module, [name]))):
             yield
+        averages = [each.name for each in self._main.copied_callbacks if each.only_averages]
         for name, checksum in before.items():
             if checksums(module, [name]).equal(checksum):
                 self._idle_edit = name
+            elif averages and hook == "on_validation_start":  # the main model holds the average already
+                raise RuntimeError(
+                    f"The model's {hook} edits {name!r} before {averages[0]} swaps its average in, but the swarm "
+                    "scores and validates the average alone; make that edit in on_train_epoch_end."
+                )
 
-    def take_validation(self, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
+    def take_idle_edit(self) -> str | None:
+        """A weight that the latest validation wrote to without changing it."""
+        name, self._idle_edit = self._idle_edit, None
+        return self._world.share_object(name, 0)
+
+    def take_validation(self, batches: Callable[[], Iterable[FitnessBatch]], idle_edit: str | None = None) -> bool:
         """Pass on what a validation of these batches did. Return whether the particles had to run it themselves."""
         changes = self._changes(with_schedule=True)
         name = self._conflict(changes) if changes else None
-        idle_edit, self._idle_edit = self._idle_edit, None
         if not name and (self.group.shard.total > 1 or self._main.copied_callbacks):
             self.steering = self.steering or self._used_in_training(changes)
-            name = self.steering or self._world.share_object(idle_edit, 0)
+            name = self.steering or idle_edit
         if not name:
             self._pass_on(changes)
             return False

@@ -96,8 +96,12 @@ class Sync(list[GroupSync]):
     ) -> Iterator[GroupSync]:
         """Pass on what a validation did, to the species' other groups too. Yield those that had to repeat it."""
         changes = self.of(main).validation_changes() if siblings else None
+        idle_edit = self.of(main).take_idle_edit()
         for group_sync in self:
-            if (
+            if idle_edit and group_sync.group.name in siblings:
+                group_sync.repeat_validation(batches, f"that writes to its own {idle_edit!r}")
+                yield group_sync
+            elif (
                 changes is not None
                 and group_sync.group.name in siblings
                 and (changes or group_sync.steering or group_sync.group.space.repeats_validation)
@@ -105,7 +109,7 @@ class Sync(list[GroupSync]):
                 if group_sync.take_from_sibling(changes, batches):
                     yield group_sync
             elif group_sync.group.name == main.name:
-                if group_sync.take_validation(batches):
+                if group_sync.take_validation(batches, idle_edit):
                     yield group_sync
             else:
                 group_sync.take_changes()

@@ -35,6 +35,11 @@ FOUND = [
         "equal",
     ),
     (edits("set_rate keeping on_validation_end", search=("lr",), start="apart"), "scaled"),
+    (
+        edits("clamp_weights model on_validation_epoch_end", body="LayerNormBody", search=("width",), start="apart"),
+        "equal",
+    ),
+    (edits("reset_bias model on_validation_start", callback="MovingAverage"), "refused"),
 ]
 
 

@@ -19,6 +19,8 @@ from lightning_particles.vmap.reasons import Refused
 
 # Estimated from the counts of kernels, and not measured on a GPU.
 _MOST_ROWS_FOR_CUDNN = 16
+# From this many outputs of one particle on, the CPU's kernel is faster whatever the number of particles.
+_MANY_OUTPUTS = 1 << 15
 States = Sequence[Tensor]
 # Takes the input's share of the gates, the states, and the hidden weight and bias.
 Cell = Callable[[Tensor, States, Tensor, Tensor | None], States]
@@ -92,10 +94,11 @@ def _packed_layers(
     return sealed(axis, output, lengths), *finals
 
 
-def _gains_from_own_kernel(cell: Cell, input: Tensor, steps: int, rows: int) -> bool:
+def _gains_from_own_kernel(cell: Cell, input: Tensor, steps: int, width: int, rows: int) -> bool:
     """One fused call for each particle, against some 35 kernels for each step of the sequence."""
     if input.is_cpu:  # oneDNN has a kernel for this cell alone
-        return cell is _lstm and input.dtype == torch.float32 and steps >= 2 * rows
+        is_large = steps >= 2 * rows or input.shape[:-1].numel() * width >= _MANY_OUTPUTS
+        return cell is _lstm and input.dtype == torch.float32 and is_large
     return torch.backends.cudnn.is_acceptable(input) and rows <= min(steps, _MOST_ROWS_FOR_CUDNN)
 
 
@@ -140,7 +143,8 @@ def _layers(
     elif not drops and not axis.for_compiler:
         if not any(map(is_batched, params)):
             return _as_one_batch(native, axis, input, hx, *options)
-        if _gains_from_own_kernel(cell, input, input.shape[1 if batch_first else 0], axis.size):
+        steps, width = input.shape[1 if batch_first else 0], params[1].shape[1]
+        if _gains_from_own_kernel(cell, input, steps, width, axis.size):
             return _for_each_row(native, axis, input, hx, *options)
     sequence = axis.unwrap(input).permute((0, 3, 2, 1) if batch_first else (0, 3, 1, 2))
     starts = list(zip(*(axis.unwrap(each).mT.unbind(1) for each in tensors_in(hx)), strict=True))
