@@ -172,6 +172,8 @@ def load(state: SwarmState, checkpoint: Mapping[str, Any], feed: Feed | None, by
     particles = population.read(saved)
     if particles and by_hand:
         particles = population.in_memory(particles)
+    if not feed and not by_hand:
+        _warn_if_worse(state, checkpoint["state_dict"][files.SUMMARY]["best_fitness"])
     load_summary(state, checkpoint["state_dict"][files.SUMMARY], by_hand, finish)
     if feed:
         feed.resume(population.resumable(particles, state.settings))
@@ -179,3 +181,13 @@ def load(state: SwarmState, checkpoint: Mapping[str, Any], feed: Feed | None, by
         own = saved["faces"][name]
         State(module=own | {"entries": lightning.progress_in(checkpoint) | own["entries"]}).write(main.module)
     state.saved, state.resume_point = particles, None
+
+
+def _warn_if_worse(state: SwarmState, fitness: float | None) -> None:
+    """`ckpt_path="best"` is a habit, but the file that a `ModelCheckpoint` keeps need not hold the best of the fit."""
+    sign = state.settings.sign
+    if state.scored and fitness is not None and (cost := state.best()[1].cost) < sign * fitness:
+        lightning.rank_zero_warn(
+            f"ckpt_path replaces the swarm's results, and its best fitness of {sign * cost:.6g} by the checkpoint's "
+            f"{fitness:.6g}. To evaluate the best of the fit and keep it, leave ckpt_path out."
+        )

@@ -43,7 +43,7 @@ def report(swarm: SwarmModule, trainer: Trainer, config: str, folder: str | None
         return "The fit took no step."
     if state.settings.search or state.settings.islands > 1:
         results = ranked(state.results, state.settings.sign)
-        rows = [[rank, *row.values()] for rank, row in enumerate(results[:_PRINTED_ROWS], 1)]
+        rows = [[rank, *row.values()] for rank, row in enumerate(summary.one_for_each_team(results)[:_PRINTED_ROWS], 1)]
         lines += [summary.aligned([["rank", *results[0]], *rows]), ""]
         if folder is not None:
             lines.append(f"All {len(results)} rows: {write_new(folder, 'results', 'csv', table.as_csv(results))}")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lightning_particles.population.storage import is_inexact
 from lightning_particles.replica.attributes import same
@@ -98,9 +99,16 @@ class Ensemble(EitherModule):
         first, is_step = self.members[0], hook.endswith("_step")
         if is_step and not takes_batch_idx(getattr(first, hook)):
             args = args[0], *args[2:]
-        logs = (((vars(part), "log"), self.log) for part in first.modules() if isinstance(part, MODULES))
+        logs = (((vars(part), "log"), self._log) for part in first.modules() if isinstance(part, MODULES))
         with placed(logs), answered_by(self.forward, first, hook if is_step else None):
             return getattr(first, hook)(*args)
+
+    def _log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        """A Trainer that has tested a plain model knows a metric by its path in that, and refuses another."""
+        if isinstance(value, Metric) and options.get("metric_attribute") is None:
+            paths = (path for path, part in self.members[0].named_modules() if part is value)
+            options["metric_attribute"] = next(paths, None)
+        self.log(name, value, *args, **options)
 
 
 def _add_hook(hook: str, method: Callable[..., Any]) -> None:

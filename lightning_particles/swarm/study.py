@@ -73,6 +73,8 @@ def _distribution(given: Distribution | None, values: list[Any]) -> "optuna.dist
 
     if not isinstance(given, Distribution) or isinstance(given, Choice) or not all(map(is_number, values)):
         return distributions.CategoricalDistribution(list(dict.fromkeys(values)))
+    if len(set(values)) == 1:  # Optuna's importances would give a constant some of the noise
+        return distributions.CategoricalDistribution(values[:1])
     low, high = min(given.at(0), *values), max(given.at(1), *values)
     if isinstance(given, IntUniform) and all(type(each) is int for each in values):
         return distributions.IntDistribution(low, high, log=given.log and low > 0)

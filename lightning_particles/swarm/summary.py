@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_particles.checkpoint import files
 from lightning_particles.fit.state import SwarmState
-from lightning_particles.fit.table import ranked
+from lightning_particles.fit.table import Row, ranked
 from lightning_particles.runtime.lightning import Trainer
 from lightning_particles.search import distributions, labels
 
@@ -22,18 +22,22 @@ def about_the_best(state: SwarmState, note: str = "") -> list[str]:
 
 
 def top_of_the_results(state: SwarmState, count: int) -> str:
-    """One row for each team, without the columns that say nothing."""
-    rows = ranked(state.results, state.settings.sign)
-    teams: dict[str, Any] = {}
-    for row in rows:
-        teams.setdefault(repr(row | {"particle": None}), row)
+    """Without the columns that say nothing."""
+    rows = one_for_each_team(ranked(state.results, state.settings.sign))
     usual = {"species": rows[0]["species"], "island": 0}
     columns = [
         name
         for name in rows[0]
-        if name == "fitness" or any(row[name] != usual.get(name, row["fitness"]) for row in teams.values())
+        if name == "fitness" or any(row[name] != usual.get(name, row["fitness"]) for row in rows)
     ]
-    return aligned([columns, *([row[name] for name in columns] for row in list(teams.values())[:count])])
+    return aligned([columns, *([row[name] for name in columns] for row in rows[:count])])
+
+
+def one_for_each_team(rows: Sequence[Row]) -> list[Row]:
+    teams: dict[str, Row] = {}
+    for row in rows:
+        teams.setdefault(repr(row | {"particle": None}), row)
+    return list(teams.values())
 
 
 def file_with_the_best(state: SwarmState, trainer: Trainer, others: Sequence[str] = ()) -> str | None:

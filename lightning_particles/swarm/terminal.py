@@ -10,10 +10,12 @@ from typing import Any
 from tqdm import tqdm
 from typing_extensions import override
 
+from lightning_particles.fit.island import Island
 from lightning_particles.fit.report import Report, SwarmObserver
 from lightning_particles.fit.result import fittest
 from lightning_particles.fit.state import SwarmState
 from lightning_particles.replica.slots import placed
+from lightning_particles.rules import Halving
 from lightning_particles.runtime.lightning import Trainer, callbacks, rank_zero_warn
 from lightning_particles.runtime.namespaces import both
 from lightning_particles.runtime.process import console
@@ -83,6 +85,12 @@ class Terminal(SwarmObserver):
                 "ranked its starting values. Train longer, or set every_n_steps below "
                 f"{islands[0].settings.every_n_steps}."
             )
+        elif could_choose and (left := [each for each in islands if _is_halving(each)]) and not trainer.fast_dev_run:
+            console.info(
+                f"The fit ended with {sum(each.shard.total for each in left)} teams still being halved, so the winner "
+                "had only a part of the batches. To choose sooner, set every_n_steps below "
+                f"{islands[0].settings.every_n_steps}."
+            )
         # The command line prints a summary of its own.
         has_own = any(getattr(each, "summarizes_the_fit", False) for each in trainer.callbacks)
         if has_own or not trainer.progress_bar_callback or not console.isEnabledFor(logging.INFO):
@@ -108,6 +116,10 @@ class Terminal(SwarmObserver):
             finally:
                 module.example_input_array = example
         self._summarized = True
+
+
+def _is_halving(island: Island) -> bool:
+    return isinstance(island.rule, Halving) and island.shard.total > island.rule.teams
 
 
 def _sizes(state: SwarmState) -> str:

@@ -144,7 +144,8 @@ def monitored():
 
 
 def test_a_file_that_is_kept_for_a_score_loads_the_model_with_that_score():
-    assert monitored() == pytest.approx([0.5, 1.0, 0.5, 0.0], abs=1e-5)
+    with pytest.warns(UserWarning, match="ckpt_path replaces the swarm's results.*by the checkpoint's 0.5"):
+        assert monitored() == pytest.approx([0.5, 1.0, 0.5, 0.0], abs=1e-5)
 
 
 def everything():

@@ -120,7 +120,8 @@ def test_a_trainer_runs_the_models_steps_on_the_ensembles_output():
     accuracy = float((expected.argmax(1) == Y).float().mean())
     (validated,) = trainer().validate(ensemble, val_loader(), verbose=False)
     assert validated["val_loss"] == pytest.approx(float(F.cross_entropy(expected, Y)), rel=1e-5)
-    assert trainer().test(ensemble, val_loader(), verbose=False) == [
+    (used := trainer()).test(ensemble.members[0], val_loader(), verbose=False)
+    assert used.test(ensemble, val_loader(), verbose=False) == [
         pytest.approx(dict.fromkeys(("accuracy", "again"), accuracy))
     ]
     assert_same(torch.cat(trainer().predict(ensemble, val_loader())), expected.detach(), exact=False)

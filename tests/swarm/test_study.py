@@ -10,7 +10,7 @@ from PIL import Image
 from lightning_particles import PBT, Halving, LogUniform, SwarmModule, Uniform
 from tests.callbacks.events import Events, fit
 from tests.fit.test_history import RATE, Ramp, fitted
-from tests.support.basics import built
+from tests.support.basics import built, loader, trainer, val_loader
 from tests.support.tunable import Usual
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -41,6 +41,13 @@ def test_optunas_importances_find_the_name_that_matters():
     study = swarm.to_optuna()
     assert study.best_value == swarm.best_fitness and {each.params["label"] for each in study.trials} == {"a", "(1, 2)"}
     assert next(iter(optuna.importance.get_param_importances(study))) == "lr"
+
+
+def test_a_value_that_all_teams_had_has_no_importance():
+    search = {"lr": LogUniform(1e-4, 1e-2), "weight_decay": LogUniform(1e-6, 1e-5)}  # the rule wants more than that
+    swarm = SwarmModule(built(Usual), 8, search=search, rule=Halving(), every_n_steps=2, seed=0)
+    trainer(max_steps=4).fit(swarm, loader(shuffle=True), val_loader())
+    assert optuna.importance.get_param_importances(swarm.to_optuna())["weight_decay"] == 0
 
 
 def test_a_swarm_without_a_search_has_no_study():

@@ -50,6 +50,12 @@ def test_a_search_that_could_not_choose_says_so():
         fitted(Ramp(), 4, 3, search=RATE, rule=Halving(), every_n_steps=50)
 
 
+@pytest.mark.parametrize(("steps", "count"), [(3, 1), (4, 0)])
+def test_a_search_that_ends_half_way_says_so(steps, count, lines):
+    fitted(Ramp(), 4, steps, search=RATE, rule=Halving(), every_n_steps=2)
+    assert sum("2 teams still being halved" in line for line in lines) == count
+
+
 def test_the_bar_shows_the_teams_and_the_leader_and_no_line_runs_into_it(capsys):
     class Speaks(TQDMProgressBar):
         def on_train_batch_end(self, *args):
