@@ -21,8 +21,10 @@ from lightning_particles.rules.view import AVERAGE, SEARCH, UNSCALED, Block, Clo
 _RATE_EXPONENT = 0.25
 _WARM_UP_STAIRS = 16
 # The decay lets a weight forget in this many epochs (Wang and Aitchison, 2024). Early scores cannot judge a decay.
-# On a small data set that would be a few steps, so it is at least this many horizons of the moving average.
-_MEMORY_IN_EPOCHS, _SHORTEST_MEMORY = 10, 8
+_MEMORY_IN_EPOCHS = 10
+# On a small data set that is too short to learn anything. So it is at least this many steps, and this many horizons
+# of the moving average.
+_FEWEST_STEPS, _FEWEST_HORIZONS = 250, 8
 # Optimizer steps between averages of the teams that are left, and the most before a scoring.
 _EVERY, _APART = 2, 15
 
@@ -180,9 +182,8 @@ def _set_decay(island: IslandBetweenSteps, clock: Clock) -> None:
     if "weight_decay" not in settings or not clock.pace.epoch or not (is_sgd or options.get("decoupled_weight_decay")):
         return
     gain = 1 / max(0.01, 1 - options["momentum"]) if is_sgd else 1.0
-    memory = max(
-        _MEMORY_IN_EPOCHS * clock.pace.epoch / island.shard.members.total, _SHORTEST_MEMORY * clock.pace.horizon
-    )
+    epoch = clock.pace.epoch / island.shard.members.total
+    memory = max(_MEMORY_IN_EPOCHS * epoch, _FEWEST_STEPS, _FEWEST_HORIZONS * clock.pace.horizon)
     positions = island.current_stacks()[SEARCH]
     values, name = island.space.columns(positions), settings["weight_decay"]
     decays = [

@@ -102,12 +102,13 @@ def test_a_model_with_its_own_warm_up_gets_no_second_one():
     assert swarm.best_schedule[0][1]["lr"] == pytest.approx(swarm.best_hyperparameters["lr"] / 2, rel=1e-4)
 
 
-@pytest.mark.parametrize("momentum", [0.0, 0.9])
-def test_a_searched_decay_is_set_from_the_rate(momentum):
+@pytest.mark.parametrize(("momentum", "rows", "memory"), [(0.0, 800, 500), (0.9, 800, 500), (0.0, 80, 250)])
+def test_a_searched_decay_is_set_from_the_rate(momentum, rows, memory):
     search = {"lr": LogUniform(1e-3, 1e-2), "weight_decay": LogUniform(1e-9, 1e3)}
-    values = fitted(Slope(momentum=momentum), 2, 24, search=search, data=loader(800, shuffle=True)).results[-1]
+    values = fitted(Slope(momentum=momentum), 2, 24, search=search, data=loader(rows, shuffle=True)).results[-1]
     # Two particles go through the 100 batches in 50 steps, and the weights forget in ten such epochs.
-    assert values["lr"] / (1 - momentum) * values["weight_decay"] == pytest.approx(1 / 500, rel=1e-4)
+    # Ten epochs of 80 rows would be too short.
+    assert values["lr"] / (1 - momentum) * values["weight_decay"] == pytest.approx(1 / memory, rel=1e-4)
 
 
 def test_a_value_that_is_not_searched_is_never_changed():
