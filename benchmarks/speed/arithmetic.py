@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.speed.networks import for_vmap
 from benchmarks.speed.timing import Timing, now
 from benchmarks.speed.workloads import Workload
+from lightning_particles.runtime.pytorch import onednn_linear
 
 _SIDE = {"cpu": 768, "cuda": 8192}
 
@@ -23,12 +26,15 @@ def step_operations(workload: Workload) -> int:
 
 
 def at_matrix_rate(operations: int, device: str) -> Timing:
-    """How long they would take at the rate of the fastest of a few large float32 products."""
+    """How long they would take at the rate of the fastest of a few large float32 products, by either library."""
     side = _SIDE[device]
     a, b, result = torch.randn(3, side, side, device=device)
+    products = [partial(torch.mm, a, b, out=result)]
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        products.append(partial(onednn_linear, a, b))
     times = []
-    for _ in range(5):
+    for product in products * 5:
         start = now(device)
-        torch.mm(a, b, out=result)
+        product()
         times.append(now(device) - start)
     return Timing(min(times) * operations / (2 * side**3), 0.0)
