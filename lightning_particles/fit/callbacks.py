@@ -98,7 +98,7 @@ class ParticleCallbacks:
         """Give the main model's copy the state of one team's, and return it."""
         state = group.ask(row, lambda module, _: callback.pack(module.trainer.own_callbacks[callback.key], [module]))
         instance = callback.instance_for(group.main.module)
-        callback.adopt(instance, state, group.main.module)
+        callback.adopt(instance, state, group.main.module, only_shown=True)
         vars(instance).update({key: vars(callback.original)[key] for key in state[1] if key in vars(callback.original)})
         return instance
 

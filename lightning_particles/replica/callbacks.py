@@ -30,6 +30,7 @@ _HOOKS = ("setup", "teardown", *(name for name in vars(Callback) if name.startsw
 _STOCK_HOOKS = {getattr(kind, name) for kind in CALLBACKS for name in _HOOKS}
 _LOGGING = ("log", "log_dict")
 _SERVICES = (Dataset, DataLoader, *DATA_MODULES, *CALLBACKS, logging.Logger)
+_OPTIMIZATION = ("optimizer", "group", "scheduler", "scheduler config")
 WIDTH = 4096
 
 
@@ -151,14 +152,25 @@ class UserCallback:
         left = [key for key, value in state.items() if pack(value, name_of, services=True) is None]
         return pack({key: state[key] for key in state if key not in left}, name_of, services=True) or b"", left
 
-    def adopt(self, instance: Any, state: PackedState, module: Any, keep: Iterable[str] = ()) -> None:
-        """Give an instance that state, for that module. Its containers stay the objects that others may hold."""
+    def adopt(
+        self, instance: Any, state: PackedState, module: Any, keep: Iterable[str] = (), only_shown: bool = False
+    ) -> None:
+        """Give an instance that state, for that module. Its containers stay the objects that others may hold.
+
+        Args:
+            only_shown: Whether the module is a main model. On a rank without its particles, that lacks the parameter
+                groups and schedulers that they have added.
+        """
         parts, own = Parts(module, _helpers), vars(instance)
 
         def part(name: Any) -> Any:
             if name == ("self",):
                 return instance
-            return self._services[name[1]] if name[:1] == ("service",) else parts.named(name)
+            if name[:1] == ("service",):
+                return self._services[name[1]]
+            if only_shown and name[:1] and name[0] in _OPTIMIZATION and name not in parts.by_name:
+                return _Ignores()
+            return parts.named(name)
 
         try:
             values = unpack(state[0], part, module.device)
@@ -404,9 +416,9 @@ def _helpers(module: Any) -> dict[Any, Any]:
     if proxy := vars(module).get(TRAINER):
         optimization = proxy.optimization
         schedulers = [each.scheduler for each in optimization.schedulers]
-        kinds = {"optimizer": optimization.optimizers, "group": optimization.groups, "scheduler": schedulers}
-        kinds["scheduler config"] = optimization.schedulers
-        found |= {(kind, place): each for kind, objects in kinds.items() for place, each in enumerate(objects)}
+        lists = optimization.optimizers, optimization.groups, schedulers, optimization.schedulers
+        for kind, objects in zip(_OPTIMIZATION, lists, strict=True):
+            found |= {(kind, place): each for place, each in enumerate(objects)}
     return found
 
 

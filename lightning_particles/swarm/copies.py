@@ -82,10 +82,10 @@ def refusing_edits_of(settings: Sequence[Setting], name: str, module: Any, hook:
     optimization = module.trainer.optimization
     places = [(each.key, group) for each in settings for group in each.reached(optimization.optimizers)]
     before = [deepcopy(group[split(key)[0]]) for key, group in places]
-    schedulers = [type(each.scheduler) for each in optimization.schedulers]
+    schedulers = [each.scheduler for each in optimization.schedulers]
     yield
     edited = {key for (key, group), old in zip(places, before, strict=True) if not same(group[split(key)[0]], old)}
-    if schedulers != [type(each.scheduler) for each in optimization.schedulers]:
+    if schedulers != [each.scheduler for each in module.trainer.optimization.schedulers]:
         edited |= {key for key, _ in places if key == "lr"}
     if "lr" in edited:
         raise RuntimeError(

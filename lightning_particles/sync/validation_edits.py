@@ -49,7 +49,9 @@ class ValidationEdits:
         now = self.read()
         lasting = now.keys() & self._editors.keys()
         self.are_mixed = bool(now) and (self.are_mixed or bool(self._in_batches))
-        self.are_mixed |= any(not same_deep(now[place], self._left[place]) for place in lasting)
+        # Copies make an edit even if the model's own hook has taken it back, so the particles need that hook too.
+        made = {place for place, editors in self._editors.items() if any(each.has_copies for each in editors)}
+        self.are_mixed |= any(not same_deep(now.get(place, _UNCHANGED), self._left[place]) for place in lasting | made)
         self.main.accept(
             State(
                 tensors={key: now[field, key] for field, key in lasting if field == "tensors"},

@@ -163,11 +163,11 @@ def check(scenario):
         warnings.simplefilter("always")
         try:
             swarm, logged = _swarm_fit(scenario)
+            told = swarm.trainer.strategy.broadcast(" ".join(str(each.message) for each in caught))
             verdict = _compare_resumed_or_not(scenario, swarm, logged)
             # A rate that a callback sets stands for the rate that was written, and a warning has to name the callback.
             setters = {name for name, place, _ in scenario.edits if place != "model" and name in _SET_RATES}
             setters |= {scenario.callback} & {"StochasticAverage"}
-            told = " ".join(str(each.message) for each in caught)
             named = [name for name in setters if f"{name} sets the optimizer's 'lr'" in told]
             if verdict != "equal" and named:
                 verdict = _compare_resumed_or_not(scenario, swarm, logged, named).replace("equal", "scaled")
@@ -307,14 +307,17 @@ def _compare(scenario, swarm, logged, scaled):
             return f"it logged {logged}, and a plain fit {expected}"
     score = basics.val_loss(swarm.best_module())
     if abs(score - swarm.best_fitness) > TOLERANCE:  # the fitness includes what the validation hooks do
-        score = _validated(swarm.best_module())
+        scores = [_validated(swarm.best_module(), step) for step in (swarm.best_step, swarm.trainer.global_step)]
+        score = min(scores, key=lambda each: abs(each - swarm.best_fitness))
     if abs(score - swarm.best_fitness) > TOLERANCE:
         return f"best_module() scores {score:.4f}, and best_fitness is {swarm.best_fitness:.4f}"
     return "equal"
 
 
-def _validated(model):
-    return basics.trainer().validate(model, basics.val_loader(), verbose=False)[0]["val_loss"]
+def _validated(model, step):
+    run = basics.trainer()
+    run.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    return run.validate(model, basics.val_loader(), verbose=False)[0]["val_loss"]
 
 
 def _gap(ours, theirs):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.generated import hooks
 from tests.generated.scenario import Scenario, check, draw, passes
+from tests.support import ranks
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -40,12 +41,19 @@ FOUND = [
         "equal",
     ),
     (edits("reset_bias model on_validation_start", callback="MovingAverage"), "refused"),
+    (edits("decay_attribute callback on_validation_start", search=("value",), use="InValidationHook"), "equal"),
+    (edits("new_optimizers keeping on_train_batch_end", scheduler="CosineWithFloor", search=("lr",)), "refused"),
 ]
 
 
 @pytest.mark.parametrize(("scenario", "verdict"), FOUND, ids=repr)
 def test_what_a_long_run_has_found(scenario, verdict):
     assert check(scenario) == verdict
+
+
+def test_a_callback_that_adds_a_scheduler_comes_back_on_a_rank_without_the_winners_particles():
+    scenario = Scenario(callback="StochasticAverage", search=("width",), start="apart")
+    assert ranks.succeeding(2, check, scenario) == ["equal", "equal"]
 
 
 def test_an_edit_that_only_the_swarm_gets_is_found(monkeypatch):
