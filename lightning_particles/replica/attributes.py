@@ -3,7 +3,7 @@
 import functools
 import random
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager, suppress
 from enum import Enum
 from itertools import filterfalse
@@ -80,13 +80,13 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
         return _kind(a) == _kind(b)
     if not depth:
         return True
-    if isinstance(a, Mapping):
-        try:
+    try:
+        if isinstance(a, Mapping):
             return a.keys() == b.keys() and all(same(a[key], b[key], depth - 1) for key in a)
-        except Exception:  # a config may refuse to give an entry that is still open
-            return repr(a) == repr(b)
-    if isinstance(a, list | tuple | deque):
-        return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=True))
+        if isinstance(a, list | tuple | MutableSequence):
+            return len(a) == len(b) and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=True))
+    except Exception:  # a config may refuse to give an entry that is still open
+        return repr(a) == repr(b)
     if is_record(a):
         return same(vars(a), vars(b), depth - 1)
     return True
