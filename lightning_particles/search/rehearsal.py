@@ -28,6 +28,7 @@ from lightning_particles.search.values import RATES, SearchedValues
 _MOST_BATCHES, _MOST_BATCHES_IF_LARGE, _MOST_EPOCHS = 16, 4, 32
 # What stands for a number of epochs or batches that has no limit.
 _MANY = 1000
+_EPOCHS_OF_A_STREAM = 3
 # Up to this size, frozen weights are watched too, since a hook may move them as it does a teacher's.
 _SMALL_MODEL = 1 << 24
 _STARTS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
@@ -246,9 +247,9 @@ class Rehearsal:
             set_values(self._module, searched.in_module(0))
 
     def _set_clock(self, epoch: int, batch_idx: int) -> None:
-        length = int(min(self._surroundings.epoch_length, 1e9))
-        step = (epoch * (length if length < 1e9 else _MANY) + batch_idx) // self._proxy.accumulate_grad_batches
-        vars(self._proxy).update(current_epoch=epoch, global_step=step, is_last_batch=batch_idx == length - 1)
+        step = (epoch * _lengths(self._surroundings)[0] + batch_idx) // self._proxy.accumulate_grad_batches
+        is_last = batch_idx == self._surroundings.epoch_length - 1
+        vars(self._proxy).update(current_epoch=epoch, global_step=step, is_last_batch=is_last)
         self._place = f"in epoch {epoch}"
 
     def _watched(self) -> dict[str, Tensor]:
@@ -283,15 +284,12 @@ class Rehearsal:
 
 def timeline(surroundings: Surroundings) -> tuple[dict[int, list[int]], bool]:
     """The batches to run in each epoch, and whether those are all of the fit."""
-    trainer, length = surroundings.trainer, surroundings.epoch_length
-    batches = surroundings.length["step"] * (trainer.accumulate_grad_batches if trainer.max_steps >= 0 else 1)
-    length = _MANY if math.isinf(length) else int(length)
-    total = int(max(2, min(batches, length * min(surroundings.length["epoch"], _MANY))))
+    length, total = _lengths(surroundings)
     epochs = math.ceil(total / length)
     sizes = [min(length, total - epoch * length) for epoch in range(epochs)]
     most = _MOST_BATCHES_IF_LARGE if surroundings.is_large else _MOST_BATCHES
     if total <= most:
-        return {epoch: list(range(size)) for epoch, size in enumerate(sizes)}, True
+        return {epoch: list(range(size)) for epoch, size in enumerate(sizes)}, length == surroundings.epoch_length
     visited = {0, epochs - 1} if surroundings.is_large else {0, min(1, epochs - 1), epochs // 2, epochs - 1}
     found: dict[int, list[int]] = {}
     for epoch in sorted({*range(min(epochs, _MOST_EPOCHS)), *visited}):
@@ -304,6 +302,15 @@ def timeline(surroundings: Surroundings) -> tuple[dict[int, list[int]], bool]:
         )
         found[epoch] = sorted(chosen) if epoch in visited else []
     return found, False
+
+
+def _lengths(surroundings: Surroundings) -> tuple[int, int]:
+    """The batches of an epoch, and of the fit. A stream may end at any time, so a short fit has some epochs too."""
+    trainer, length, epochs = surroundings.trainer, surroundings.epoch_length, surroundings.length["epoch"]
+    batches = surroundings.length["step"] * (trainer.accumulate_grad_batches if trainer.max_steps >= 0 else 1)
+    if math.isinf(length):
+        length = max(2, min(_MANY, batches / max(1, min(epochs, _EPOCHS_OF_A_STREAM))))
+    return int(length), int(max(2, min(batches, int(length) * min(epochs, _MANY))))
 
 
 def _norm(tensor: Tensor | None) -> float:

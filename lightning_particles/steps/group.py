@@ -156,7 +156,9 @@ class Group:
             return
         for optimization in (self.shown, *self.particles.optimizations):
             self.space.lift_floors(optimization)
-        own, self._values_of_all = (self.space.scheduled(each, self.shown) for each in self._unscheduled)
+        # A hook may have given the particles new schedulers, which the main model does not get.
+        current = self.particles.optimizations[0] if len(self.particles) else self.shown
+        own, self._values_of_all = (self.space.scheduled(each, current) for each in self._unscheduled)
         if own.settings != self.particles.searched.settings:
             self.particles.searched = own
             if self.execution.backend:

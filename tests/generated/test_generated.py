@@ -43,6 +43,8 @@ FOUND = [
     (edits("reset_bias model on_validation_start", callback="MovingAverage"), "refused"),
     (edits("decay_attribute callback on_validation_start", search=("value",), use="InValidationHook"), "equal"),
     (edits("new_optimizers keeping on_train_batch_end", scheduler="CosineWithFloor", search=("lr",)), "refused"),
+    (edits("new_optimizers model on_train_epoch_start", scheduler="CosineWithFloor", search=("lr",)), "equal"),
+    (edits(search=("value",), use="Annealed", loader="stream", trainer="stop_in_an_epoch"), "equal"),
 ]
 
 
