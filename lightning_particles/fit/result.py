@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.teams import even_sizes
-from lightning_particles.replica import attributes
+from lightning_particles.replica import attributes, items
 from lightning_particles.runtime.trees import on_cpu
 
 # The fields of `Bests`, and their keys in a checkpoint.
@@ -163,5 +163,5 @@ def _as_plain_data(candidate: Candidate | None) -> dict[str, Any] | None:
     if candidate is None:
         return None
     plain = attributes.only_plain(candidate.attributes)
-    unsaved = sorted({*candidate.unsaved, *candidate.attributes} - plain.keys())
+    unsaved = sorted({*candidate.unsaved, *candidate.attributes} - {items.split(path)[0] for path in plain})
     return on_cpu(vars(candidate) | {"attributes": plain, "unsaved": unsaved})

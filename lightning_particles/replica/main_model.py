@@ -12,7 +12,7 @@ from lightning_particles.particles import Species, share_table
 from lightning_particles.particles.species import as_written, describe
 from lightning_particles.population.candidate import Candidate
 from lightning_particles.population.storage import checksums, named_tensors
-from lightning_particles.replica import attributes
+from lightning_particles.replica import attributes, items
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT
 from lightning_particles.replica.state import State
@@ -167,8 +167,10 @@ class MainModel:
 
     def attributes_for(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """What to assign to the main model, or a copy of it, to give it these changes and no others."""
-        start = self.start()
-        return attributes.without_modes({path: start.get(path, ABSENT) for path in self._held} | dict(changes))
+        start, changed = self.start(), {items.split(path)[0] for path in changes}
+        # The start knows a container only as a whole.
+        held = self._held | ({items.split(path)[0] for path in self._held} - changed)
+        return attributes.without_modes({path: start.get(path, ABSENT) for path in held} | dict(changes))
 
     def enter_fit(self) -> None:
         self._trainable = {name for name, each in self.module.named_parameters() if each.requires_grad}

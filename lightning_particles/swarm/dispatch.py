@@ -317,6 +317,10 @@ class Dispatcher:
         before: list[Any] = []
         read = partial(lambda edits: before.append(edits.read()), self._edits) if hook in VALIDATION_HOOKS else None
         use, _ = self._watched(episode, instance, hook, args, read)
+        if hook in START_HOOKS and Use.EDITS_TENSORS in use:
+            users = self._users()
+            later = users if hook == START_HOOKS[0] else users[users.index(callback) :]
+            fit.sync.of(main).refuse_edit_before_average(f"{callback.name}.{hook}", later)
         if hook in START_HOOKS and Use.EDITS_TENSORS in use and callback.changes_scoring:
             fit.sync.of(main).show_tensors_again()  # they were scored with this edit made
         if use & (Use.EDITS_ATTRIBUTES | Use.EDITS_TENSORS):

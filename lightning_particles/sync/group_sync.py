@@ -115,14 +115,19 @@ class GroupSync:
         module, before = self._main.module, dict[str, Tensor]()
         with WeightEdits(module, lambda name: name in before or before.setdefault(name, checksums(module, [name]))):
             yield
-        averages = [each.name for each in self._main.copied_callbacks if each.only_averages]
         for name, checksum in before.items():
             if checksums(module, [name]).equal(checksum):
                 self._idle_edit = name
-            elif averages and hook == "on_validation_start":  # the main model holds the average already
+            elif hook == "on_validation_start":
+                self.refuse_edit_before_average(f"The model's {hook}", self._main.copied_callbacks)
+
+    def refuse_edit_before_average(self, editor: str, later_callbacks: Iterable[Any]) -> None:
+        """In a validation the main model holds the average from the start. No collective."""
+        for each in later_callbacks:
+            if each.only_averages:
                 raise RuntimeError(
-                    f"The model's {hook} edits {name!r} before {averages[0]} swaps its average in, but the swarm "
-                    "scores and validates the average alone; make that edit in on_train_epoch_end."
+                    f"{editor} edits the weights before {each.name} swaps its average in, but the swarm scores and "
+                    "validates the average alone; make that edit in on_train_epoch_end."
                 )
 
     def take_idle_edit(self) -> str | None:

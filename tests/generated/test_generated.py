@@ -18,6 +18,7 @@ def edits(*each, **parts):
 
 
 RESUMED_ARCHITECTURES = {"search": ("value",), "use": "InScheduler", "trainer": "sanity_check", "resume": True}
+RESUMED_SLOTS = {"search": ("value",), "use": "InSlots", "start": "apart", "resume": True}
 FOUND = [
     (edits("attribute_from_weights model on_validation_epoch_end", start="apart"), "equal"),
     (edits("attribute_from_weights model on_validation_epoch_end", callback="MovingAverage", team_size=2), "equal"),
@@ -45,6 +46,8 @@ FOUND = [
     (edits("new_optimizers keeping on_train_batch_end", scheduler="CosineWithFloor", search=("lr",)), "refused"),
     (edits("new_optimizers model on_train_epoch_start", scheduler="CosineWithFloor", search=("lr",)), "equal"),
     (edits(search=("value",), use="Annealed", loader="stream", trainer="stop_in_an_epoch"), "equal"),
+    (edits("reset_bias callback on_validation_start", callback="MovingAverage"), "refused"),
+    (edits(**RESUMED_SLOTS, body="GruBody", optimizer="TwoGroups", scheduler="EpochSteps"), "equal"),
 ]
 
 
