@@ -163,5 +163,7 @@ def _as_plain_data(candidate: Candidate | None) -> dict[str, Any] | None:
     if candidate is None:
         return None
     plain = attributes.only_plain(candidate.attributes)
-    unsaved = sorted({*candidate.unsaved, *candidate.attributes} - {items.split(path)[0] for path in plain})
+    # The leader's container would bring its searched items along.
+    containers = {items.split(path)[0] for path in plain}
+    unsaved = sorted({*candidate.unsaved, *candidate.attributes} - plain.keys() - containers)
     return on_cpu(vars(candidate) | {"attributes": plain, "unsaved": unsaved})

@@ -349,7 +349,7 @@ def _assign_hooks(module: nn.Module, path: str, value: Packed, device: torch.dev
 def _order_of_assignment(path: str, value: Any) -> tuple[int, int]:
     """Holders come first, since other paths may lie within them. Functions come last, since they may hold anything."""
     if not isinstance(value, Packed):
-        return 1, len(path)
+        return 2 if items.split(path)[1] else 1, len(path)  # an item follows its container, which may be packed
     is_holder = isinstance(value.kind, str) and not layer_hooks.is_hooks(path)
     return 0 if is_holder else 3 if isinstance(value.kind, tuple) or layer_hooks.is_hooks(path) else 2, len(path)
 
