@@ -25,6 +25,7 @@ from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT, Packed
 from lightning_particles.replica.state import State, same_deep
 from lightning_particles.replica.trainer_proxy import plain_copy
+from lightning_particles.replica.uses import Use
 from lightning_particles.runtime.lightning import rank_zero_warn
 from lightning_particles.runtime.patches import alone
 from lightning_particles.runtime.process import console
@@ -156,6 +157,10 @@ class GroupSync:
         self.drop_edits(tensors=True)
         self._validate_each(batches)
         made = {*self._main.table.names}
+        # The main model's optimizers lack a callback's edits, which may have taken the model's own back.
+        editors = (each for each in self._main.copied_callbacks if Use.EDITS_OPTIMIZERS in each.use)
+        if any("validation" in hook for each in editors for hook in each.edited if each.edited[hook]):
+            made.add(_SCHEDULE)
         for module, optimization in zip(particles.modules, particles.optimizations, strict=True):
             own = earlier.difference(module)
             made.update(own.tensors, own.attributes, [_TRAINABLE] * (own.trainable is not None))

@@ -46,6 +46,7 @@ FOUND = [
     (edits("new_optimizers keeping on_train_batch_end", scheduler="CosineWithFloor", search=("lr",)), "refused"),
     (edits("new_optimizers model on_train_epoch_start", scheduler="CosineWithFloor", search=("lr",)), "equal"),
     (edits(search=("value",), use="Annealed", loader="stream", trainer="stop_in_an_epoch"), "equal"),
+    (edits("set_rate model on_validation_start", "scale_rate callback on_validation_end"), "equal"),
     (edits("reset_bias callback on_validation_start", callback="MovingAverage"), "refused"),
     (edits(**RESUMED_SLOTS, body="GruBody", optimizer="TwoGroups", scheduler="EpochSteps"), "equal"),
 ]
