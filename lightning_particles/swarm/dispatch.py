@@ -321,8 +321,8 @@ class Dispatcher:
             users = self._users()
             later = users if hook == START_HOOKS[0] else users[users.index(callback) :]
             fit.sync.of(main).refuse_edit_before_average(f"{callback.name}.{hook}", later)
-        if hook in START_HOOKS and Use.EDITS_TENSORS in use and callback.changes_scoring:
-            fit.sync.of(main).show_tensors_again()  # they were scored with this edit made
+            if callback.changes_scoring:
+                fit.sync.of(main).show_tensors_again()  # they were scored with this edit made
         if use & (Use.EDITS_ATTRIBUTES | Use.EDITS_TENSORS):
             self._edits.note(callback, before[0] if before else None)
 

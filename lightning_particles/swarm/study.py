@@ -71,10 +71,11 @@ def _distribution(given: Distribution | None, values: list[Any]) -> "optuna.dist
     """It holds the values that were tried, also those from before a resume changed the range."""
     from optuna import distributions
 
-    if not isinstance(given, Distribution) or isinstance(given, Choice) or not all(map(is_number, values)):
-        return distributions.CategoricalDistribution(list(dict.fromkeys(values)))
-    if len(set(values)) == 1:  # Optuna's importances would give a constant some of the noise
-        return distributions.CategoricalDistribution(values[:1])
+    distinct = list(dict.fromkeys(values))
+    # Over a range, Optuna's importances would give a constant some of the noise.
+    varies = len(distinct) > 1 and all(map(is_number, values))
+    if not isinstance(given, Distribution) or isinstance(given, Choice) or not varies:
+        return distributions.CategoricalDistribution(distinct)
     low, high = min(given.at(0), *values), max(given.at(1), *values)
     if isinstance(given, IntUniform) and all(type(each) is int for each in values):
         return distributions.IntDistribution(low, high, log=given.log and low > 0)

@@ -114,7 +114,12 @@ class GroupSync:
     def watching_hook(self, hook: str) -> Iterator[None]:
         """Around a hook of validation. A clamp that leaves the leader's weights alone may bind in another team."""
         module, before = self._main.module, dict[str, Tensor]()
-        with WeightEdits(module, lambda name: name in before or before.setdefault(name, checksums(module, [name]))):
+
+        def note_edit(name: str) -> None:
+            if name not in before:
+                before[name] = checksums(module, [name])
+
+        with WeightEdits(module, note_edit):
             yield
         for name, checksum in before.items():
             if checksums(module, [name]).equal(checksum):
@@ -247,8 +252,7 @@ class GroupSync:
 
         A mere record, such as a best score, goes to all. A repeat would make the teams differ in it, and so loop.
         """
-        main, start = self._main, self._main.start()
-        moved = {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
+        main, moved = self._main, self._moved(changes)
         new = sorted(path for path in moved - self._records if not path.endswith(attributes.PLACES))
         layers = dict(main.module.named_modules())
         if used := [*changes.tensors, *(path for path in new if path in layers or layer_hooks.is_hooks(path))]:
@@ -290,13 +294,17 @@ class GroupSync:
             changes.write(self._main.module, self._main.optimization)
         return changes
 
+    def _moved(self, changes: State) -> set[str]:
+        """The attributes that were changed, and not merely reset."""
+        start = self._main.start()
+        return {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
+
     def _conflict(self, changes: State) -> str | None:
         """Something that changed on the main model and in which the particles differ. A reset suits them all."""
         main, stacked = self._main, self._particles.storage.stacked
         if weights := [name for name in changes.tensors if name in main.table.names]:
             return weights[0]
-        start, earlier = main.start(), main.baseline
-        moved = {path for path, value in changes.attributes.items() if not _is_reset(value, start.get(path, ABSENT))}
+        earlier, moved = main.baseline, self._moved(changes)
         found = [name for name in changes.tensors if (stacked[name] != earlier.tensors[name].to(stacked[name])).any()]
         particles = self._particles
         are_alike = self.group.together and not moved & self.group.space.holders

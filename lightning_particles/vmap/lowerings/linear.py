@@ -36,11 +36,11 @@ def _linear(axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 def _with_one_weight(axis: Axis, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     """That of a single team, or a frozen one. All rows are then one large batch."""
-    if not is_batched(input):
+    if not is_batched(input) or not input.dim():
+        return NotImplemented
+    if not suits_onednn(input, weight.mT, axis.size * input.shape[:-1].numel()):
         return NotImplemented
     inputs = axis.unwrap(input)
-    if not input.dim() or not suits_onednn(inputs, weight.mT, inputs.shape[:-1].numel()):
-        return NotImplemented
     result = axis.wrap(onednn_product(inputs.flatten(0, -2), weight.mT).unflatten(0, inputs.shape[:-1]))
     return result if bias is None else result + bias
 
