@@ -185,7 +185,7 @@ def _space(state: SwarmState, main: str, found: ArchitecturePlan) -> SearchSpace
     state.mains[main].from_arguments = [path for each in bindings.values() if each.built for path in each.attributes]
     fixed, assigned = (architecture.fixed, architecture.recipe["attributes"]) if architecture else ({}, {})
     state.mains[main].title = f"{main!r} ({shown(fixed)})" if fixed else repr(main)
-    return SearchSpace(state.settings.search, bindings, fixed, assigned, found.starts, found.repeats_validation)
+    return SearchSpace(state.settings.search, bindings, fixed, assigned, found.starts)
 
 
 def _describe(species: str, found: list[ArchitecturePlan], possible: float) -> str:

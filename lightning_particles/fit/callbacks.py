@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_particles.fit.evaluated import throw_away
+from lightning_particles.fit.searched_settings import SearchedSettings
 from lightning_particles.fit.user_hooks import UserHooks
 from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.replica import attributes
@@ -16,20 +17,18 @@ from lightning_particles.replica.callbacks import GRADIENT_HOOKS, PackedState, U
 from lightning_particles.replica.layer_hooks import hooks_of, kind_of_code, kind_of_hooks
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.packing import Packed
-from lightning_particles.replica.slots import placed
+from lightning_particles.replica.slots import NOTHING, placed
 from lightning_particles.replica.state import State
 from lightning_particles.replica.surroundings import Recorded
 from lightning_particles.replica.trainer_proxy import CALLBACKS_OF_A_PARTICLE
 from lightning_particles.replica.uses import Use
 from lightning_particles.runtime.callback_calls import skips_backward
-from lightning_particles.runtime.lightning import rank_zero_warn
+from lightning_particles.runtime.lightning import VALIDATION_BATCH_HOOKS, VALIDATION_HOOKS, rank_zero_warn
 from lightning_particles.runtime.patches import alone
 from lightning_particles.steps.group import Group
 from lightning_particles.sync.sync import Sync
-from lightning_particles.sync.watch import OPTIMIZERS, Watch
+from lightning_particles.sync.watch import Watch
 
-VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
-_BATCH_HOOKS = ("on_validation_batch_start", "on_validation_batch_end")
 _BACKWARD = ("backward", "optimizer_zero_grad", "zero_grad", *GRADIENT_HOOKS[:3])
 # Gives a hook's arguments after the module, for a particle of a group.
 Arguments = Callable[[Group, int], Sequence[Any]]
@@ -51,6 +50,7 @@ class ParticleCallbacks:
         self._mains = [group.main.module for group in groups]
         self.copied: list[UserCallback] = []
         self.conclude_validation: Callable[[], Validated] = lambda: ({}, False)
+        self._checks: list[SearchedSettings] = []
         self._failed: set[UserCallback] = set()
         self._was_validated = False  # since the last step
         for group in groups:
@@ -69,6 +69,19 @@ class ParticleCallbacks:
             for row in particles.leads if callback.only_averages else range(len(particles)):
                 callback.adopt(callback.instance_for(particles.modules[row]), state, particles.modules[row])
             group.main.module.trainer.own_callbacks.setdefault(callback.key, callback.original)
+
+    def take_away(self, callback: UserCallback) -> None:
+        """With one team left, the original sees all that a copy would."""
+        callback.has_copies = False
+        self.copied.remove(callback)
+        for module in (each for group in self._groups for each in (group.main.module, *group.particles.modules)):
+            module.trainer.own_callbacks.pop(callback.key, None)
+
+    def check_searched_settings(self, callbacks: Iterable[UserCallback]) -> None:
+        """From here on, in every call of their copies."""
+        for callback in callbacks:
+            self._checks.append(check := SearchedSettings(callback, self._groups))
+            callback.around_call = check.around_call
 
     def rebind(self) -> None:
         """New particles have the main model's hooks and functions, which may use the main model's callbacks."""
@@ -174,6 +187,8 @@ class ParticleCallbacks:
                     stack.enter_context(placed((slot, _do_nothing) for slot in slots))
             self._was_validated = False
             yield
+        if callbacks:
+            self._raise_refusals()
 
     @contextmanager
     def after_validation(self, batches: Callable[[], Iterable[FitnessBatch]] | None) -> Iterator[list[Any]]:
@@ -185,11 +200,15 @@ class ParticleCallbacks:
         surroundings, is_mixed = self.conclude_validation()
         self._was_validated = True
         callbacks = [each for each in self.copied if each in surroundings]
-        for each in [each for each in callbacks if batches is None and not each.hooks.isdisjoint(_BATCH_HOOKS)]:
+        for each in [
+            each for each in callbacks if batches is None and not each.hooks.isdisjoint(VALIDATION_BATCH_HOOKS)
+        ]:
             callbacks.remove(each)
             each.expected_edit = each.new_edits = None
             rank_zero_warn(f"{each.name} follows the held-out batches, so its edits in a validation are discarded.")
-        follows = any(each.use & Use.ADDS_HOOKS or not each.hooks.isdisjoint(_BATCH_HOOKS) for each in callbacks)
+        follows = any(
+            each.use & Use.ADDS_HOOKS or not each.hooks.isdisjoint(VALIDATION_BATCH_HOOKS) for each in callbacks
+        )
         repeated, found = [], Use.NOTHING
         looks = not all(each.copies_edit for each in callbacks)
         for each in callbacks:
@@ -229,7 +248,7 @@ class ParticleCallbacks:
         borrowed = [each for each in callbacks if each.key not in module.trainer.own_callbacks]
         for each in borrowed:
             each.adopt(each.instance_for(module), each.pack(each.instance_for(lead), [lead]), module)
-        with _before_own_hooks(module, callbacks, (*VALIDATION_HOOKS, *_BATCH_HOOKS)):
+        with _before_own_hooks(module, callbacks, (*VALIDATION_HOOKS, *VALIDATION_BATCH_HOOKS)):
             yield
         for each in borrowed:
             del module.trainer.own_callbacks[each.key]
@@ -237,40 +256,37 @@ class ParticleCallbacks:
     def _try_new_edits(
         self, callback: UserCallback, hooks: Sequence[str], arguments: Arguments, before: Recorded
     ) -> None:
-        """Before the copies make an edit for the first time, find out on throw-away particles what it depends on."""
+        """Before the copies make an edit for the first time, try whether only rank zero makes it."""
         wanted, callback.new_edits = callback.new_edits, None
         if wanted is None:
             return
 
-        def trial(group: Group, row: int, as_rank_zero: bool, factor: float = 1.0) -> tuple[set[str], list[float]]:
-            """What it edits, and the rates that it leaves if it finds them multiplied by the factor."""
+        def edited(group: Group, row: int, as_rank_zero: bool) -> set[str]:
             callback.edits_as_rank_zero, places = as_rank_zero, set[str]()
-            validating = hooks == VALIDATION_HOOKS
-            with throw_away(group, row, [callback], validating) as module, self._round(callback, before):
-                settings = [each for each in module.trainer.optimization.groups if "lr" in each]
-                for each in settings:
-                    each["lr"] = factor * each["lr"]
+            with throw_away(group, row, [callback], hooks == VALIDATION_HOOKS) as module, self._round(callback, before):
                 for hook in filter(callback.hooks.__contains__, hooks):
                     (watch := Watch()).begin([module])
                     with suppress(Exception), watch:  # an error will show in the real call
                         callback.call(module, hook, arguments(group, row))
                     watch.findings()
                     places |= watch.places
-            return places, [float(each["lr"]) / factor for each in settings]
+            return places
 
-        is_guarded, edits_optimizers = False, OPTIMIZERS in wanted
+        is_guarded = False
         for group in self._groups:
             group.collect()
             for row in group.particles.leads:
                 if wanted and not is_guarded:  # the weights of one team may not call for an edit
-                    wanted -= (made := trial(group, row, False)[0])
-                    is_guarded = bool(wanted and trial(group, row, True)[0] - made)
-        is_guarded = bool(self._world.maximum(is_guarded))
-        for group in (each for each in self._groups if edits_optimizers and "lr" in each.space.settings):
-            for row in group.particles.leads[:1]:
-                if trial(group, row, is_guarded)[1] != trial(group, row, is_guarded, factor=2.0)[1]:
-                    callback.warn_of_setting("lr")
-        callback.edits_as_rank_zero = is_guarded
+                    wanted -= (made := edited(group, row, False))
+                    is_guarded = bool(wanted and edited(group, row, True) - made)
+        callback.edits_as_rank_zero = bool(self._world.maximum(is_guarded))
+
+    def _raise_refusals(self) -> None:
+        own = [each.refusal for each in self._checks if each.refusal]
+        may_refuse = any(group.space.overridden for group in self._groups)
+        for refusals in self._world.gather_objects(own) if may_refuse else ():
+            if refusals:
+                raise RuntimeError(refusals[0])
 
     def _call(
         self, group: Group, row: int, callback: UserCallback, hook: str, given: Sequence[Any], silent: bool, looks: bool
@@ -292,6 +308,7 @@ class ParticleCallbacks:
         return watch.findings()
 
     def _conclude(self, callbacks: Sequence[UserCallback], hook: str, found: Use, looked: bool) -> None:
+        self._raise_refusals()
         for each in self._world.gather_objects(found) if looked else ():
             found |= each
         for callback in callbacks:
@@ -355,13 +372,15 @@ def _before_own_hooks(
 
     def joined(hook: str, own: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            for each in (each for each in callbacks if hook in each.hooks):
-                each.call(module, hook, args, silent=index is None or index != each.home, logs=index is not None)
+            with placed(originals):  # a callback may copy the model
+                for each in (each for each in callbacks if hook in each.hooks):
+                    each.call(module, hook, args, silent=index is None or index != each.home, logs=index is not None)
             return own(*args)
 
         return call
 
     used = [hook for hook in hooks if any(hook in each.hooks for each in callbacks)]
+    originals = [((vars(module), hook), vars(module).get(hook, NOTHING)) for hook in used]
     return placed([((vars(module), hook), joined(hook, getattr(module, hook))) for hook in used])
 
 

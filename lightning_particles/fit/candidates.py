@@ -42,7 +42,8 @@ def score_particles(
     searched = [particles.searched.attributes_of(row) for row in range(storage.count)[rows]]
     # One model runs faster by itself than under vmap. Lone particles keep the rounding that they have in a stack.
     together = group.together and not (particles.is_pooled and len(modules) == 1)
-    table, errors = scorer.score(modules, tensors, searched, together)
+    table, errors = scorer.score(modules, tensors, searched, together, particles.differing)
+    group.validation_step = scorer.edits
     table = table.where((particles.healthy()[rows] & table[:, 0].isfinite())[:, None], torch.nan)
     return table, {teams[row].index: error for row, error in errors.items()}
 
@@ -179,7 +180,13 @@ class Candidates:
         main = self._group.main
         stacked = Deferred({name: partial(stack, name) for each in candidates[:1] for name in each.tensors})
         changes = [main.attributes_for(each.attributes) for each in candidates]
-        return self._scorer.score([main.module] * len(candidates), stacked, changes, together)[0]
+        differing = [
+            path
+            for path in self._group.records
+            for own in changes[1:]
+            if not attributes.same(own.get(path), changes[0].get(path))
+        ]
+        return self._scorer.score([main.module] * len(candidates), stacked, changes, together, differing)[0]
 
     def by_name(self, numbers: Tensor) -> dict[str, Any]:
         """All but the fitness, of one of the scorer's rows or of their columns. A mean over folds has one more."""

@@ -58,6 +58,8 @@ def throw_away(group: Group, row: int, copied: Sequence[UserCallback], validatin
     tensors = {name: each.detach().clone() for name, each in named_tensors(source)}
     module = plain_copy(source, stand_ins(source, tensors))
     proxy = TrainerProxy(particles.trainer, module.eval() if validating else module, False, trial=True)
+    for own, theirs in zip(module.parameters(), source.parameters(), strict=True):
+        own.grad = None if theirs.grad is None else theirs.grad.clone()
     proxy.species = source.trainer.species
     proxy.optimization = copy_for(module, source.trainer.optimization)
     for each in copied:

@@ -69,7 +69,7 @@ class Fit:
         self.groups = plan.groups(mains, spaces, results, settings, feed, self._log, self._budget)
         feed.assign(results)
         self.islands = Islands(self.trainer)
-        self.sync = Sync(self.groups, feed.source)
+        self.sync = Sync(self.groups)
         self.hooks = UserHooks(self.groups, self.islands, feed, self._log, self._signals)
         self.callbacks = ParticleCallbacks(self.groups, self.sync, self.hooks)
         self.reporter = Reporter(self.trainer, self.islands)

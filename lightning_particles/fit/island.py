@@ -278,9 +278,9 @@ class Island:
 
     def trained_by_rows(self) -> Iterator[tuple[slice, set[str]]]:
         """The parameters that some of the local rows train now. The model may have frozen others since a scoring."""
-        particles = self.group.particles
-        for place, row in enumerate(self.group.distinct_rows(self.rows)):
-            rows = slice(None) if self.group.together else slice(place, place + 1)
+        particles, distinct = self.group.particles, self.group.distinct_rows(self.rows)
+        for place, row in enumerate(distinct):
+            rows = slice(None) if len(distinct) == 1 else slice(place, place + 1)
             yield rows, particles.optimizations[row].trained_names(particles.modules[row])
 
     def keep_in_bounds(self) -> None:

@@ -189,9 +189,15 @@ class Islands(list[Island]):
     def _rechecked(self, island: Island, bests: Bests, again: Candidate, changed: list[str], scheduled: bool) -> Bests:
         best, leader = fittest(bests.best), bests.leader
         relative = 10 * tolerance(str(self._trainer.precision), island.world.device)
-        if math.isclose(again.cost, best.cost, rel_tol=relative, abs_tol=1e-6):
+        if math.isclose(again.cost, best.cost, rel_tol=relative / 1000 if best.unsaved else relative, abs_tol=1e-6):
             return bests
-        if island.name not in self._drifting and not island.result.fold:
+        if best.unsaved:
+            rank_zero_warn(
+                f"The best of {island.name!r} is from before the checkpoint, which could not hold its "
+                f"self.{best.unsaved[0]}, so it has been scored again as it is now. To keep that attribute, save and "
+                "restore it in the model's checkpoint hooks."
+            )
+        elif island.name not in self._drifting and not island.result.fold:
             self._drifting.add(island.name)
             cause = ", ".join(f"self.{path}" for path in changed) or "the epoch or step"
             rank_zero_warn(

@@ -10,6 +10,7 @@ from lightning_particles.fit.feed import Feed
 from lightning_particles.fit.island import Island
 from lightning_particles.fit.result import IslandResult, Rates
 from lightning_particles.population.keys import derive
+from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.rules.view import Pace
 from lightning_particles.steps.group import Group
 
@@ -37,7 +38,8 @@ def begin(islands: Sequence[Island], feed: Feed, pace: Pace) -> None:
     }
     for island in islands:
         bases = {name: each.base for name, each in island.space.bindings.items() if each.settings}
-        island.result.training = common | {"bases": bases}
+        own_rates = feed.resumed and island.result.training.get("own_rates", False)
+        island.result.training = common | {"bases": bases, "own_rates": own_rates}
         if not feed.resumed:
             island.result.earlier_steps = earlier_steps
 
@@ -56,7 +58,7 @@ class RateRecorder:
             known, earlier = self._known.get(group.name, (None, {}))
             if known is not rates:
                 earlier = {key: value for _, changes in rates for key, value in changes.items()}
-            now = dict(_numeric_settings(group))
+            now = dict(_numeric_settings(group.shown))
             if changes := {key: value for key, value in now.items() if earlier.get(key) != value}:
                 rates = _thinned((*rates, (global_step + results[0].earlier_steps, changes)))
                 for result in results:
@@ -67,10 +69,22 @@ class RateRecorder:
 def share_rates(islands: Sequence[Island]) -> None:
     """A rank without a particle of some group has not seen what the model's own code did. This is collective."""
     for group, results in _by_group(islands):
+        if group.shard.total > 1 and _teams_differ(group):
+            for result in results:
+                result.training = result.training | {"own_rates": True}
         if not all(group.shard.rows_by_rank):
             rates = group.world.share_object(results[0].rates, group.shard.owner(0))
             for result in results:
                 result.rates = rates
+
+
+def _teams_differ(group: Group) -> bool:
+    optimizations = [group.particles.optimizations[row] for row in group.particles.leads]
+    # While a backend is open, only the first particle's settings are up to date.
+    current = optimizations[:1] if group.together and group.execution.backend else optimizations
+    own = [list(_numeric_settings(each)) for each in current]
+    settings = [each for told in group.world.gather_objects(own) for each in told]
+    return any(each != settings[0] for each in settings)
 
 
 def _by_group(islands: Sequence[Island]) -> Iterator[tuple[Group, list[IslandResult]]]:
@@ -78,8 +92,8 @@ def _by_group(islands: Sequence[Island]) -> Iterator[tuple[Group, list[IslandRes
         yield group, [each.result for each in members]
 
 
-def _numeric_settings(group: Group) -> Iterator[tuple[tuple[int, str], Any]]:
-    for place, settings in enumerate(group.shown.groups):
+def _numeric_settings(optimization: Optimization) -> Iterator[tuple[tuple[int, str], Any]]:
+    for place, settings in enumerate(optimization.groups):
         for key, value in settings.items():
             if isinstance(value, float) or (key == "lr" and isinstance(value, int | Tensor)):
                 yield (place, key), float(value)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -17,11 +17,14 @@ from lightning_particles.fitness.sources import Fitness, validation_logs
 from lightning_particles.population.candidate import Deferred
 from lightning_particles.population.keys import keyed
 from lightning_particles.population.memory import PeakMeter, return_free_pages, rows_that_fit
-from lightning_particles.population.storage import is_inexact, stand_ins
+from lightning_particles.population.storage import is_inexact, named_tensors, stand_ins
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization, load_optimizer
+from lightning_particles.replica.records import noting_use
 from lightning_particles.replica.state import State
 from lightning_particles.replica.trainer_proxy import TrainerProxy, plain_copy
+from lightning_particles.replica.uses import StepEdits
+from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.collector import collected
 from lightning_particles.runtime.lightning import LightningModule, Trainer
 from lightning_particles.runtime.patches import alone
@@ -32,6 +35,7 @@ from lightning_particles.vmap import diverged
 from lightning_particles.vmap.call import BatchedModule
 from lightning_particles.vmap.masks import OneParticle, masks_from
 from lightning_particles.vmap.reasons import NotVectorizable, is_out_of_memory, reason_for
+from lightning_particles.vmap.snapshot import PartialSnapshot
 
 Changes = Mapping[str, Any]
 
@@ -47,6 +51,7 @@ class Scorer:
 
     Attributes:
         chunk_size: How many rows are scored at once. Unless it was set before, `try_together` sets it.
+        edits: What the latest `score` did to its scratch copies.
         reads_optimizer: Whether evaluation uses a custom optimizer, whose state only a particle has.
     """
 
@@ -65,6 +70,7 @@ class Scorer:
         self._searched, self._refused = searched, False
         self._fold = 0
         self.reads_optimizer = False
+        self.edits = StepEdits.UNKNOWN
         self.chunk_size: int | None = None
         self.fitness: Fitness = self._one(find, module, tensors, {})
 
@@ -74,17 +80,23 @@ class Scorer:
         stacked: Mapping[str, Tensor],
         changes: Sequence[Changes],
         together: bool,
+        differing: Collection[str] = (),
     ) -> tuple[Tensor, dict[int, Exception]]:
         """A row for each module with its row of `stacked` and its changes of attributes, in float64 on the CPU.
 
         The first column is the fitness, and the others are `fitness.logged`. A row that raises scores NaN, and its
-        exception is returned too.
+        exception is returned too. The rows are not scored together if that uses an attribute in which they are
+        `differing`.
         """
+        self.edits = StepEdits.NONE if self.fitness.validates else StepEdits.UNKNOWN
         while modules and together and not self._refused:
             size = min(self.chunk_size or len(modules), len(modules))
             spans = [slice(start, start + size) for start in range(0, len(modules), size)]
             with self._noting_refusal(size):
-                return torch.cat([self._many(modules[0], _row(stacked, span), changes[span]) for span in spans]), {}
+                parts = [self._many(modules[0], _row(stacked, span), changes[span], differing) for span in spans]
+                if all(each is not None for each in parts):
+                    return torch.cat(parts), {}
+                break
         scores, errors = torch.full((len(modules), 1 + len(self.fitness.logged)), math.nan, dtype=torch.float64), {}
         return_free_pages(self._module)
         for row, (module, own) in enumerate(zip(modules, changes, strict=True)):
@@ -160,14 +172,21 @@ class Scorer:
     def _one(self, evaluate: Callable[..., Any], source: Any, tensors: Mapping[str, Tensor], changes: Changes) -> Any:
         with self._scratch(source, {name: tensor.clone() for name, tensor in tensors.items()}, changes) as proxy:
             try:
-                with masks_from(OneParticle()), diverged.finite_input():
+                with self._noting_edits(proxy.model, StepEdits.OWN), masks_from(OneParticle()), diverged.finite_input():
                     result = evaluate(proxy.model, proxy)
             finally:
                 marks = diverged.take_marks()
             return result if isinstance(result, Fitness) else diverged.marked(result, marks)
 
     @collected()
-    def _many(self, source: LightningModule, stacked: Mapping[str, Tensor], changes: Sequence[Changes]) -> Tensor:
+    def _many(
+        self,
+        source: LightningModule,
+        stacked: Mapping[str, Tensor],
+        changes: Sequence[Changes],
+        differing: Collection[str] = (),
+    ) -> Any:
+        """The rows' numbers, or None."""
         stacked, size, first = dict(stacked), len(changes), changes[0]
         searched = {path: [each[path] for each in changes] for path in self._searched}
         # If the model reaches a weight by a way that vmap does not cover, it finds NaN and not some particle's value.
@@ -184,10 +203,27 @@ class Scorer:
             tensors |= {name: stacked[name].clone() for name, _ in proxy.model.named_buffers()}
             try:
                 measure = partial(self.fitness.with_logged, proxy.model, proxy)
-                columns, _ = batched.call(lambda _: measure(), None, tensors, lambda _: self._key)
+                with (
+                    self._noting_edits(proxy.model, StepEdits.ALIKE, tensors),
+                    noting_use(proxy.model, differing) as used,
+                ):
+                    columns, _ = batched.call(lambda _: measure(), None, tensors, lambda _: self._key)
             except Exception as error:
                 raise NotVectorizable(reason_for(error, "the fitness")) from error
-        return torch.stack([each.detach().reshape(size).cpu().double() for each in columns], 1)
+        return None if used else torch.stack([each.detach().reshape(size).cpu().double() for each in columns], 1)
+
+    @contextmanager
+    def _noting_edits(
+        self, module: nn.Module, kind: StepEdits, stacks: Mapping[str, Tensor] | None = None
+    ) -> Iterator[None]:
+        def read_tensors() -> list[Any]:
+            tensors = [*(each for _, each in named_tensors(module)), *(stacks or {}).values()]
+            return [(id(each), pytorch.version(each)) for each in tensors]
+
+        snapshot, tensors = PartialSnapshot(module), read_tensors()
+        yield
+        if self.edits != StepEdits.UNKNOWN and (snapshot.changed() is not None or read_tensors() != tensors):
+            self.edits = max(self.edits, kind)
 
     @contextmanager
     def _scratch(

@@ -47,6 +47,10 @@ class Fitness:
     usual_mode: str | None = None
     logged: tuple[str, ...] = ()
 
+    @property
+    def validates(self) -> bool:
+        return self.source not in ("function", "training loss")
+
     def describe(self) -> str:
         if self.source == "function":
             return f"the function {getattr(self.function, '__name__', type(self.function).__name__)}"

@@ -88,9 +88,7 @@ class Candidate:
     def completed_from(self, other: "Candidate") -> "Candidate":
         """With those of its `unsaved` attributes that the other has. The hooks of a resumed fit make them again."""
         found = {path: other.attributes[path] for path in self.unsaved if path in other.attributes}
-        if not found:
-            return self
-        return replace(self, attributes=self.attributes | found, unsaved=sorted({*self.unsaved} - found.keys()))
+        return replace(self, attributes=found | self.attributes) if found.keys() - self.attributes.keys() else self
 
     def without_weights(self) -> "Candidate":
         """What it is and how it did, without the means to make a model of it."""

@@ -23,7 +23,7 @@ from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import items, layer_hooks
 from lightning_particles.replica.packing import ABSENT, SERVICES, Packed, pack
 from lightning_particles.replica.parts import Parts
-from lightning_particles.runtime import hook_tables, lightning, pytorch
+from lightning_particles.runtime import graph, hook_tables, lightning, pytorch
 from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.runtime.lightning import LightningModule
 from lightning_particles.runtime.namespaces import CALLBACKS
@@ -76,8 +76,8 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
         return False
     if isinstance(a, Packed):
         return a.kind == b.kind and (a.kind is not None or a.data == b.data)
-    if isinstance(a, FunctionType):
-        return _kind(a) == _kind(b)
+    if isinstance(a, _CODE):
+        return layer_hooks.kind_of_code(a) == layer_hooks.kind_of_code(b)
     if not depth:
         return True
     try:
@@ -89,7 +89,7 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
         return repr(a) == repr(b)
     if is_record(a):
         return same(vars(a), vars(b), depth - 1)
-    return True
+    return same(dict(graph.slots(a)), dict(graph.slots(b)), depth - 1)
 
 
 def holders(module: nn.Module) -> dict[str, dict[str, Any]]:
@@ -354,18 +354,21 @@ def _order_of_assignment(path: str, value: Any) -> tuple[int, int]:
     return 0 if is_holder else 3 if isinstance(value.kind, tuple) or layer_hooks.is_hooks(path) else 2, len(path)
 
 
-def first_difference(modules: list[Any], ignored: Collection[str]) -> str | None:
-    """The path of an attribute on which these copies of one model disagree."""
-    first = values(modules[0])
+def differences(modules: list[Any], ignored: Collection[str]) -> set[str]:
+    """The paths of the attributes and layers on which these copies of one model disagree."""
+
+    def read(module: nn.Module) -> dict[str, Any]:
+        return values(module) | {path: type(layer).__qualname__ for path, layer in module.named_modules()}
+
+    first, found = read(modules[0]), set[str]()
     ignored = {*ignored, *derived(modules[0])}
-    for module in modules[1:]:
-        other = values(module)
-        if first.keys() == other.keys() and all(map(is_, first.values(), map(other.get, first))):
-            continue
-        for path in first.keys() | other.keys():
-            if path not in ignored and not (path in first and path in other and same(first[path], other[path])):
-                return path
-    return None
+    for other in map(read, modules[1:]):
+        if first.keys() != other.keys() or not all(map(is_, first.values(), map(other.get, first))):
+            paths = (first.keys() | other.keys()) - ignored - found
+            found |= {
+                path for path in paths if not (path in first and path in other and same(first[path], other[path]))
+            }
+    return found
 
 
 def derived(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:

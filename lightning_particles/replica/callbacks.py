@@ -22,7 +22,7 @@ from lightning_particles.replica.uses import Use
 from lightning_particles.runtime import graph, patches
 from lightning_particles.runtime.callback_calls import loop_settings
 from lightning_particles.runtime.code import FRAMEWORKS
-from lightning_particles.runtime.lightning import TRAINER, Callback, callbacks, rank_zero_warn
+from lightning_particles.runtime.lightning import TRAINER, Callback, callbacks
 from lightning_particles.runtime.namespaces import CALLBACKS, DATA_MODULES, LOGGERS, both
 
 GRADIENT_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
@@ -78,7 +78,7 @@ class UserCallback:
             index, which is the rank's first, and is not silenced.
         only_averages: Whether it is a plain `WeightAveraging`. One copy serves a team, and since the scoring gives
             the averaged weights, no validation needs it.
-        around_call: Wraps a call of a module's copy, given the hook.
+        around_call: Wraps a call of a module's copy, given the hook and its arguments.
         changes_scoring: Whether it put in other weights for the latest scoring.
     """
 
@@ -87,7 +87,6 @@ class UserCallback:
         self.hooks = hooks_to_watch(original)
         self.variables = Variables(original)
         self.is_stock_editor = isinstance(original, _STOCK_EDITORS)
-        self.sets_its_own_rate = isinstance(original, _stock("StochasticWeightAveraging"))
         self.extends_an_observer = isinstance(original, _STOCK_OBSERVERS)
         is_stock = all(_is_stock(getattr(original, name)) for name in self.hooks)
         self.only_averages = isinstance(original, _AVERAGES) and is_stock
@@ -98,7 +97,7 @@ class UserCallback:
         self.edited: dict[str, set[str]] = {}
         self.new_edits: set[str] | None = None
         self.edits_as_rank_zero = False
-        self.around_call: Callable[[Any, str], AbstractContextManager[Any]] = lambda *_: nullcontext()
+        self.around_call: Callable[[Any, str, Any], AbstractContextManager[Any]] = lambda *_: nullcontext()
         self.expected_edit: str | None = None
         self.stands_for_the_model: list[Any] = [swarm]
         self._swarm = swarm
@@ -106,32 +105,30 @@ class UserCallback:
         self._services = [each for each in held if isinstance(each, _SERVICES) and each is not original]
         self._round: _Round | None = None
 
-    def needs_copies(self, use: Use, has_teams: bool, models_differ: bool) -> bool:
-        """Given one call on the leader: whether it edits, or might have edited another team or do so later."""
+    def needs_copies(self, use: Use, has_teams: bool, models_differ: Callable[[], bool]) -> bool:
+        """Given one call on the leader: whether it edits, or might have edited another team or do so later.
+
+        Args:
+            models_differ: Whether the teams may differ in more than their tensors.
+        """
         if use & (Use.EDITS | Use.TRAINING_STATE):
             return True
-        if self.extends_an_observer or not has_teams or Use.SWARM in use:
+        if self.extends_an_observer or not has_teams or Use.SWARM in self.use:
             return False
-        if Use.KEEPS_WEIGHTS in use or Use.COMPUTES | Use.BRANCHES in use:
+        if use & (Use.KEEPS_WEIGHTS | Use.KEEPS_NUMBERS):
             return True
-        if Use.COMPUTES | Use.TAKES_NUMBERS in use and self.variables.compares:
+        if Use.MODEL in self.use and models_differ():
             return True
-        # A call that looks at the model and then does nothing has a condition that the leader did not meet.
-        has_looked = Use.COMPUTES in use or (Use.MODEL in use and models_differ)
-        return has_looked and not use & (Use.OUTPUT | Use.KEEPS | Use.KEEPS_OUTSIDE)
+        return Use.SEES_VALUES in use and bool(use & (Use.MODEL | Use.COMPUTES))
+
+    @property
+    def has_only_observed(self) -> bool:
+        return self.home is None and not self.copies_edit and not self.use & (Use.EDITS | Use.KEEPS_WEIGHTS)
 
     def runs_on_particles(self, groups: int) -> bool:
         """Whether a main model, which trains nothing and changes with the leader, is of no use to the original."""
         has_own_weights = Use.KEEPS_WEIGHTS in self.use and (Use.EDITS_TENSORS in self.use or groups > 1)
         return self.is_stock_editor or has_own_weights or bool(self.use & (Use.TRAINING_STATE | Use.ADDS_HOOKS))
-
-    def warn_of_setting(self, key: str) -> None:
-        effect = "scales what it sets" if key == "lr" else "overrides what it sets"
-        rank_zero_warn(
-            f"{self.name} sets the optimizer's {key!r} to a value of its own, but that is searched, and the search "
-            f"{effect}. A plain fit with the reported value and this callback would differ; do not search it, or let "
-            "the callback multiply the value that it finds."
-        )
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -275,8 +272,8 @@ class UserCallback:
         proxy, own = vars(module)[TRAINER], self._round
         instance = proxy.own_callbacks[self.key]
         assert own is not None
-        own.before.apply(own.edits.get(id(module), Changes()))
-        with ExitStack() as stack:
+        with self.around_call(module, hook, arguments), ExitStack() as stack:
+            own.before.apply(own.edits.get(id(module), Changes()))
             stack.callback(self._close_call, id(module), hook, silent)
             if own.edges:
                 parts = Parts(module, _helpers).by_name
@@ -294,7 +291,6 @@ class UserCallback:
             stack.enter_context(placed(((vars(instance), key), getattr(module, key)) for key in _LOGGING))
             stack.enter_context(patches.with_fallback(module, partial(self._swarm_member, module)))
             stack.enter_context(DetachedCopies())
-            stack.enter_context(self.around_call(module, hook))
             try:
                 getattr(instance, hook)(proxy, module, *arguments)
             except Exception as error:

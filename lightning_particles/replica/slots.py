@@ -10,7 +10,7 @@ from lightning_particles.population.storage import named_tensors
 from lightning_particles.runtime import pytorch
 
 Slot = tuple[dict[str, Any], str]
-_ABSENT = object()
+NOTHING = object()
 
 
 def tensor_slots(module: nn.Module) -> dict[str, list[Slot]]:
@@ -27,16 +27,20 @@ def tensor_slots(module: nn.Module) -> dict[str, list[Slot]]:
 
 @contextmanager
 def placed(assignments: Iterable[tuple[Slot, Any]]) -> Iterator[None]:
-    """Put values into dicts for the block."""
+    """Put values into dicts for the block. `NOTHING` takes a key out."""
     earlier = []
     for (table, key), value in assignments:
-        earlier.append((table, key, table.get(key, _ABSENT)))
-        table[key] = value
+        earlier.append((table, key, table.get(key, NOTHING)))
+        _put(table, key, value)
     try:
         yield
     finally:
         for table, key, value in reversed(earlier):
-            if value is _ABSENT:
-                table.pop(key, None)
-            else:
-                table[key] = value
+            _put(table, key, value)
+
+
+def _put(table: dict[str, Any], key: str, value: Any) -> None:
+    if value is NOTHING:
+        table.pop(key, None)
+    else:
+        table[key] = value

@@ -13,7 +13,7 @@ from lightning_particles.replica.packing import ABSENT
 from lightning_particles.replica.shared_objects import Edits, SharedObjects
 from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime import graph
-from lightning_particles.runtime.code import FRAMEWORKS, has_inequality, own_methods
+from lightning_particles.runtime.code import FRAMEWORKS, own_methods
 from lightning_particles.runtime.namespaces import LOGGERS, TRAINERS
 
 # Something whose variables can be bound anew: a dict of them, a class or a cell.
@@ -75,7 +75,6 @@ class Variables:
         own: The cells of functions among its attributes. Each copy of the callback has its own.
         scopes: The cells, globals and classes that all its copies share.
         helpers: Its functions, and those of the same files that they call.
-        compares: Whether any of them has a `<` or a `>`. No watch of torch sees that on Python's numbers.
     """
 
     def __init__(self, callback: Any) -> None:
@@ -96,7 +95,6 @@ class Variables:
                 elif value is not callback and not isinstance(value, FunctionType | type | ModuleType):
                     self._places.append((scope, key))
         self.helpers = functions
-        self.compares = any(has_inequality(each.__code__) for each in functions)
         self.scopes = list({id(scope): scope for scope, _ in self._places}.values())
 
     def edges(self) -> list[graph.Edge]:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,7 +24,7 @@ from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.shared_objects import Edits, OfOneCopy, SharedObjects
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import lightning, pytorch
-from lightning_particles.runtime.code import FRAMEWORKS, names_outside_loaders
+from lightning_particles.runtime.code import FRAMEWORKS
 from lightning_particles.runtime.lightning import (
     DummyLogger,
     LightningModule,
@@ -32,7 +33,7 @@ from lightning_particles.runtime.lightning import (
     overrides,
 )
 from lightning_particles.runtime.namespaces import CALLBACKS, MODULES, OLD, both, namespace_of
-from lightning_particles.runtime.patches import as_rank_zero, never_distributed
+from lightning_particles.runtime.patches import as_rank_zero, never_distributed, noting_attributes
 
 _LOG_OPTIONS = (
     *("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist", "sync_dist_group"),
@@ -59,6 +60,21 @@ class Entry:
     metric_path: str | None = None
 
 
+class _WithFolders:
+    """Code on every rank of DDP may ask a logger where it writes."""
+
+    def __init__(self, real: Any) -> None:
+        super().__init__()
+        self._real = real
+
+    name, version, log_dir, save_dir, root_dir = (
+        property(attrgetter(f"_real.{each}")) for each in ("name", "version", "log_dir", "save_dir", "root_dir")
+    )
+
+
+_SILENT_LOGGERS = [type("DummyLogger", (_WithFolders, kind), {}) for kind in both(DummyLogger)]
+
+
 class TrainerProxy(OfOneCopy):
     """The `self.trainer` of one copy. What it does not define comes from the real Trainer.
 
@@ -79,7 +95,7 @@ class TrainerProxy(OfOneCopy):
     world_size = num_devices = num_nodes = 1
     node_rank = fold = 0
     species = ""
-    _watches_step: bool | None = None  # for edits of the data sets that the module holds; the first step tells
+    _step_edits: bool | None = None  # whether a step has edited the shared objects, once there has been one
     _OWN = frozenset(
         {"optimization", "publish", "entries", "edits", "fold", "species", "is_global_zero", "_in_call", "_watch"}
     )
@@ -106,8 +122,8 @@ class TrainerProxy(OfOneCopy):
     def __getattr__(self, name: str) -> Any:
         if name == "real":
             raise AttributeError(name)
-        if name in _SHARED_OBJECTS and self._in_call and self._watch is None:
-            self._watch = self.shared_objects()
+        if name in _SHARED_OBJECTS:
+            self._begin_watch()
         value = getattr(self.real, name)
         return value.of_fold(self.fold) if name == "train_dataloader" and hasattr(type(value), "of_fold") else value
 
@@ -136,8 +152,7 @@ class TrainerProxy(OfOneCopy):
     def loggers(self) -> list[Any]:
         if (self.is_global_zero and "_is_silenced" not in vars(self)) or not self.real.loggers:
             return self.real.loggers
-        kinds = both(DummyLogger)
-        return [kinds[1]() if namespace_of(self.real) == OLD else kinds[0]()]
+        return [_SILENT_LOGGERS[namespace_of(self.real) == OLD](self.real.logger)]
 
     @property
     def logger(self) -> Any:
@@ -152,19 +167,17 @@ class TrainerProxy(OfOneCopy):
         """Run user code that other copies run too. Its edits of shared objects are undone, and left in `edits`."""
         self._in_call = True
         self.edits = {}
-        is_step = hook == "training_step"
-        is_watched = self._watches_step if is_step and self._watches_step is not None else self._shared_data()
-        self._watch = self.shared_objects() if is_watched else None
+        self._watch, is_step = None, hook == "training_step"
         try:
-            with as_rank_zero(self.is_global_zero):
+            with as_rank_zero(self.is_global_zero), self._watching_held_data(is_step and self._step_edits is False):
                 yield
         finally:
             watch = self._watch
             self._watch = None
             self._in_call = False
             self.edits, stuck = watch.undo() if watch else ({}, None)
-        if is_step and self._watches_step is None:
-            vars(self)["_watches_step"] = bool(self.edits or stuck) or self._names_its_data()
+        if is_step and not self._step_edits:
+            vars(self)["_step_edits"] = bool(self.edits or stuck)
         if stuck:
             self._warn_of_repeats(hook, f"edits the large {'.'.join(map(str, stuck))} in place")
 
@@ -193,9 +206,18 @@ class TrainerProxy(OfOneCopy):
         shared = (Dataset, DataLoader, *CALLBACKS)
         return {key: each for key, each in held if isinstance(each, shared) and id(each) not in CALLBACKS_OF_A_PARTICLE}
 
-    def _names_its_data(self) -> bool:
-        """Most modules use their data sets only to build loaders, and a watch can take as long as a small step."""
-        return bool(self._shared_data().keys() & names_outside_loaders(self.model.__class__))
+    def _watching_held_data(self, lazily: bool) -> AbstractContextManager[None]:
+        """A watch can take as long as a small step. `lazily`, it begins only if the module reaches for its data."""
+        held = self._shared_data()
+        if held and lazily:
+            return noting_attributes(((self.model, name) for name in held), lambda name: self._begin_watch())
+        if held:
+            self._begin_watch()
+        return nullcontext()
+
+    def _begin_watch(self) -> None:
+        if self._in_call and self._watch is None:
+            self._watch = self.shared_objects()
 
     def _warn_of_repeats(self, hook: str, what: str) -> None:
         warned = _WARNED.setdefault(self.real, set())

@@ -1,12 +1,8 @@
-"""What the user's functions can reach, told from their code. It errs toward yes, which only costs time."""
+"""Tells the user's code from that of the frameworks."""
 
-import dis
 import inspect
 from collections.abc import Iterator
-from functools import lru_cache
-from types import CodeType, FunctionType
-
-from lightning_particles.runtime.graph import ordered_names
+from types import FunctionType
 
 FRAMEWORKS = ("lightning.", "pytorch_lightning.", "lightning_particles.", "torch.", "builtins")
 
@@ -20,19 +16,3 @@ def own_methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
             function = getattr(member, "fget", getattr(member, "__func__", member))
             if isinstance(function, FunctionType):
                 yield name, inspect.unwrap(function)
-
-
-def has_inequality(code: CodeType) -> bool:
-    if any(each.opname == "COMPARE_OP" and each.argval[0] in "<>" for each in dis.get_instructions(code)):
-        return True
-    return any(has_inequality(each) for each in code.co_consts if isinstance(each, CodeType))
-
-
-@lru_cache(maxsize=64)
-def names_outside_loaders(kind: type) -> frozenset[str]:
-    """The names that a class's own methods use, apart from those that build it or its loaders."""
-    names: set[str] = set()
-    for name, method in own_methods(kind):
-        if not name.endswith(("dataloader", "setup", "prepare_data", "__init__")):
-            names.update(ordered_names(method.__code__))
-    return frozenset(names)

@@ -94,6 +94,8 @@ CURRENT_HOOK = "_current_fx_name"
 WRAPPED_OPTIMIZERS = "_lightning_optimizers"
 # From 2.6. Before, a Trainer reads whatever objects a checkpoint holds.
 TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(Trainer.fit).parameters
+VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
+VALIDATION_BATCH_HOOKS = ("on_validation_batch_start", "on_validation_batch_end")
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 

@@ -19,9 +19,11 @@ For a block, and put back even if it raises:
     torchmetrics' _multiclass_stat_scores_update, and normalize_logits_if_needed in four of its modules
 `callback_calls_replaced`, while a Trainer runs a swarm, to watch its callbacks. Other Trainers are passed through
     the three functions of lightning.pytorch.trainer.call that call the hooks of callbacks
-`noting_output` and `without_output`, around a call of a callback, so that its copies write nothing again
-    print, open, torch.save and logging.Logger.handle; for a copy also sys.stdout and sys.stderr
-`with_fallback`, around a call of such a copy, which may have been written for the swarm
+`without_output`, around code that a particle repeats, so that it writes nothing again. Other threads keep their files
+    open, torch.save, the functions of os that remove and rename, logging.Logger.handle, sys.stdout and sys.stderr
+`noting_attributes`, around a step that must not use certain attributes unseen
+    those names, on the classes of the objects that have them
+`with_fallback`, around a call of a callback's copy, which may have been written for the swarm
     __getattr__ of the model's class
 `files_read_by`, while the command line is parsed, to check the files that a config names
     jsonargparse.Path.read_text
@@ -40,11 +42,14 @@ listed here; those are in `lightning.py`.
 """
 
 import builtins
+import inspect
 import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -76,6 +81,7 @@ _NORMALIZE_LOGITS = [
     for name in ("stat_scores", "confusion_matrix", "precision_recall_curve", "hinge")
 ]
 _ABSENT = object()
+_REMOVING = ("remove", "unlink", "rmdir", "rename", "replace", "symlink", "link", "truncate")
 
 
 @contextmanager
@@ -159,38 +165,78 @@ def callback_calls_replaced(package: str, replacements: Mapping[str, Function]) 
     return _patched(*((calls, name, partial(new, getattr(calls, name))) for name, new in replacements.items()))
 
 
-def noting_output(note: Callable[[], object]) -> AbstractContextManager[None]:
-    def noting(function: Function) -> Function:
-        return lambda *args, **kwargs: (note(), function(*args, **kwargs))[1]
+@contextmanager
+def without_output() -> Iterator[None]:
+    """A file that the block writes is a temporary one, which it finds again under the same name."""
+    real_open, real_save, thread = builtins.open, torch.save, threading.get_ident()
+    written: dict[str | bytes, str] = {}
 
     def opening(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if _writes(mode):
-            note()
-        return real_open(file, mode, *args, **kwargs)
-
-    real_open = builtins.open
-    outputs = (builtins, "print"), (torch, "save"), (logging.Logger, "handle")
-    noted = ((owner, name, noting(getattr(owner, name))) for owner, name in outputs)
-    return _patched(*noted, (builtins, "open", opening), (io, "open", opening))
-
-
-def without_output() -> AbstractContextManager[None]:
-    def opening(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if _writes(mode) and not isinstance(file, int):
-            file, mode = os.devnull, mode.replace("x", "w")
-        return real_open(file, mode, *args, **kwargs)
+        if isinstance(file, int) or "opener" in kwargs:
+            return real_open(file, mode, *args, **kwargs)
+        path = os.path.abspath(file)
+        if path not in written and not set(mode).isdisjoint("wax+"):
+            descriptor, written[path] = tempfile.mkstemp()
+            os.close(descriptor)
+        return real_open(written.get(path, file), mode.replace("x", "w"), *args, **kwargs)
 
     def saving(value: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(f, str | os.PathLike):
             real_save(value, f, *args, **kwargs)
 
-    real_open, real_save, sink = builtins.open, torch.save, io.StringIO()
-    files = (builtins, "open", opening), (io, "open", opening), (torch, "save", saving)
-    return _patched(*files, (sys, "stdout", sink), (sys, "stderr", sink), (logging.Logger, "handle", lambda *_: None))
+    def in_this_thread(owner: Any, name: str, new: Function = lambda *args, **kwargs: None) -> Patch:
+        real = getattr(owner, name)
+        return owner, name, lambda *args, **kwargs: (new if threading.get_ident() == thread else real)(*args, **kwargs)
+
+    files = [in_this_thread(owner, "open", opening) for owner in (builtins, io)]
+    files += [in_this_thread(torch, "save", saving), *(in_this_thread(os, name) for name in _REMOVING)]
+    lines = in_this_thread(logging.Logger, "handle"), (sys, "stdout", io.StringIO()), (sys, "stderr", io.StringIO())
+    try:
+        with _patched(*files, *lines):
+            yield
+    finally:
+        for path in written.values():
+            os.remove(path)
 
 
-def _writes(mode: str) -> bool:
-    return not set(mode).isdisjoint("wax")
+class _Noted:
+    """Stands for a name on a class, and tells when some of its instances use it."""
+
+    def __init__(self, kind: type, name: str, owners: list[Any], note: Callable[[str], object]) -> None:
+        self._name, self._owners, self._note = name, owners, note
+        self._inherited: Any = inspect.getattr_static(kind, name, _ABSENT)
+
+    def __get__(self, instance: Any, kind: type | None = None) -> Any:
+        self._tell(instance)
+        if instance is not None and self._name in vars(instance) and not hasattr(self._inherited, "__set__"):
+            return vars(instance)[self._name]
+        if self._inherited is _ABSENT:
+            raise AttributeError(self._name)
+        return self._inherited.__get__(instance, kind) if hasattr(self._inherited, "__get__") else self._inherited
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._tell(instance)
+        if hasattr(self._inherited, "__set__"):
+            self._inherited.__set__(instance, value)
+        else:
+            vars(instance)[self._name] = value
+
+    def __delete__(self, instance: Any) -> None:
+        self._tell(instance)
+        if vars(instance).pop(self._name, _ABSENT) is _ABSENT:
+            raise AttributeError(self._name)
+
+    def _tell(self, instance: Any) -> None:
+        if any(instance is each for each in self._owners):
+            self._note(self._name)
+
+
+def noting_attributes(places: Iterable[tuple[Any, str]], note: Callable[[str], object]) -> AbstractContextManager[None]:
+    """`note` gets the name before one of these objects' attributes is read, set or deleted."""
+    owners: dict[tuple[type, str], list[Any]] = {}
+    for owner, name in places:
+        owners.setdefault((type(owner), name), []).append(owner)
+    return _patched(*((kind, name, _Noted(kind, name, own, note)) for (kind, name), own in owners.items()))
 
 
 def with_fallback(module: Any, find: Callable[[str], Any]) -> AbstractContextManager[None]:

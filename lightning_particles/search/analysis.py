@@ -32,7 +32,6 @@ class ArchitecturePlan:
         bindings: What each name does in it.
         needs_building: For a model that must stay as it is: the names that do not fully reach it.
         starts: The values with which some of its teams begin.
-        repeats_validation: Whether it must validate for itself when another architecture has been validated.
     """
 
     fixed: dict[str, Any]
@@ -40,7 +39,6 @@ class ArchitecturePlan:
     bindings: dict[str, Binding] = field(default_factory=dict)
     needs_building: tuple[str, ...] = ()
     starts: tuple[Start, ...] = ()
-    repeats_validation: bool = False
 
 
 class _Again(Exception):
@@ -73,7 +71,7 @@ class Analysis:
         self._fixed: set[str] = set()
         # The names that a build has shown to change the architecture.
         self._confirmed: set[str] = set()
-        self._is_given = self._may_be_the_trials_fault = self._repeats_validation = False
+        self._is_given = self._may_be_the_trials_fault = False
         self.reasons: dict[str, str] = {}
         self.warnings: list[str] = []
         self.dropped = 0
@@ -238,8 +236,6 @@ class Analysis:
         self._warn_of_attributes(trials[0].plan.bindings)
         self.warnings += [refusals.dropped(fixed, why) for fixed, why in dropped]
         self.dropped = len(dropped)
-        # One that validation leaves as it is must not get another's edits either.
-        self._repeats_validation = any(each.plan.repeats_validation for each in trials)
         return [self._completed(each.plan) for each in trials]
 
     def _try(self, plan: ArchitecturePlan, is_first: bool) -> _Trial:
@@ -280,7 +276,6 @@ class Analysis:
         verdict = verification.verdict(evolving) if values else Verdict()
         self._keep_with_particles(verdict.reasons)
         found = ArchitecturePlan(fixed, values if rebuilds else None, bindings | verdict.bindings, needs_building)
-        found = replace(found, repeats_validation=bool(fixed) and verification.is_steered_by_validation())
         return _Trial(found, verdict, verification)
 
     def _means_the_setting(self, name: str, binding: Binding, values: Mapping[str, Any]) -> bool:
@@ -311,8 +306,7 @@ class Analysis:
             if name == "lr" and reads_rate_once(self._builds.own):
                 warning = f"search has 'lr', but {READ_ONCE}. Make it an argument of the model, to keep each value."
             self.warnings += [warning] if warning and warning not in self.warnings else []
-        repeats = plan.repeats_validation or self._repeats_validation
-        return replace(plan, bindings={name: bindings[name] for name in self._search}, repeats_validation=repeats)
+        return replace(plan, bindings={name: bindings[name] for name in self._search})
 
     def _check_effects(self, trials: Sequence[_Trial]) -> None:
         """For the names that only stand in attributes: does training read them?"""

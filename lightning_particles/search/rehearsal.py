@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_particles.data.sample import spread
 from lightning_particles.population.storage import is_inexact, named_tensors
 from lightning_particles.population.world import as_real
-from lightning_particles.replica import attributes, items
+from lightning_particles.replica import items
 from lightning_particles.replica.optimizers import Optimization, settings_of
 from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.runtime.lightning import overrides, split_output, takes_batch_idx
@@ -62,11 +62,6 @@ class Rehearsal:
         values: What the package applies to the module. None for one that is built with its values.
         filled: The buffers that searched values fill.
         observes_all: Whether the first batch of an epoch counts too.
-        validates: Whether an epoch ends with a validation, if the fit has them.
-
-    Attributes:
-        validation_edits: Whether a validation has changed the module's attributes.
-        has_raised: Whether anything has, even in an epoch that had no batches.
     """
 
     def __init__(
@@ -76,12 +71,10 @@ class Rehearsal:
         values: Values | None = None,
         filled: Collection[str] = (),
         observes_all: bool = False,
-        validates: bool = True,
     ) -> None:
         self._surroundings, self._module = surroundings, module.to(surroundings.device)
         self._values, self._filled, self._observes_all = values, filled, observes_all
-        self._validates = validates and VALIDATION in surroundings.batches and overrides(module, "validation_step")
-        self.validation_edits = self.has_raised = False
+        self._validates = VALIDATION in surroundings.batches and overrides(module, "validation_step")
         surroundings.optimize(module)
         self._proxy = module.trainer
         self._searched = SearchedValues()
@@ -112,9 +105,7 @@ class Rehearsal:
                 self._train_batch(epoch, batch_idx, observed=self._observes_all or not is_first)
                 yield from self._take()
             if batches and self._validates:
-                before = attributes.changes(module, {})
                 self._call("validation", self._validate)
-                self.validation_edits |= bool(attributes.changes(module, before))
             self._call("on_train_epoch_end", counts=bool(batches))
             self._step_schedulers("epoch")
         yield from self._take()
@@ -230,7 +221,6 @@ class Rehearsal:
             with self._surroundings.quietly(), proxy.isolated_call(hook):
                 (function or getattr(self._module, hook))()
         except Exception as error:
-            self.has_raised = True
             if counts:
                 self._observe(ERROR, f"{hook} raised {type(error).__name__}: {error}")
         self._take_logs()

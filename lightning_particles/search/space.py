@@ -24,7 +24,6 @@ class SearchSpace:
         fixed: The group's values of the names that set the architecture.
         assigned: The attributes that were set for those, which no constructor brings back.
         given: The values with which some of the group's teams start.
-        repeats_validation: Whether validation leaves something in the model that training reads.
 
     Attributes:
         ranges: All the searched names.
@@ -40,13 +39,12 @@ class SearchSpace:
         fixed: Mapping[str, Any],
         assigned: Mapping[str, Any],
         given: Sequence[Start] = (),
-        repeats_validation: bool = False,
     ) -> None:
         self.names = list(search)
         self.bindings = bindings
         self.fixed = dict(fixed)
         self._assigned = {path: value for path, value in assigned.items() if not has_labels(value)}
-        self.given, self.repeats_validation = given, repeats_validation
+        self.given = given
         self.ranges = search
         self.search = {name: each for name, each in search.items() if name not in fixed}
         own = {name: bindings[name] for name in self.search}

@@ -48,17 +48,6 @@ class _Unusable(type):
 _UNUSABLE = _Unusable("Unusable", (), {"__module__": __name__})
 
 
-@collected()
-def training_may_read(surroundings: Surroundings, module: Any, paths: Iterable[str]) -> bool:
-    """Whether a rehearsal on this throw-away module fails without these attributes."""
-    without = SearchedValues(attributes={path: [_UNUSABLE] for path in paths})
-    try:
-        rehearsal = Rehearsal(surroundings, module, lambda *_: without, validates=False)
-        return any(rehearsal.has_raised for _ in rehearsal.run()) or rehearsal.has_raised
-    except Exception:
-        return True
-
-
 @dataclass
 class Verdict:
     """What the rehearsals of one architecture showed.
@@ -100,7 +89,6 @@ class Verification:
         self._surroundings, self._make, self._search, self._values = surroundings, make, search, dict(values)
         self._noise: dict[str, float] | None = None
         self._records: dict[str, Record] = {}
-        self._validation_edits = False
 
     def verdict(self, bindings: Mapping[str, Binding]) -> Verdict:
         """Usually one pair of runs clears all these names at once."""
@@ -115,15 +103,6 @@ class Verification:
         elif max((self._noise or {}).values(), default=0) > _MOST_NOISE:
             verdict.doubt = "two trials with the same seed differ"
         return verdict
-
-    @collected()
-    def is_steered_by_validation(self) -> bool:
-        """Whether validation leaves something in the model that training reads."""
-        if not self._validation_edits:
-            return False
-        whole = self._whole
-        without = Rehearsal(self._surroundings, self._make(self._values), observes_all=True, validates=False)
-        return any(_distance(*pair) for pair in zip_longest(whole, without.run()))
 
     @cached_property
     def _whole(self) -> Record:
@@ -194,10 +173,7 @@ class Verification:
 
     @collected()
     def _record(self, values: Mapping[str, Any], filled: Iterable[str] = (), observes_all: bool = False) -> Record:
-        rehearsal = Rehearsal(self._surroundings, self._make(values), None, set(filled), observes_all)
-        record = list(rehearsal.run())
-        self._validation_edits |= rehearsal.validation_edits
-        return record
+        return list(Rehearsal(self._surroundings, self._make(values), None, set(filled), observes_all).run())
 
     @collected()
     def _applied(self, bindings: Mapping[str, Binding]) -> Record:

@@ -1,19 +1,23 @@
 """The particles of one architecture, over all ranks: their gradient steps and training hooks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import SWALR
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
 from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.records import noting_use
+from lightning_particles.replica.slots import placed
 from lightning_particles.replica.trainer_proxy import Entry
+from lightning_particles.replica.uses import StepEdits
 from lightning_particles.rules.view import SEARCH
 from lightning_particles.runtime.lightning import overrides
 from lightning_particles.runtime.patches import alone
@@ -37,6 +41,9 @@ class Group:
         shard: Where their teams are among those of all ranks. A row of the group is a team.
         shown: The main model's optimizers, which Lightning and callbacks see.
         edited_by_model: The parameters that the model edits outside its optimizer.
+        records: What validations have set in the particles, such as a best score. They may differ in that and still
+            run together, until training uses it.
+        validation_step: What the latest scoring showed of that method's edits, on this rank.
         shared_object_edits: Counts the edits that particles made to the data module and the like.
         folds: Its rows are that many equal parts, each of which has the first one's searched values.
         outputs: What the particles' latest step returned.
@@ -62,6 +69,8 @@ class Group:
         self.optimizer_sync = OptimizerSync(self.shown)
         self.faults = Faults(self.main.title, world, shard.members.total)
         self.edited_by_model: set[str] = set()
+        self.records: set[str] = set()
+        self.validation_step = StepEdits.UNKNOWN
         self.shared_object_edits = 0
         self.folds = 1
         self.leader = 0
@@ -125,12 +134,33 @@ class Group:
 
     def step_scheduler(self, position: int, metric: Any) -> None:
         self._sync_to_particles()
-        with self.as_particles() if overrides(self.main.module, "lr_scheduler_step") else nullcontext():
+        has_own_rate = "lr" in self.space.settings and isinstance(self.shown.schedulers[position].scheduler, SWALR)
+        steps_each = has_own_rate or overrides(self.main.module, "lr_scheduler_step")
+        if self.together and self.particles.differing and not steps_each:
+            self._loop_if_scheduler_differs(position, metric)
+        with self.as_particles() if steps_each else nullcontext():
             owners = [*zip(self.particles.modules, self._stepping(), strict=False), (self.main.module, self.shown)]
-            for module, optimization in owners:
-                module.lr_scheduler_step(optimization.schedulers[position].scheduler, metric)
+            for row, (module, optimization) in enumerate(owners):
+                with self._unscaled_swa_rate(optimization, row) if has_own_rate else nullcontext():
+                    module.lr_scheduler_step(optimization.schedulers[position].scheduler, metric)
             self._sync_to_main()
         self._follow_schedule()
+
+    def _unscaled_swa_rate(self, optimization: Optimization, row: int) -> AbstractContextManager[None]:
+        """`SWALR` goes toward a rate of its own, which must come out as that once the search has scaled it."""
+        values = self.followed if optimization is self.shown else self.particles.values_by_particle.of([row])
+        factors = ((each, values.columns(optimization.optimizers, each).get("lr")) for each in optimization.groups)
+        return placed(((each, "swa_lr"), each["swa_lr"] / own[0]) for each, own in factors if own and "swa_lr" in each)
+
+    def _loop_if_scheduler_differs(self, position: int, metric: Any) -> None:
+        """Its function may read an attribute of the model."""
+        module, optimization = self.particles.modules[0], self.particles.optimizations[0]
+        before = optimization.schedule_state()
+        with noting_use(module, self.particles.differing) as used:
+            module.lr_scheduler_step(optimization.schedulers[position].scheduler, metric)
+        optimization.load_schedule_state(before)
+        if used:
+            self.execution.loop(f"the particles differ in self.{used[0]}")
 
     def apply_bounds_and_values(self) -> None:
         """Call this after a rule or a checkpoint has changed the positions."""
@@ -259,9 +289,12 @@ class Group:
         self.particles.storage.collect()
         self._sync_to_main()
         if self.together and len(self.particles) > 1:
-            path = attributes.first_difference(self.particles.modules, self.space.holders)
-            if path is not None:
-                self.execution.loop(f"the particles differ in self.{path}")
+            differing = attributes.differences(self.particles.modules, self.space.holders)
+            if differing - self.records:
+                self.execution.loop(f"the particles differ in self.{min(differing - self.records)}")
+            elif differing - self.particles.differing:
+                self.particles.kept.clear()  # a compiled step may have used them
+            self.particles.differing = differing
 
     def collect(self) -> None:
         """Bring the storage up to date. Only looped particles can have rebound a tensor."""
@@ -271,7 +304,7 @@ class Group:
     def distinct_rows(self, rows: slice = slice(None)) -> list[int]:
         """The leads of those of these local teams that can differ in more than their tensors and searched values."""
         everyone = self.particles.leads[rows]
-        return everyone[:1] if self.together else everyone
+        return everyone[:1] if self.together and not self.particles.differing else everyone
 
     def fetch(self, row: int, among: World | None = None) -> dict[str, Tensor]:
         """Copies of the tensors of one team of the group, on every rank or on those of another world."""
@@ -337,6 +370,7 @@ class Group:
             "followed": self.leader,
             "maintained": sorted(self.edited_by_model),
             "hooks_apart": sorted(self._hooks_apart),
+            "records": sorted(self.records),
             "shared": dict(self.particles.storage.shared),
             "shared_optimizer": self.shared.state_dict(),
             "schedule": self.shown.schedule_state(),
@@ -347,6 +381,7 @@ class Group:
         self.leader = min(saved["followed"], self.shard.total - 1)  # a second fit may have fewer teams
         self.edited_by_model = set(saved["maintained"])
         self._hooks_apart = set(saved["hooks_apart"])
+        self.records = set(saved.get("records", ()))
         for name, tensor in self.particles.storage.shared.items():
             tensor.copy_(saved["shared"][name])
         if with_optimizers:
@@ -397,6 +432,8 @@ class Group:
 
     def _sync_to_main(self) -> None:
         if len(self.particles):
-            self.optimizer_sync.to_main(self.particles.optimizations[0])
+            is_apart = not self.together and self.leader in self.shard.rows
+            row = self.particles.leads[self.leader - self.shard.rows.start] if is_apart else 0
+            self.optimizer_sync.to_main(self.particles.optimizations[row])
         else:
             self.optimizer_sync.ignore_edits()

@@ -76,6 +76,7 @@ class Particles:
         reduction: How teams take the mean of their gradients. See `steps/pooling.py`.
         shared_gradients: For each parameter that the species shares, the teams' gradients of the last update.
         kept: What each kind of backend keeps from one of its instances to the next.
+        differing: The attributes in which they differ although they run together. A call that uses one is refused.
         tried_calls: The functions of torch that have run in a trial step.
     """
 
@@ -123,6 +124,7 @@ class Particles:
         self.nan_if_dead = torch.zeros(len(teams), device=self.device)
         self.shared_gradients: dict[str, Tensor] = {}
         self.kept: dict[Any, Any] = {}
+        self.differing: set[str] = set()
         self.tried_calls: set[Any] = set()
         self.frozen = [name for name, role in roles.items() if role is Role.FROZEN]
         self._frozen_sums = checksums(main.module, [] if trial else self.frozen)

@@ -13,6 +13,7 @@ from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.memory import keep_freed_pages
 from lightning_particles.replica.attributes import derived
 from lightning_particles.replica.loss_scale import scales_losses
+from lightning_particles.replica.records import noting_use
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import LightningModule, overrides, split_output
@@ -263,10 +264,12 @@ class Vectorized(Backend):
             self._batched_module.forget_agreement()
             if weights is None:
                 tensors, for_all = members.weights(self.leaves)
-        with self._optimizer_watch.watching():
+        with self._optimizer_watch.watching(), noting_use(self._module, particles.differing) as used:
             (output, *values), rebound = self._batched_module.call(
                 step, rows, tensors | buffers, key_of or (lambda row: particles.key(row, *moment)), for_all
             )
+        if used:
+            raise NotVectorizable(f"the particles differ in self.{used[0]}")
         for name, new in rebound.items():
             old = buffers.get(name)
             if old is None or new is None or (new.shape, new.dtype) != (old.shape, old.dtype):

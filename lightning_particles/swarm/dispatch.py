@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-from lightning_particles.fit.callbacks import VALIDATION_HOOKS, Validated
+from lightning_particles.fit.callbacks import Validated
 from lightning_particles.fit.evaluated import START_HOOKS
 from lightning_particles.fit.feed import world_of
 from lightning_particles.fit.fit import Fit
@@ -20,7 +20,7 @@ from lightning_particles.replica.surroundings import reach
 from lightning_particles.replica.trainer_proxy import CALLBACKS_OF_A_PARTICLE
 from lightning_particles.replica.uses import Use
 from lightning_particles.runtime.callback_calls import called_by, profiled
-from lightning_particles.runtime.lightning import TrainerFn
+from lightning_particles.runtime.lightning import VALIDATION_HOOKS, TrainerFn
 from lightning_particles.swarm import copies
 from lightning_particles.swarm.callback_setup import CallbackSetup
 from lightning_particles.swarm.episode import Episode, WatchedCall
@@ -58,7 +58,6 @@ class Dispatcher:
         self._on_reach: Callable[[], None] | None = None
         self._ranks_wait = False
         self._episodes: dict[UserCallback, tuple[Episode, Any]] = {}  # of a validation, with the instance that runs
-        self._set_in_validation: list[tuple[UserCallback, MainModel]] = []  # those that edited an optimizer
         self._edits: ValidationEdits | None = None
         self._on_close = ExitStack()
         self._on_close.enter_context(called_by(self._trainer, self._call_all))
@@ -81,13 +80,9 @@ class Dispatcher:
         fit.callbacks.conclude_validation = self._conclude_validation
         fit.islands.watched = bool(fit.world.maximum(bool(self._users())))  # any may ask for the best at any time
         even = [each for each in self._users() if each.key not in self._uneven]
-        if overridden := [each for group in fit.groups for each in group.space.overridden]:
-            for callback in even:
-                callback.around_call = partial(copies.refusing_edits_of, overridden, callback.name)
+        if any(group.space.settings for group in fit.groups):
+            fit.callbacks.check_searched_settings(even)
         self.setup.give_copies(fit, even, self._state.saved if fit.feed.resumed else None)
-        for callback in (each for each in even if each.sets_its_own_rate):
-            if any("lr" in group.space.settings for group in fit.groups):
-                callback.warn_of_setting("lr")
         self._originals = Originals(self._mains) if even else None
 
     # What the views tell
@@ -146,9 +141,6 @@ class Dispatcher:
                     self._call_user(user, hook, (*args, *kwargs.values()))
                 elif callable(function := getattr(callback, hook)):
                     function(self._trainer, self.swarm, *args, **kwargs)
-        while fit and self._set_in_validation:  # their copies have run by now
-            user, main = self._set_in_validation.pop()
-            copies.warn_if_search_decides(fit, user, self._optimizations, main)
         if fit and is_uneven and not self._relay.evaluated and hook not in _CHECKPOINT_HOOKS:
             fit.take_changes("always")
         if fit:
@@ -290,9 +282,6 @@ class Dispatcher:
         if callback.has_copies:
             arguments = copies.arguments_of_copies(fit, None, hook, args)
             fit.callbacks.run(callback, hook, arguments, episode.surroundings, silent=True)
-            if Use.EDITS_OPTIMIZERS in own and callback.home is None:
-                main = self._relay.main_of(next(iter(self._state.sources)))
-                copies.warn_if_search_decides(fit, callback, self._optimizations, main)
             if len(fit.groups) > 1:  # a copy may have reached another species' main model
                 fit.sync.drop_edits(tensors=Use.EDITS_TENSORS in callback.use)
             if callback.home is not None and Use.ADDS_HOOKS in callback.use:
@@ -340,13 +329,11 @@ class Dispatcher:
             copies.plan_copies(fit, episode, self._agree(episode), hook, self._modules)
             if callback.has_copies and not had_copies:
                 fit.islands.note_change()
-            if Use.EDITS_OPTIMIZERS in episode.use and callback.home is None:
-                self._set_in_validation.append((callback, edits.main))
         others = [each for each in fit.sync if each.group.main is not edits.main]
         for group_sync in others if any(each.use & Use.EDITS for each in episodes) else ():
             group_sync.drop_edits(tensors=True)
         surroundings = {callback: episode.surroundings for callback, (episode, _) in episodes.items()}
-        return surroundings, bool(fit.world.maximum(edits.are_mixed))
+        return surroundings, bool(fit.world.maximum(edits.are_mixed()))
 
     # The beginning, checkpoints and the end
 
@@ -366,10 +353,13 @@ class Dispatcher:
                 for undo in point_at_main(edges(), main):
                     self._on_close.callback(undo)
                     callback.holds_model = True
-            modules = [self.swarm, *self._modules]
-            holds = callback.holds_model or holds_parts(edges(), modules)
             is_fitting = self._trainer.state.fn == TrainerFn.FITTING and callback.key not in self._uneven
-            callback.holds_model = bool(world_of(self._trainer).maximum(holds)) if is_fitting else holds
+            on_any_rank: Callable[[bool], Any] = world_of(self._trainer).maximum if is_fitting else bool
+            callback.holds_model = bool(
+                on_any_rank(callback.holds_model or holds_parts(edges(), [self.swarm, *self._modules]))
+            )
+            if on_any_rank(holds_parts(edges(), self._modules)):
+                callback.use |= Use.MODEL
 
     def _drop_states_of_copies(self, checkpoint: dict[str, Any]) -> None:
         """One that ran on a particle gets its state back with that, which may be of another architecture."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -16,7 +17,7 @@ from lightning_particles.replica.parts import Parts
 from lightning_particles.replica.slots import placed
 from lightning_particles.replica.surroundings import Changes, reach
 from lightning_particles.replica.uses import Use
-from lightning_particles.runtime import patches
+from lightning_particles.runtime import graph
 from lightning_particles.runtime.lightning import TRAINER
 from lightning_particles.runtime.trees import map_tensors
 from lightning_particles.steps.group import Group
@@ -49,11 +50,11 @@ class Episode:
         if self._own:
             self._own.apply(changes := self._own.undo())
             if changes:
-                self.use |= Use.KEEPS | (Use.KEEPS_NUMBERS if Use.TAKES_NUMBERS in self.use else Use.NOTHING)
+                self.use |= Use.KEEPS | (Use.KEEPS_NUMBERS if Use.COMPUTES in self.use else Use.NOTHING)
                 self.use |= Use.KEEPS_WEIGHTS if _holds_weights(changes, modules) else Use.NOTHING
         self.surroundings.apply(changes := self.surroundings.undo())
         if changes:
-            self.use |= Use.KEEPS_OUTSIDE | (Use.WEIGHTS_OUTSIDE if _holds_weights(changes, modules) else Use.NOTHING)
+            self.use |= Use.NUMBERS_OUTSIDE if Use.COMPUTES in self.use and _holds_numbers(changes) else Use.NOTHING
             self.use |= Use.HANDLES_OUTSIDE if any(type(each) is RemovableHandle for each in _new(changes)) else 0
 
     def earlier_state(self, modules: Sequence[Any], stay: bool = False) -> PackedState:
@@ -68,6 +69,12 @@ class Episode:
 
 def _new(changes: Changes) -> Iterator[Any]:
     return (value for _, _, value in reach(changes.new_values(), WIDTH, with_code=False))
+
+
+def _holds_numbers(changes: Changes) -> bool:
+    held = [*changes.new_values(), *_new(changes)]
+    held += [child for each in held for _, child in graph.items(each)]
+    return any(issubclass(type(each), float | np.ndarray | np.floating | Tensor | nn.Module) for each in held)
 
 
 def _holds_weights(changes: Changes, modules: Sequence[Any]) -> bool:
@@ -104,7 +111,6 @@ class WatchedCall:
             own = self._optimization_for(group)
             self._groups.append(group)
             self._stack.enter_context(placed([((vars(vars(group.main.module)[TRAINER]), "optimization"), own)]))
-        self._stack.enter_context(patches.noting_output(partial(self.note, Use.OUTPUT)))
         self.watch.begin([each.module for each in mains])
 
     def note(self, use: Use) -> None:

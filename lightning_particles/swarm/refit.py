@@ -50,6 +50,11 @@ def refit(
     _check_trainer(trainer, team_of(state))
     if not best.step:
         rank_zero_warn("The best is a particle as it started, so refit has no step to take.")
+    if result.training.get("own_rates"):
+        rank_zero_warn(
+            "A hook or a callback gave each team rates of its own. refit repeats those of the team that led at each "
+            "step, which may not have been the winner."
+        )
     given, replay = trainer.callbacks, _Refit(state, result, best)  # type: ignore[attr-defined]
     trainer.callbacks = [replay, *(each for each in given if not isinstance(each, SwarmObserver))]  # type: ignore[attr-defined]
     try:

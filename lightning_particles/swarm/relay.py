@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from torchmetrics import Metric
 
-from lightning_particles.fit.callbacks import VALIDATION_HOOKS
 from lightning_particles.fit.fold_feed import FoldFeed
 from lightning_particles.fit.fold_validation import as_mean, mean_logs
 from lightning_particles.fit.state import SwarmState
@@ -17,7 +16,14 @@ from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.trainer_proxy import Entry, TrainerProxy
 from lightning_particles.runtime import lightning
-from lightning_particles.runtime.lightning import TRANSFER_HOOKS, LightningModule, overrides, takes_batch_idx
+from lightning_particles.runtime.lightning import (
+    TRANSFER_HOOKS,
+    VALIDATION_BATCH_HOOKS,
+    VALIDATION_HOOKS,
+    LightningModule,
+    overrides,
+    takes_batch_idx,
+)
 from lightning_particles.runtime.patches import alone, never_distributed
 from lightning_particles.runtime.process import console
 from lightning_particles.swarm.views import Spy
@@ -95,8 +101,9 @@ class Relay:
     def on_evaluated(self, hook: str, *args: Any) -> Any:
         self.evaluated = self.evaluated or self._enter()
         fit, module = self._state.fit, self.evaluated.module
-        # A watch of every batch would slow validation down, and make a compiled model compile again.
-        sync = fit.sync.of(self.evaluated) if fit and hook in VALIDATION_HOOKS and overrides(module, hook) else None
+        # A watch of the step would slow it down, and make a compiled model compile again. Scoring shows its edits.
+        is_watched = hook in (*VALIDATION_HOOKS, *VALIDATION_BATCH_HOOKS) and overrides(module, hook)
+        sync = fit.sync.of(self.evaluated) if fit and is_watched else None
         with alone(self._swarm.trainer), sync.watching_hook(hook) if sync else nullcontext():
             return getattr(module, hook)(*args)
 

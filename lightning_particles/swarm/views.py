@@ -67,7 +67,6 @@ class _ModuleView(_View):
         if name == "trainer":
             return session.trainer_view
         if name in _OUTPUTS:
-            session.note(Use.OUTPUT)
             return _logging(session, getattr(swarm, name)) if name in ("log", "log_dict") else getattr(swarm, name)
         if name in ("__deepcopy__", "__reduce_ex__", "state_dict"):
             return object.__getattribute__(self, name)
@@ -175,7 +174,6 @@ def _logging(session: Session, log: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("sync_dist"):
             session.meet_ranks()
-        session.note(Use.OUTPUT)
         with session.paused():
             return log(*args, **kwargs)
 
@@ -253,8 +251,6 @@ class TrainerView(_PassesOn):
         session = _session(self)
         if name == "strategy":
             return _StrategyView(session)
-        if name in ("logger", "loggers", "save_checkpoint"):
-            session.note(Use.OUTPUT)
         if name in ("log_dir", "save_checkpoint", "estimated_stepping_batches"):
             session.meet_ranks()
         member = super().__getattr__(name)

@@ -10,32 +10,25 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lightning_particles.fitness.batches import FitnessBatch
-from lightning_particles.fitness.sources import validate
 from lightning_particles.population.candidate import Candidate
-from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.population.memory import return_free_pages
-from lightning_particles.population.storage import checksums, named_tensors, stand_ins
+from lightning_particles.population.storage import checksums, named_tensors
 from lightning_particles.replica import attributes, layer_hooks
 from lightning_particles.replica.metrics import MetricStates, read_metrics
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT, Packed
 from lightning_particles.replica.state import State, same_deep
-from lightning_particles.replica.trainer_proxy import plain_copy
-from lightning_particles.replica.uses import Use
-from lightning_particles.runtime.lightning import rank_zero_warn
-from lightning_particles.runtime.patches import alone
+from lightning_particles.replica.uses import StepEdits, Use
+from lightning_particles.runtime.lightning import VALIDATION_BATCH_HOOKS, VALIDATION_HOOKS, overrides, rank_zero_warn
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
-from lightning_particles.search.surroundings import Surroundings
-from lightning_particles.search.verification import training_may_read
 from lightning_particles.steps.edits import WeightEdits
 from lightning_particles.steps.group import Group
 from lightning_particles.steps.particles import Particles
 from lightning_particles.sync.frequency import SyncFrequency
+from lightning_particles.sync.repeating import Batches, validate_each
 
 _TRAINABLE, _SCHEDULE = "requires_grad", "optimizer"
 
@@ -43,21 +36,17 @@ _TRAINABLE, _SCHEDULE = "requires_grad", "optimizer"
 class GroupSync:
     """Unless it says otherwise, a method is collective.
 
-    Args:
-        source: Where the training loader comes from.
-
     Attributes:
-        steering: Something that validation has set and training uses. From then on each team validates for itself.
         is_stale: Whether the particles have changed since the main model was shown one.
         shown_row: The team that it was shown.
         around_validation: Wraps the validation of the particle in a row.
     """
 
-    def __init__(self, group: Group, source: Any) -> None:
-        self.group, self._main, self._world, self._source = group, group.main, group.world, source
-        self.steering: str | None = None
-        self._records: set[str] = set()  # the attributes that validation has set, and training does not use
+    def __init__(self, group: Group) -> None:
+        self.group, self._main, self._world = group, group.main, group.world
+        # Of the running validation: a weight that a hook wrote to without changing it, and a hook that saw values.
         self._idle_edit: str | None = None
+        self._deciding_hook: str | None = None
         self.frequency = SyncFrequency()
         self.is_stale, self.shown_row = False, 0
         self.around_validation: Callable[[int], AbstractContextManager[None]] = lambda row: nullcontext()
@@ -119,8 +108,10 @@ class GroupSync:
             if name not in before:
                 before[name] = checksums(module, [name])
 
-        with WeightEdits(module, note_edit):
+        with WeightEdits(module, note_edit) as watch:
             yield
+        if watch.saw_values:
+            self._deciding_hook = hook
         for name, checksum in before.items():
             if checksums(module, [name]).equal(checksum):
                 self._idle_edit = name
@@ -136,51 +127,59 @@ class GroupSync:
                     "validates the average alone; make that edit in on_train_epoch_end."
                 )
 
-    def take_idle_edit(self) -> str | None:
-        """A weight that the latest validation wrote to without changing it."""
-        name, self._idle_edit = self._idle_edit, None
-        return self._world.share_object(name, 0)
+    def take_validation(self, batches: Batches, has_siblings: bool) -> tuple[bool, State]:
+        """Pass on what a validation of the main model did.
 
-    def take_validation(self, batches: Callable[[], Iterable[FitnessBatch]], idle_edit: str | None = None) -> bool:
-        """Pass on what a validation of these batches did. Return whether the particles had to run it themselves."""
+        Return whether the particles had to run it themselves, and the changes that they were given in any case.
+        """
         changes = self._changes(with_schedule=True)
-        name = self._conflict(changes) if changes else None
-        if not name and (self.group.shard.total > 1 or self._main.copied_callbacks):
-            self.steering = self.steering or self._used_in_training(changes)
-            name = self.steering or idle_edit
-        if not name:
-            self._pass_on(changes)
-            return False
-        # The leader's value would be wrong for the others.
-        self.repeat_validation(batches, f"that changes its own {name!r}")
-        return True
+        if name := self._conflict(changes) if changes else None:
+            return True, self.repeat_validation(batches, f"that changes its own {name!r}", may_fail=False)
+        has_others = self.group.shard.total > 1 or has_siblings or self._main.copied_callbacks
+        if reason := self._reason_to_repeat(changes, has_siblings) if has_others else None:
+            return True, self.repeat_validation(batches, reason)
+        self._idle_edit = self._deciding_hook = None
+        self._pass_on(changes)
+        return False, changes
 
-    def repeat_validation(self, batches: Callable[[], Iterable[FitnessBatch]], reason: str) -> None:
-        """No particle is rank zero then, so what only the main model has changed is passed on afterwards."""
+    def catch_up(self, batches: Batches, has_to: bool) -> bool:
+        """After another group's validation. Return whether these particles ran one too, since it may edit them."""
+        edits = self._world.maximum(int(self.group.validation_step))
+        validates = overrides(self._main.module, "validation_step")
+        if has_to or (validates and (self._has_hooks or self.group.records or edits != StepEdits.NONE)):
+            self.group.optimizer_sync.note_schedule()  # only training has stepped this group's schedulers
+            self.repeat_validation(batches, "that may edit it")
+            return True
+        self.take_changes()
+        return False
+
+    def repeat_validation(self, batches: Batches, reason: str, may_fail: bool = True) -> State:
+        """No particle is rank zero then, so what only the main model has changed is passed on, and returned."""
         changes, earlier, particles = self._changes(with_schedule=True), self._main.baseline, self._particles
         schedule = self.group.optimizer_sync.noted_schedule
+        self._idle_edit = self._deciding_hook = None
         self.drop_edits(tensors=True)
-        self._validate_each(batches)
+        with self.group.as_particles():
+            changed = validate_each(self.group, batches, self.around_validation, may_fail)
+            self.group.records.update(changes.tensors, *self._world.gather_objects(changed))
         made = {*self._main.table.names}
-        # The main model's optimizers lack a callback's edits, which may have taken the model's own back.
-        editors = (each for each in self._main.copied_callbacks if Use.EDITS_OPTIMIZERS in each.use)
-        if any("validation" in hook for each in editors for hook in each.edited if each.edited[hook]):
+        if self._copies_edit_optimizers:
             made.add(_SCHEDULE)
         for module, optimization in zip(particles.modules, particles.optimizations, strict=True):
             own = earlier.difference(module)
             made.update(own.tensors, own.attributes, [_TRAINABLE] * (own.trainable is not None))
             made.update([] if same_deep(optimization.schedule_state(), schedule) else [_SCHEDULE])
         made = made.union(*self._world.gather_objects(made))
-        self._write(
-            State(
-                {name: each for name, each in changes.tensors.items() if name not in made},
-                {path: each for path, each in changes.attributes.items() if path not in made},
-                trainable=None if _TRAINABLE in made else changes.trainable,
-                schedule=None if _SCHEDULE in made else changes.schedule,
-            )
+        left = State(
+            {name: each for name, each in changes.tensors.items() if name not in made},
+            {path: each for path, each in changes.attributes.items() if path not in made},
+            trainable=None if _TRAINABLE in made else changes.trainable,
+            schedule=None if _SCHEDULE in made else changes.schedule,
         )
-        if self._is_new("validation"):
-            console.info(f"Each particle of {self._main.name!r} repeats every validation, since {reason}.")
+        self.write(left)
+        if not particles.trainer.sanity_checking and self._is_new("validation"):
+            console.info(f"Each particle of {self._main.name!r} repeats the validation, since {reason}.")
+        return left
 
     def discard_validation(self) -> State:
         """Undo what a validation did to the main model, and return that. Only resets and the schedule are passed on."""
@@ -205,20 +204,7 @@ class GroupSync:
         changed, live = self._changes(with_schedule=False).attributes, attributes.entries(self._main.module)
         code = [path for path in changed if callable(live.get(path)) or layer_hooks.is_hooks(path)]
         for each in (self, *siblings):
-            each._write(State(attributes={path: changed[path] for path in code}))
-
-    def validation_changes(self) -> State:
-        """What a validation did to the main model, for the other groups of its species."""
-        return replace(self._changes(with_schedule=True), metrics={})
-
-    def take_from_sibling(self, changes: State, batches: Callable[[], Iterable[FitnessBatch]]) -> bool:
-        """Like `take_validation`, when another group was validated. Only attributes suit every architecture."""
-        if replace(changes, attributes={}) or self.group.space.repeats_validation:
-            self._validate_each(batches)
-            return True
-        changes.write(self._main.module)
-        self.group.optimizer_sync.note_schedule()  # only training has stepped this group's schedulers
-        return self.take_validation(batches)
+            each.write(State(attributes={path: changed[path] for path in code}))
 
     def _show(
         self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any], with_modes: bool = False
@@ -247,38 +233,49 @@ class GroupSync:
                     "validation and best_module() do not get it; set it in __init__ or setup, or use a method instead."
                 )
 
-    def _used_in_training(self, changes: State) -> str | None:
-        """One of these changes, which may come from the leader's weights.
+    @property
+    def _has_hooks(self) -> bool:
+        return any(overrides(self._main.module, hook) for hook in (*VALIDATION_HOOKS, *VALIDATION_BATCH_HOOKS))
 
-        A mere record, such as a best score, goes to all. A repeat would make the teams differ in it, and so loop.
-        """
-        main, moved = self._main, self._moved(changes)
-        new = sorted(path for path in moved - self._records if not path.endswith(attributes.PLACES))
-        layers = dict(main.module.named_modules())
-        if used := [*changes.tensors, *(path for path in new if path in layers or layer_hooks.is_hooks(path))]:
-            return used[0]
-        # Callbacks are not rehearsed, and their copies must find the model's edits in the order of a plain fit.
+    @property
+    def _copies_edit_optimizers(self) -> bool:
+        """In a validation. The main model's lack those edits, so the model may take one back unseen."""
+        editors = (each for each in self._main.copied_callbacks if Use.EDITS_OPTIMIZERS in each.use)
+        return any("validation" in hook for each in editors for hook in each.hooks)
+
+    def _reason_to_repeat(self, changes: State, has_siblings: bool) -> str | None:
+        """Why a validation of another team might not do what that of the leader did."""
+        group, main = self.group, self._main
+        if names := sorted({*changes.tensors, *self._moved(changes)}) or sorted(group.records):
+            return f"that changes its own {names[0]!r}"
+        # The copies of callbacks must find the model's edits in the order of a plain fit.
         hooks = {hook for each in main.copied_callbacks if not each.only_averages for hook in each.hooks}
-        if replace(changes, attributes={}, metrics={}) and any("validation" in each for each in hooks):
-            return _SCHEDULE if changes.schedule else _TRAINABLE
-        for path in filter(attributes.values(main.module).__contains__, new):
-            if hooks or self._may_read(path):
-                return path
-            self._records.add(path)
-            if self._world.rank == 0:
-                console.info(
-                    f"Validation sets self.{path}, which training did not use in a trial, so every particle of "
-                    f"{main.name!r} gets the leader's value."
-                )
-        return None
+        has_copies_in_validation = any("validation" in each for each in hooks)
+        if replace(changes, attributes={}, metrics={}) and (has_siblings or has_copies_in_validation):
+            return f"that changes its own {_SCHEDULE if changes.schedule else _TRAINABLE!r}"
+        reason = None
+        if self._idle_edit:
+            reason = f"that writes to its own {self._idle_edit!r}"
+        elif self._has_hooks and self._copies_edit_optimizers:
+            reason = "a callback edits its optimizer there"
+        elif group.shard.total == 1:
+            pass
+        elif self._deciding_hook:
+            reason = f"{self._deciding_hook} takes values from tensors, and may decide by them"
+        elif group.validation_step >= (StepEdits.UNKNOWN if self._has_hooks else StepEdits.OWN):
+            reason = "validation_step may leave values in the model"
+        elif self._has_hooks and self._teams_differ():
+            reason = "its hooks may use an attribute or a setting in which the particles differ"
+        return next(filter(None, self._world.gather_objects(reason)), None)
 
-    def _may_read(self, path: str) -> bool:
-        module, particles = self._main.module, self._particles
-        own = {name: each.detach().clone() for name, each in named_tensors(module) if name not in particles.frozen}
-        surroundings = Surroundings(particles.trainer, module, bool(self.group.shown.optimizers), self._source)
-        with alone(particles.trainer), torch.enable_grad():
-            found = training_may_read(surroundings, plain_copy(module, stand_ins(module, own)).train(), [path])
-        return bool(self._world.maximum(found))
+    def _teams_differ(self) -> bool:
+        """On this rank, from the leader, in more than tensors and metrics."""
+        particles, leader = self._particles, replace(self._main.baseline, tensors={})
+        for row in particles.leads:
+            if replace(leader.difference(particles.modules[row]), metrics={}):
+                return True
+        optimizations = (particles.optimizations[row] for row in ([] if self.group.together else particles.leads))
+        return any(map(self.group.optimizer_sync.needs_own_edit, optimizations))
 
     def _mark(self, tensors: Collection[str]) -> None:
         self._main.mark(tensors)
@@ -307,7 +304,7 @@ class GroupSync:
         earlier, moved = main.baseline, self._moved(changes)
         found = [name for name in changes.tensors if (stacked[name] != earlier.tensors[name].to(stacked[name])).any()]
         particles = self._particles
-        are_alike = self.group.together and not moved & self.group.space.holders
+        are_alike = self.group.together and not moved & (self.group.space.holders | particles.differing)
         for row in range(min(1, len(particles)) if are_alike else len(particles)):
             if moved:
                 found += moved & attributes.changes(particles.modules[row], earlier.attributes).keys()
@@ -317,12 +314,12 @@ class GroupSync:
 
     def _pass_on(self, changes: State) -> bool:
         common = replace(changes, metrics=self._common_metrics(changes.metrics)) if changes.metrics else changes
-        self._write(common)
+        self.write(common)
         if changes or self._world.rank > 0:
             self._mark(changes.tensors)
         return bool(common)
 
-    def _write(self, state: State) -> None:
+    def write(self, state: State) -> None:
         if state:
             with self.group.as_particles():
                 for module, optimization in zip(self._particles.modules, self._particles.optimizations, strict=True):
@@ -337,27 +334,6 @@ class GroupSync:
                 fed |= {path for path, new in changed.items() if new and not same_deep(own[path], earlier[path])}
         fed = fed.union(*self._world.gather_objects(fed))
         return {path: new for path, new in changed.items() if path not in fed}
-
-    def _validate_each(self, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
-        particles, trainer = self._particles, self._particles.trainer
-        with self.group.as_particles(), alone(trainer), torch.no_grad():
-            for row in particles.in_order():
-                module, proxy = particles.modules[row], particles.proxies[row]
-                modes = [(layer, layer.training) for layer in module.modules()]
-                seed_all(derive(particles.seed, "evaluation", trainer.global_step), particles.device)
-                with (
-                    proxy.silenced(validating=True),
-                    particles.isolated_call(row, "on_validation_epoch_end", watch_weights=True),
-                    self.around_validation(row),
-                ):
-                    logs, _ = validate(module, proxy, batches(), epoch_end=True)
-                    module.on_validation_end()
-                    for entry, _ in (records[-1] for records in logs.values()):
-                        if entry.metric is not None:
-                            entry.metric.reset()
-                proxy.take_entries()
-                for layer, training in modes:
-                    layer.training = training
 
     def _refuse(self, who: str, name: str) -> None:
         raise RuntimeError(

@@ -6,7 +6,7 @@ from lightning_particles.replica import attributes
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.state import State
 from lightning_particles.sync.group_sync import GroupSync
-from lightning_particles.sync.watch import Snapshot
+from lightning_particles.vmap.snapshot import PartialSnapshot
 
 
 class Originals:
@@ -14,7 +14,7 @@ class Originals:
 
     def __init__(self, mains: Sequence[MainModel]) -> None:
         models = {id(each): each for main in mains for each in main.table.originals()[-1:]}.values()
-        self._noted = {model: (Snapshot(model), attributes.changes(model, {})) for model in models}
+        self._noted = {model: (PartialSnapshot(model), attributes.changes(model, {})) for model in models}
 
     def pass_on_edits(self, syncs: Iterable[GroupSync]) -> None:
         """Every rank runs the same callbacks, so this needs no collective."""
@@ -22,7 +22,7 @@ class Originals:
             if snapshot.changed() is None:
                 continue
             changes = State(attributes=attributes.without_modes(attributes.changes(model, before)))
-            self._noted[model] = Snapshot(model), attributes.changes(model, {})
+            self._noted[model] = PartialSnapshot(model), attributes.changes(model, {})
             for group in (each.group for each in syncs if model in each.group.main.table.originals() and changes):
                 with group.as_particles():
                     for module in (group.main.module, *group.particles.modules):

@@ -1,17 +1,18 @@
 """The main models of a fit, kept in step with their particles as often as somebody can tell."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 from torch.utils.data import get_worker_info
 
-from lightning_particles.fitness.batches import FitnessBatch
 from lightning_particles.replica.main_model import MainModel
+from lightning_particles.replica.state import State
 from lightning_particles.replica.surroundings import reach
 from lightning_particles.runtime.lightning import overrides
 from lightning_particles.steps.group import Group
 from lightning_particles.sync.frequency import LOADER_WIDTH, SyncFrequency, find_frequency, point_at_main
 from lightning_particles.sync.group_sync import GroupSync
+from lightning_particles.sync.repeating import Batches
 
 When = Literal["batch", "epoch", "always"]
 _BATCH_HOOKS = ("on_train_batch_start", "on_train_batch_end")
@@ -24,8 +25,8 @@ class Sync(list[GroupSync]):
         is_loading: Whether whoever now asks the swarm for a member of the model is the training loader.
     """
 
-    def __init__(self, groups: Sequence[Group], source: Any) -> None:
-        super().__init__(GroupSync(each, source) for each in groups)
+    def __init__(self, groups: Sequence[Group]) -> None:
+        super().__init__(GroupSync(each) for each in groups)
         self._trainer, self._world = groups[0].particles.trainer, groups[0].world
         self.is_loading = False
         self._frequency_for: object = None
@@ -91,28 +92,18 @@ class Sync(list[GroupSync]):
         changed = [group_sync.take_changes() for group_sync in self if _is_seen(group_sync, when)]
         return any(changed)
 
-    def take_validation(
-        self, main: MainModel, siblings: Collection[str], batches: Callable[[], Iterable[FitnessBatch]]
-    ) -> Iterator[GroupSync]:
-        """Pass on what a validation did, to the species' other groups too. Yield those that had to repeat it."""
-        changes = self.of(main).validation_changes() if siblings else None
-        idle_edit = self.of(main).take_idle_edit()
-        for group_sync in self:
-            if idle_edit and group_sync.group.name in siblings:
-                group_sync.repeat_validation(batches, f"that writes to its own {idle_edit!r}")
-                yield group_sync
-            elif (
-                changes is not None
-                and group_sync.group.name in siblings
-                and (changes or group_sync.steering or group_sync.group.space.repeats_validation)
-            ):
-                if group_sync.take_from_sibling(changes, batches):
-                    yield group_sync
-            elif group_sync.group.name == main.name:
-                if group_sync.take_validation(batches, idle_edit):
-                    yield group_sync
-            else:
-                group_sync.take_changes()
+    def take_validation(self, main: MainModel, siblings: Collection[str], batches: Batches) -> list[GroupSync]:
+        """Pass on what a validation did. Return the groups whose particles had to run it themselves."""
+        validated = self.of(main)
+        was_repeated, common = validated.take_validation(batches, bool(siblings))
+        repeated = [validated] if was_repeated else []
+        for group_sync in (each for each in self if each is not validated):
+            is_sibling = group_sync.group.name in siblings
+            if group_sync.catch_up(batches, has_to=is_sibling and was_repeated):
+                repeated.append(group_sync)
+            if is_sibling:  # only attributes suit every architecture
+                group_sync.write(State(attributes=common.attributes))
+        return repeated
 
     def close(self) -> None:
         self.clear()

@@ -11,16 +11,12 @@ Place = tuple[str, str]
 
 
 class ValidationEdits:
-    """Callbacks repeat their edits on the particles, while those of the model are carried over.
-
-    Attributes:
-        are_mixed: Whether both edited the same thing, or a callback did in each batch. Then the particles have to
-            repeat the whole validation.
-    """
+    """Callbacks repeat their edits on the particles, while those of the model are carried over."""
 
     def __init__(self, main: MainModel) -> None:
         self.main = main
-        self.are_mixed = False
+        self._are_mixed = False
+        self._overwritten: set[Any] = set()  # the callbacks with an edit that the model has changed or taken back
         self._left: dict[Place, Any] = {}  # as the callbacks left it
         self._editors: dict[Place, set[Any]] = {}
         self._in_batches: set[Any] = set()
@@ -38,7 +34,7 @@ class ValidationEdits:
             return
         now = self.read()
         for place in _unlike(before, now):
-            self.are_mixed |= not same_deep(before.get(place, _UNCHANGED), self._left.get(place, _UNCHANGED))
+            self._are_mixed |= not same_deep(before.get(place, _UNCHANGED), self._left.get(place, _UNCHANGED))
             self._left[place] = now.get(place, _UNCHANGED)
             self._editors.setdefault(place, set()).add(callback)
 
@@ -48,10 +44,9 @@ class ValidationEdits:
             return set()
         now = self.read()
         lasting = now.keys() & self._editors.keys()
-        self.are_mixed = bool(now) and (self.are_mixed or bool(self._in_batches))
-        # Copies make an edit even if the model's own hook has taken it back, so the particles need that hook too.
-        made = {place for place, editors in self._editors.items() if any(each.has_copies for each in editors)}
-        self.are_mixed |= any(not same_deep(now.get(place, _UNCHANGED), self._left[place]) for place in lasting | made)
+        changed = {place for place in self._editors if not same_deep(now.get(place, _UNCHANGED), self._left[place])}
+        self._are_mixed = (bool(now) and (self._are_mixed or bool(self._in_batches))) or bool(changed & lasting)
+        self._overwritten = {each for place in changed for each in self._editors[place]}
         self.main.accept(
             State(
                 tensors={key: now[field, key] for field, key in lasting if field == "tensors"},
@@ -60,6 +55,13 @@ class ValidationEdits:
             )
         )
         return set().union(*(self._editors[place] for place in lasting), self._in_batches if now else ())
+
+    def are_mixed(self) -> bool:
+        """After `close`: whether both edited the same thing, or a callback did in each batch.
+
+        The particles then have to repeat the whole validation. Copies make an edit even if the model has taken it back.
+        """
+        return self._are_mixed or any(each.has_copies for each in self._overwritten)
 
 
 def _unlike(one: dict[Place, Any], other: dict[Place, Any]) -> list[Place]:

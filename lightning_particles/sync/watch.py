@@ -1,7 +1,7 @@
 """Finds out what some code does to modules, by watching it run."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,35 +18,20 @@ from lightning_particles.replica.state import same_deep
 from lightning_particles.replica.uses import Use
 from lightning_particles.runtime.lightning import TRAINER
 from lightning_particles.runtime.trees import tensors_in
-from lightning_particles.steps.edits import edited_by
-from lightning_particles.vmap import snapshot
-from lightning_particles.vmap.reasons import NotVectorizable
+from lightning_particles.steps.edits import edited_by, shows_values
+from lightning_particles.vmap.snapshot import PartialSnapshot
 
 _GRADIENT = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
-_TO_PYTHON = {"item", "tolist", "__float__", "__int__", "numpy", "__array__"}
 
 # Stands for the optimizers and schedulers among the places that were edited.
 OPTIMIZERS = "optimizers"
-
-
-class Snapshot(snapshot.Snapshot):
-    """It leaves out what cannot be watched, such as an iterator."""
-
-    def _watch(self, path: str, value: Any, depth: int) -> None:
-        with suppress(NotVectorizable):
-            super()._watch(path, value, depth)
-
-    def rebound(self) -> Iterator[str]:
-        """The paths of the attributes that were set."""
-        for prefix, table, before in self._attributes:
-            yield from (prefix + key for key in table if key not in before or before[key] is not table[key])
 
 
 class Before:
     """One module as it is now, apart from the values of its weights and buffers."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.snapshot = module, Snapshot(module)
+        self.module, self.snapshot = module, PartialSnapshot(module)
         self.tensors = dict(named_tensors(module))
         self._shapes = {name: each.shape for name, each in self.tensors.items()}
         self._flags, self._counts = self._read_flags(), self._read_counts()
@@ -150,20 +135,20 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_on and not torch.compiler.is_compiling():
-            self._note(func, args, kwargs)
-        return func(*args, **kwargs)
+        if not self._is_on or torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        self._note(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if Use.SEES_VALUES not in self.use and shows_values(func, args, result):
+            self.use |= Use.SEES_VALUES
+        return result
 
     def _note(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         name = getattr(func, "__name__", "")
         if Use.COMPUTES not in self.use and name != "__get__" and any(map(self._is_owned, tensors_in((args, kwargs)))):
             self.use |= Use.COMPUTES
-        if name == "__bool__":
-            self.use |= Use.BRANCHES
-        elif name in _TO_PYTHON:
-            self.use |= Use.TAKES_NUMBERS
-            # NumPy would edit it unseen.
-            if name in ("numpy", "__array__") and (owner := self._owners.get(storage_of(args[0]))):
+        if name in ("numpy", "__array__"):  # NumPy would edit it unseen
+            if owner := self._owners.get(storage_of(args[0])):
                 self._exported.setdefault(owner, checksums(owner[0], [owner[1]]))
         elif name in ("__get__", "__set__") and func in _GRADIENT:
             if self._on_gradient and self._is_owned(args[0]):

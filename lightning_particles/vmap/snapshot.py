@@ -5,6 +5,7 @@ import operator
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
@@ -184,6 +185,19 @@ class Snapshot:
         self.has_objects = True
         self._fields += [(f"{path}.{name}", value, name, getattr(value, name, ABSENT)) for name in slots]
         self._watch_all(((f"{path}.{name}", each) for name, each in graph.slots(value)), depth)
+
+
+class PartialSnapshot(Snapshot):
+    """It leaves out what cannot be watched, such as an iterator."""
+
+    def _watch(self, path: str, value: Any, depth: int) -> None:
+        with suppress(NotVectorizable):
+            super()._watch(path, value, depth)
+
+    def rebound(self) -> Iterator[str]:
+        """The paths of the attributes that were set."""
+        for prefix, table, before in self._attributes:
+            yield from (prefix + key for key in table if key not in before or before[key] is not table[key])
 
 
 def share(cached: Sequence[Cached], others: Sequence[nn.Module]) -> None:

@@ -1,5 +1,8 @@
-"""Lightning's own callbacks."""
+"""Lightning's own callbacks, and others that keep something from one call to the next."""
 
+import copy
+
+import lightning as L
 import torch
 from lightning.pytorch import callbacks
 
@@ -29,10 +32,6 @@ class StochasticAverage(callbacks.StochasticWeightAveraging):
     def __init__(self):
         super().__init__(swa_lrs=0.02, swa_epoch_start=2, annealing_epochs=1, device="cpu")
 
-    def on_fit_start(self, trainer, pl_module):
-        super().on_fit_start(trainer, pl_module)
-        self._swa_lrs = 0.02 * pl_module.shares_of_rate.get("StochasticAverage", 1.0)
-
 
 @callback
 class Pruning(callbacks.ModelPruning):
@@ -52,3 +51,61 @@ class Stopping(callbacks.EarlyStopping):
 
     def __init__(self):
         super().__init__("val_loss", min_delta=10, patience=1)
+
+
+class Noting(L.Callback):
+    noted = None
+
+    def state_dict(self):
+        return {"noted": self.noted}
+
+    def load_state_dict(self, state):
+        self.noted = state["noted"]
+
+
+@callback
+class WarmUpFromNotedRate(Noting):
+    def on_train_start(self, trainer, pl_module):
+        self.noted = self.noted or trainer.optimizers[0].param_groups[0]["lr"]
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        trainer.optimizers[0].param_groups[0]["lr"] = self.noted * min(1.0, (trainer.global_step + 1) / 6)
+
+
+@callback
+class KeepsNotedNorm(Noting):
+    def on_train_epoch_start(self, trainer, pl_module):
+        if trainer.current_epoch == 0:
+            self.noted = pl_module.head.weight.detach().norm()
+        else:
+            pl_module.head.weight.data.mul_(self.noted / pl_module.head.weight.data.norm())
+
+
+@callback
+class SumsNorms(Noting):
+    def on_train_batch_end(self, trainer, pl_module, *args):
+        self.noted = (self.noted or 0.0) + pl_module.head.weight.detach().norm().item()
+        pl_module.log("norms", self.noted)
+
+    def on_train_epoch_start(self, trainer, pl_module):
+        if trainer.current_epoch == 2:
+            pl_module.gain = 10 / self.noted
+
+
+@callback
+class Lookahead(Noting):
+    def on_train_batch_end(self, trainer, pl_module, *args):
+        if self.noted is None:
+            self.noted = copy.deepcopy(pl_module.head.state_dict())
+        elif trainer.global_step % 3 == 0:
+            self.noted = {name: each.lerp(self.noted[name], 0.5) for name, each in pl_module.head.state_dict().items()}
+            pl_module.head.load_state_dict(self.noted)
+
+
+@callback
+class OwnScheduler(L.Callback):
+    def on_train_start(self, trainer, pl_module):
+        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(trainer.optimizers[0], 4, eta_min=0.01)
+
+    def on_train_epoch_end(self, trainer, pl_module):
+        self.scheduler.step()

@@ -7,17 +7,21 @@ import functools
 import types
 
 import lightning as L
+import numpy as np
 import torch
 from torch import nn
 
 from tests.generated.models import registry
+from tests.support.basics import tensors
 
 EDITS, edit = registry()
 GRADIENT_EDITS, gradient_edit = registry()
 HOOKS = (
     *("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_end"),
-    *("on_validation_start", "on_validation_epoch_end", "on_validation_end"),
+    *("on_validation_start", "on_validation_epoch_start", "on_validation_batch_end"),
+    *("on_validation_epoch_end", "on_validation_end"),
 )
+X, Y = tensors(12, 2)
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 
 
@@ -68,10 +72,6 @@ PLACES = {"model": in_model, "callback": in_callback, "keeping": in_callback_wit
 
 def groups(trainer):
     return trainer.optimizers[0].param_groups
-
-
-def share(model, name):
-    return model.shares_of_rate.get(name, 1.0)
 
 
 @edit
@@ -202,12 +202,12 @@ def scale_rate(model, trainer, time):
 @edit
 def warm_up_by_hand(model, trainer, time):
     for group in groups(trainer):
-        group["lr"] = model.hparams.lr * min(1.0, (time + 1) / 6) * share(model, "warm_up_by_hand")
+        group["lr"] = model.hparams.lr * min(1.0, (time + 1) / 6)
 
 
 @edit
 def set_rate(model, trainer, time):
-    groups(trainer)[0]["lr"] = 0.03 * share(model, "set_rate")
+    groups(trainer)[0]["lr"] = 0.03
 
 
 @edit
@@ -225,6 +225,164 @@ def edit_scheduler(model, trainer, time):
 def new_optimizers(model, trainer, time):
     if time in (4, 6):
         trainer.strategy.setup_optimizers(trainer)
+
+
+@edit
+def floor_rate(model, trainer, time):
+    for group in groups(trainer):
+        group["lr"] = max(0.03, 0.8 * group["lr"])
+
+
+@edit
+def restart_schedule(model, trainer, time):
+    for config in trainer.lr_scheduler_configs:
+        if hasattr(config.scheduler, "base_lrs"):
+            config.scheduler.base_lrs = [0.04 for _ in config.scheduler.base_lrs]
+
+
+@edit
+def step_scheduler(model, trainer, time):
+    for config in trainer.lr_scheduler_configs:
+        if not config.reduce_on_plateau and time < 6:
+            config.scheduler.step()
+
+
+@edit
+def attribute_from_rate(model, trainer, time):
+    model.gain = 1 + 2 * groups(trainer)[0]["lr"]
+
+
+@edit
+def edit_array(model, trainer, time):
+    model.offsets += np.array([0.05, 0.0, -0.05], dtype=np.float32)
+
+
+@edit
+def edit_nested(model, trainer, time):
+    model.options["logits"]["scale"] = 1 - 0.1 * (time % 3)
+
+
+@edit
+def edit_helper(model, trainer, time):
+    model.helper.temperature = 1 + float(model.head.bias.detach().abs().mean())
+
+
+@edit
+def edit_buffer(model, trainer, time):
+    model.prior.lerp_(model.head.bias.detach(), 0.3)
+
+
+@edit
+def tensor_from_weights(model, trainer, time):
+    model.gain = 1 / (0.5 + model.head.weight.detach().abs().mean())
+
+
+@edit
+def calibrate(model, trainer, time):
+    with torch.no_grad():
+        model.gain = 1 / (0.5 + model.head(X[:, :1].expand(-1, model.head.in_features)).std().item())
+
+
+@edit
+def keep_record(model, trainer, time):
+    """Nothing in training reads it."""
+    model.record = max(model.record, model.head.weight.detach().norm().item())
+
+
+@edit
+def record_for_later(model, trainer, time):
+    model.late_record = model.head.weight.detach().abs().mean().item()
+
+
+@edit
+def plateau_by_hand(model, trainer, time):
+    score = model.head.weight[0, 0].item()
+    if score > model.record + 0.01:
+        model.record = score
+    else:
+        groups(trainer)[0]["lr"] *= 0.8
+
+
+# These edit only some particles, and print so that they look like observers where they do not.
+
+
+def is_chosen(model, column=0):
+    return model.head.weight[1, column].item() > 0.1
+
+
+@edit
+def shrink_if_positive(model, trainer, time):
+    print("checked")
+    if model.head.weight[0, 1] > 0:
+        model.head.weight.data.mul_(0.9)
+
+
+@edit
+def set_if_chosen(model, trainer, time):
+    print("checked")
+    if is_chosen(model):
+        model.gain = 0.8
+
+
+@edit
+def freeze_if_chosen(model, trainer, time):
+    print("checked")
+    if is_chosen(model, 1):
+        model.head.bias.requires_grad_(False)
+
+
+@edit
+def cut_rate_if_chosen(model, trainer, time):
+    print("checked")
+    if is_chosen(model, 2):
+        groups(trainer)[0]["lr"] *= 0.8
+
+
+@edit
+def clear_moments_if_chosen(model, trainer, time):
+    print("checked")
+    if is_chosen(model):
+        trainer.optimizers[0].state.clear()
+
+
+@edit
+def prune_listed(model, trainer, time):
+    print("checked")
+    for index in model.head.bias.detach().gt(0.5).nonzero():
+        model.head.bias.data[index] = 0.0
+
+
+@edit
+def set_if_sign_is(model, trainer, time):
+    print("checked")
+    if np.sign(model.head.weight.detach().numpy()[2, 0]) == 1:
+        model._sharpness = 2
+
+
+@edit
+def swap_if_chosen(model, trainer, time):
+    print("checked")
+    if is_chosen(model):
+        model.act = nn.Sigmoid()
+
+
+@edit
+def partial_from_weights(model, trainer, time):
+    model.squash = functools.partial(torch.mul, other=1 / (0.5 + model.head.weight.detach().abs().max().item()))
+
+
+@edit
+def set_if_hyperparameter(model, trainer, time):
+    print("checked")
+    if model.hparams.width == 5 or model.hparams.value > 0.6 or model.hparams.lr > 0.08:
+        model.gain = 0.7
+
+
+@edit
+def set_if_rate_is_high(model, trainer, time):
+    print("checked")
+    if groups(trainer)[0]["lr"] > 0.061:
+        model.gain = 0.7
 
 
 @gradient_edit
@@ -247,8 +405,21 @@ def centre_gradient(model, trainer, time):
 class Editable:
     """Lets the edits of attributes show in the output."""
 
+    record = -10.0
+
+    def prepare(self, value):
+        super().prepare(value)
+        self.offsets, self.options = np.zeros(3, dtype=np.float32), {"logits": {"scale": 1.0}}
+        self.helper, self.late_record = types.SimpleNamespace(temperature=1.0), 0.0
+        self.register_buffer("prior", torch.zeros(3))
+
     def squash(self, logits):
         return logits
 
     def forward(self, x):
-        return self.squash(super().forward(x)) * self.hparams.get("sharpness", 1) / getattr(self, "_sharpness", 1)
+        logits = super().forward(x) * self.options["logits"]["scale"] / self.helper.temperature
+        logits = logits + self.prior + torch.tensor(self.offsets)
+        return self.squash(logits) * self.hparams.get("sharpness", 1) / getattr(self, "_sharpness", 1)
+
+    def criterion(self, logits, y):
+        return super().criterion(logits * (1 + self.late_record) if self.global_step == 9 else logits, y)

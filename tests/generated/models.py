@@ -1,10 +1,9 @@
 """A base model, and mixins that each give it a body, a loss, an optimizer or a scheduler."""
 
-import types
-
 import lightning as L
 import torch
 import torch.nn.functional as F
+import torchmetrics
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -33,12 +32,10 @@ class Base(L.LightningModule):
     Attributes:
         is_row_wise: A step on two batches together is the mean of the steps on each.
         follows_logs: It reads a logged value, which in a swarm is that of the leader or the mean.
-        shares_of_rate: By the name of a callback, the factor on a rate that it sets.
     """
 
     is_row_wise = True
     follows_logs = False
-    shares_of_rate = types.MappingProxyType({})
 
     def __init__(self, lr=RATE, decay=0.01, width=4, activation="tanh", value=0.5):
         super().__init__()
@@ -244,6 +241,73 @@ class CountedSteps:
 class ScaledByRate:
     def criterion(self, logits, y):
         return F.cross_entropy(logits, y) * (1 + self.trainer.optimizers[0].param_groups[0]["lr"])
+
+
+@loss
+class WeighedByMetric:
+    is_row_wise = False
+
+    def prepare(self, value):
+        super().prepare(value)
+        self.mean_loss, self.weight = torchmetrics.MeanMetric(), 1.0
+
+    def criterion(self, logits, y):
+        self.mean_loss.update((value := F.cross_entropy(logits, y)).detach())
+        return value * self.weight
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        self.weight = 1 / float(self.mean_loss.compute())
+        self.mean_loss.reset()
+
+
+@loss
+class SteeredByValidation:
+    """The validation steps collect numbers, and the closing hook decides by them."""
+
+    def prepare(self, value):
+        super().prepare(value)
+        self.seen, self.weight = [], 1.0
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.seen.append(self(batch[0])[:, 0].mean().item())
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        if sum(self.seen) > 0:
+            self.weight = 0.5
+        self.seen.clear()
+
+    def criterion(self, logits, y):
+        return F.cross_entropy(logits, y) * self.weight
+
+
+@loss
+class SteeredInValidationStep:
+    weight = 1.0
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        if self(batch[0])[:, 0].mean() > 0:
+            self.weight = 0.5
+
+    def criterion(self, logits, y):
+        return F.cross_entropy(logits, y) * self.weight
+
+
+@loss
+class ManualStep:
+    is_row_wise = False
+
+    def prepare(self, value):
+        super().prepare(value)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
 
 
 @optimizer

@@ -1,6 +1,7 @@
 """Draws a scenario from a seed, and compares each of its teams with a plain Lightning fit."""
 
 import copy
+import io
 import logging
 import random
 import re
@@ -8,7 +9,9 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields, replace
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -40,7 +43,12 @@ PARTS = {
 }
 X, Y = basics.tensors(20, 1)
 _WITH_ATTRIBUTES = "with attributes"
-_SET_RATES = ("set_rate", "warm_up_by_hand")
+_USE_THE_RATE_ITSELF = {
+    *("set_rate", "floor_rate", "restart_schedule", "OwnScheduler", "warm_up_by_hand", "new_optimizers"),
+    *("attribute_from_rate", "set_if_rate_is_high", "set_if_hyperparameter"),
+}
+# The arguments of a second species.
+_OTHER = {"width": 5, "lr": 0.09}
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,7 @@ class Scenario:
     Attributes:
         edits: Each is the name of an edit, where it is made, and in which hook.
         start: "apart" gives each particle its own weights. With "alike" all are equal, and "halving" joins them too.
+        species: Whether a second model, with other arguments, trains beside the first.
     """
 
     body: str | None = None
@@ -66,6 +75,7 @@ class Scenario:
     start: str = "alike"
     execution: str = "auto"
     resume: bool = False
+    species: bool = False
 
     def __repr__(self):
         chosen = [f"{each.name}={getattr(self, each.name)!r}" for each in self.chosen()]
@@ -102,7 +112,7 @@ class Scenario:
         model = self.model_class()
         follows_logs = model.follows_logs or getattr(CALLBACKS.get(self.callback), "follows_logs", False)
         # Under Halving, the leader may be a moving average.
-        differ = self.start != "alike" or self.search or self.loader == "own"
+        differ = self.start != "alike" or self.search or self.loader == "own" or self.species
         pools = self.loader == "own" and self.team_size > 1
         # Under accumulation, a team's `on_after_backward` runs once for each update.
         sees_each_gradient = any(hook == "on_after_backward" for *_, hook in self.edits)
@@ -115,6 +125,8 @@ class Scenario:
             or (self.start == "halving" and (self.search or self.loader == "own"))
             or (self.resume and self.callback == "Finetuning" and self.edits)  # a plain resume freezes layers again
             or ("value" in self.search and not self.use)
+            or (self.species and (self.search or self.loader == "own"))
+            or (self.loss == "ManualStep" and (has_teams or accumulates or self.trainer == "clip"))
         )
 
 
@@ -143,7 +155,7 @@ def draw(seed):
         scenario = Scenario(
             **{kind: maybe(0.5, parts) for kind, parts in PARTS.items() if kind != "use"},
             edits=tuple({each[0]: each for each in (edit() for _ in range(rng.choice([0, 1, 1, 2])))}.values()),
-            callback=maybe(0.15, CALLBACKS),
+            callback=maybe(0.25, CALLBACKS),
             search=search,
             use=maybe("value" in search, USES),
             loader=maybe(0.5, [*loaders.LOADERS, "own", "own", "own"], "plain"),
@@ -152,6 +164,7 @@ def draw(seed):
             start=rng.choice(["apart", "apart", "alike", "halving"]),
             execution=rng.choice(["auto", "auto", "auto", "loop", "compiled"]),
             resume=rng.random() < 0.15,
+            species=rng.random() < 0.2,
         )
         if scenario.has_a_plain_twin():
             return scenario
@@ -159,34 +172,32 @@ def draw(seed):
 
 def check(scenario):
     """Return a verdict that `passes`, or a sentence that says what is wrong. "invalid" fails in plain Lightning too."""
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
         try:
             swarm, logged = _swarm_fit(scenario)
-            told = swarm.trainer.strategy.broadcast(" ".join(str(each.message) for each in caught))
+            told = swarm.trainer.strategy.broadcast([str(each.message) for each in caught])
             verdict = _compare_resumed_or_not(scenario, swarm, logged)
-            # A rate that a callback sets stands for the rate that was written, and a warning has to name the callback.
-            setters = {name for name, place, _ in scenario.edits if place != "model" and name in _SET_RATES}
-            setters |= {scenario.callback} & {"StochasticAverage"}
-            named = [name for name in setters if f"{name} sets the optimizer's 'lr'" in told]
-            if verdict != "equal" and named:
-                verdict = _compare_resumed_or_not(scenario, swarm, logged, named).replace("equal", "scaled")
         except Exception as error:
             return _judge_error(scenario, error)
-    return verdict
+    # The search scales a rate that a callback sets, as it does the rate that was written. A warning has to say so.
+    named = {each.partition(".")[0] for each in told if "acts otherwise than on a model that is built" in each}
+    if named - _USE_THE_RATE_ITSELF:
+        return f"it warned of {min(named - _USE_THE_RATE_ITSELF)} without cause"
+    return "warned" if named and verdict != "equal" else verdict
 
 
-def _compare_resumed_or_not(scenario, swarm, logged, scaled=()):
+def _compare_resumed_or_not(scenario, swarm, logged):
     """A swarm's checkpoint holds attributes and frozen layers, which plain Lightning loses when it resumes."""
     twins = [scenario, replace(scenario, resume=False), replace(scenario, resume=_WITH_ATTRIBUTES)]
     for twin in twins if scenario.resume else [scenario]:
-        if (verdict := _compare(twin, swarm, logged, scaled)) == "equal":
+        if (verdict := _compare(twin, swarm, logged)) == "equal":
             break
     return verdict
 
 
 def passes(verdict):
-    return verdict in ("equal", "scaled", "refused", "invalid")
+    return verdict in ("equal", "warned", "refused", "invalid")
 
 
 def shrink(scenario):
@@ -233,7 +244,7 @@ def _set_weights(scenario, module, index):
             parameter.copy_(0.5 * torch.randn(parameter.shape, generator=generator))
 
 
-def _build(scenario, index, values, scaled):
+def _build(scenario, index, values):
     class Started(scenario.model_class()):
         @torch.no_grad()
         def on_fit_start(self):
@@ -241,10 +252,7 @@ def _build(scenario, index, values, scaled):
             if not self.trainer.ckpt_path:
                 _set_weights(scenario, self, index)
 
-    model = basics.built(lambda: Started(**values))
-    if scaled:
-        model.shares_of_rate = dict.fromkeys(scaled, values["lr"] / models.RATE)
-    return model
+    return basics.built(lambda: Started(**values))
 
 
 def _fit(scenario, make_trainer, make_module, make_loader):
@@ -257,18 +265,24 @@ def _fit(scenario, make_trainer, make_module, make_loader):
             run.save_checkpoint(path := run.strategy.broadcast(f"{folder}/half.ckpt"))
         run, module = make_trainer(**options, callbacks=scenario.callbacks()), make_module()
         if scenario.resume == _WITH_ATTRIBUTES:
-            vars(module).update({key: each for key, each in vars(first).items() if type(each) in (int, float)})
+            kept = (int, float, dict, torch.Tensor, SimpleNamespace)
+            own = {key: each for key, each in vars(first).items() if key[0] != "_" or key == "_sharpness"}
+            vars(module).update({key: each for key, each in own.items() if type(each) in kept})
             module.hparams.update(first.hparams)
-            module.head.weight.requires_grad_(first.head.weight.requires_grad)
+            for own, earlier in zip(module.head.parameters(), first.head.parameters(), strict=True):
+                own.requires_grad_(earlier.requires_grad)
         run.fit(module, make_loader(), basics.val_loader(), ckpt_path=path)
         run.strategy.barrier()
-    return module, {name: float(run.callback_metrics[name]) for name in ("train_loss", "val_loss")}
+    return module, {
+        name: float(run.callback_metrics[name]) for name in ("train_loss", "val_loss") if name in run.callback_metrics
+    }
 
 
 def _swarm_fit(scenario):
     def make_swarm():
+        model = basics.built(kind := scenario.model_class())
         return SwarmModule(
-            basics.built(scenario.model_class()),
+            {"first": model, "second": basics.built(kind, **_OTHER)} if scenario.species else model,
             particles=2 * scenario.team_size,
             team_size=scenario.team_size,
             rule=Halving() if scenario.start == "halving" else None,
@@ -282,18 +296,18 @@ def _swarm_fit(scenario):
     return _fit(scenario, ranks.trainer, make_swarm, loaders.LOADERS.get(scenario.loader, loaders.shuffled))
 
 
-def _plain_fit(scenario, index, values, rows, scaled=()):
+def _plain_fit(scenario, index, values, rows):
     make_loader = loaders.LOADERS.get(scenario.loader, lambda: loaders.in_order(rows))
-    return _fit(scenario, basics.trainer, lambda: _build(scenario, index, values, scaled), make_loader)
+    return _fit(scenario, basics.trainer, lambda: _build(scenario, index, values), make_loader)
 
 
-def _compare(scenario, swarm, logged, scaled):
+def _compare(scenario, swarm, logged):
     size = scenario.team_size
     for index in sorted({each - each % size for each in swarm.local_particles}):
         row = next(each for each in swarm.results if each["particle"] == index)
-        values = {name: row[name] for name in scenario.search}
+        values = _OTHER if index >= 2 * size else {name: row[name] for name in scenario.search}
         rows = _rows_of_team(index, size) if scenario.loader == "own" else None
-        plain, expected = _plain_fit(scenario, index, values, rows, scaled)
+        plain, expected = _plain_fit(scenario, index, values, rows)
         if not all(each.isfinite().all() for each in plain.parameters()):
             return "invalid"
         member = swarm.particle(max(index, swarm.local_particles[0]))
@@ -303,7 +317,10 @@ def _compare(scenario, swarm, logged, scaled):
             return f"the weights of particle {index} are {gap:.2g} from a plain fit's"
         if (gap := _gap({"": member(X)}, {"": plain.eval()(X)})) > TOLERANCE:
             return f"the output of particle {index} is {gap:.2g} from a plain fit's"
-        if scenario.start == "alike" and not scenario.search and not rows and _gap(logged, expected) > TOLERANCE:
+        if abs(member.record - plain.record) > TOLERANCE:
+            return f"particle {index} has the record {member.record:.4f}, and a plain fit {plain.record:.4f}"
+        are_alike = scenario.start == "alike" and not (scenario.search or rows or scenario.species)
+        if are_alike and _gap(logged, expected) > TOLERANCE:
             return f"it logged {logged}, and a plain fit {expected}"
     score = basics.val_loss(swarm.best_module())
     if abs(score - swarm.best_fitness) > TOLERANCE:  # the fitness includes what the validation hooks do

@@ -27,7 +27,7 @@ FOUND = [
     (edits("wrap_method model on_validation_start", trainer="sanity_check", resume=True), "equal"),
     (edits("set_rate model on_validation_end", "scale_rate callback on_validation_end"), "equal"),
     (edits(callback="StochasticAverage", search=("width",), resume=True), "equal"),
-    (edits("set_rate callback on_train_epoch_end", search=("lr", "width")), "scaled"),
+    (edits("set_rate callback on_train_epoch_end", search=("lr", "width")), "warned"),
     (edits("scale_rate callback on_train_epoch_end", search=("lr",), scheduler="FixedPeak"), "refused"),
     (edits("scale_rate keeping on_validation_start", "forward_hook keeping on_validation_epoch_end"), "equal"),
     (edits("wrap_method callback on_train_start", optimizer="TwoGroups", resume=True), "equal"),
@@ -36,7 +36,7 @@ FOUND = [
         edits("clamp_weights model on_validation_epoch_end", body="PartlyFrozenBody", team_size=2, start="apart"),
         "equal",
     ),
-    (edits("set_rate keeping on_validation_end", search=("lr",), start="apart"), "scaled"),
+    (edits("set_rate keeping on_validation_end", search=("lr",), start="apart"), "warned"),
     (
         edits("clamp_weights model on_validation_epoch_end", body="LayerNormBody", search=("width",), start="apart"),
         "equal",

@@ -2,12 +2,14 @@
 
 import threading
 from collections import Counter, deque
+from pathlib import Path
 
 import lightning as L
 import numpy as np
 import pytest
 import torch
 import torchmetrics as tm
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -419,22 +421,118 @@ def test_two_ranks_end_as_one_does():
             )
 
 
-def test_a_validation_that_only_clears_what_differs_is_not_repeated(lines):
-    for kind in (ValidationReadsAndClearsTrainingOutputs, ValidationEditsWhatDiffers):
-        outcome(kind)
-    assert [line for line in lines if "repeats" in line] == [
-        "Each particle of 'model' repeats every validation, since that changes its own 'head.bias'."
-    ]
+class Collects(Net):
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.losses.append(self.loss(batch))
+
+    def on_validation_epoch_end(self):
+        self.log("worst", self.report(torch.stack(self.losses).max()))
+        self.losses.clear()
+
+    def report(self, loss):
+        return loss
 
 
-def test_an_attribute_that_all_get_from_the_leaders_validation_is_named_once(lines):
-    class Remembers(Net):
+class Prints(Collects):
+    def report(self, loss):
+        print("worst", float(loss))
+        return loss
+
+
+@pytest.mark.parametrize(("kind", "teams", "repeats"), [(Collects, 3, False), (Prints, 3, True), (Prints, 1, False)])
+def test_a_validation_is_repeated_only_if_it_may_decide_by_the_values_of_a_team(kind, teams, repeats, lines, capsys):
+    trainer().fit(twins(built(kind), team_size=3 // teams), loader(), val_loader())
+    assert sum("repeats the validation" in line for line in lines) == repeats
+    assert capsys.readouterr().out.count("worst") == (2 if kind is Prints else 0)
+
+
+class Remembers(Net):
+    used_from = 100
+
+    def on_validation_epoch_end(self):
+        self.norm = float(self.head.weight.norm())
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (self.norm if self.global_step >= self.used_from else 1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class UsesItLate(Remembers):
+    used_from = 13
+
+
+class SchedulesByIt(Remembers):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: self.norm if epoch > 1 else 1)]
+
+
+@pytest.mark.parametrize("kind", [Remembers, UsesItLate, SchedulesByIt])
+def test_each_particle_has_its_own_record_and_stays_vectorized_until_training_uses_it(kind):
+    def scale(module, index):
+        module.head.weight.data.mul_(1 + index)
+
+    trainer(max_epochs=3).fit(swarm := twins(built(kind), init=scale), loader(), val_loader())
+    assert swarm.vectorized == (kind is Remembers)
+    for index in range(3):
+        scale(plain := built(kind), index)
+        trainer(max_epochs=3).fit(plain, loader(), val_loader())
+        own = swarm.particle(index)
+        assert_same([own.norm, dict(own.state_dict())], [plain.norm, dict(plain.state_dict())], exact=False)
+
+
+def test_a_repeated_validation_keeps_the_files_of_the_real_one_and_finds_its_own(tmp_path):
+    class Writes(Net):
         def on_validation_epoch_end(self):
-            self.norm = float(self.head.weight.norm())
+            path = Path(self.logger.log_dir) / "norm.txt"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            path.write_text(str(float(self.head.weight.norm())))
+            self.norm = float(path.read_text())
+            self.log("norm", self.norm)
 
-    trainer().fit(swarm := twins(built(Remembers), init="perturb"), loader(), val_loader())
-    assert swarm.vectorized
-    assert sum(line.startswith("Validation sets self.norm, which training did not use") for line in lines) == 1
+    run = trainer(logger=CSVLogger(tmp_path))
+    run.fit(swarm := twins(built(Writes), init="perturb"), loader(), val_loader())
+    assert float((Path(run.log_dir) / "norm.txt").read_text()) == pytest.approx(float(run.callback_metrics["norm"]))
+    for own in map(swarm.particle, range(3)):
+        assert own.norm == pytest.approx(own.head.weight.norm().item())
+
+
+def test_a_validation_that_only_the_main_model_can_finish_is_named_and_kills_no_particle(tmp_path):
+    class NeedsItsLogger(Collects):
+        def on_validation_end(self):
+            self.norm = float(self.head.weight.norm())
+            if not isinstance(self.logger, CSVLogger):
+                raise LookupError("no CSVLogger")
+
+    swarm = twins(built(NeedsItsLogger), init="perturb")
+    with pytest.warns(UserWarning, match="validation of NeedsItsLogger, which raised LookupError"):
+        trainer(logger=CSVLogger(tmp_path)).fit(swarm, loader(), val_loader())
+    assert len({swarm.particle(index).norm for index in range(3)}) == 1
+    assert all(row["fitness"] < 2 for row in swarm.results)
+
+
+def test_a_data_set_that_a_step_edits_late_and_by_a_computed_name_is_edited_once():
+    class Marks(Net):
+        def __init__(self):
+            super().__init__()
+            self.rows = loader().dataset
+            self.rows.marks = []
+
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 7:
+                getattr(self, "ro" + "ws".lower()).marks.append(batch_idx)
+            return self.loss(batch)
+
+    trainer().fit(twins(model := built(Marks)), loader(), val_loader())
+    assert model.rows.marks == [2]
 
 
 def test_one_metric_for_training_and_validation_does_not_repeat_the_validation(lines):
