@@ -99,7 +99,9 @@ def _analyse(state: SwarmState, species: str, feed: Feed) -> dict[str, SearchSpa
     count, starts = settings.architectures, settings.start or []
     with alone(trainer), as_rank_zero(feed.world.rank == 0):
         surroundings = Surroundings(trainer, factory.module, settings.gradient, feed.source, feed.setup_used_model)
-        analysis = Analysis(factory, settings.search, surroundings)
+        winners = [each.winner for each in state.results if each.species == species and each.winner]
+        evolved = {name for each in winners for name in each.trail.get("names", ())}
+        analysis = Analysis(factory, settings.search, surroundings, evolved)
         found = analysis.replan(given, starts) if given else analysis.plan(teams, factory.key, count, starts)
         added = analysis.extend(_untried(state, species, teams - len(given))) if feed.resumed else []
     # Rounding, or data that is not seeded, could lead the ranks to different plans.

@@ -25,6 +25,7 @@ from lightning_particles.replica.state import State, same_deep
 from lightning_particles.runtime import graph, patches
 from lightning_particles.runtime.lightning import TRAINER
 from lightning_particles.runtime.trees import fresh
+from lightning_particles.search.space import SearchSpace
 from lightning_particles.search.values import RATES, SearchedValues
 from lightning_particles.steps.group import Group
 from lightning_particles.sync.watch import OPTIMIZERS
@@ -111,7 +112,6 @@ class SearchedSettings:
             if self._has_warned:
                 return
             values = space.values_for({name: [space.search[name].at(end)] for name in names})
-            values = space.scheduled(values, particles.optimizations[row])
             written = self._outcome(group, row, hook, arguments, values)
             # The numbers that it has noted may be rates, or anything else.
             built = (self._outcome(group, row, hook, arguments, values, True, notes) for notes in (False, True))
@@ -140,7 +140,7 @@ class SearchedSettings:
             optimization = vars(module)[TRAINER].optimization
             State(attributes=values.attributes_of(0) | (values.reported_of(0) if is_built else {})).write(module)
             if is_built:
-                factor = _build(optimization, values)
+                factor = _build(optimization, values, group.space.scheduled(values, optimization))
                 if scales_notes:
                     self._scale_notes(callback.instance_for(module), factor)
             start = attributes.changes(module, {})
@@ -150,7 +150,7 @@ class SearchedSettings:
                 callback.call(module, hook, [twins.get(id(each)) or fresh(each) for each in arguments])
             is_new = objects != identity_of(optimization)
             steps = _STEPS if is_new or not same_deep(schedulers, optimization.schedule_state()["schedulers"]) else 0
-            rates = _coming_rates(optimization, SearchedValues() if is_built else values, steps)
+            rates = _coming_rates(optimization, group.space, SearchedValues() if is_built else values, steps)
             tensors = [(each.detach(), each.requires_grad) for _, each in named_tensors(module)]
             return rates, [attributes.changes(module, start), tensors]
 
@@ -175,12 +175,12 @@ def _noting_use(group: Group, module: Any) -> Iterator[list[str]]:
         yield used
 
 
-def _build(optimization: Optimization, values: SearchedValues) -> float:
+def _build(optimization: Optimization, values: SearchedValues, scheduled: SearchedValues) -> float:
     """Put the values in for good, and return the factor of the first rate that they change."""
     optimizers = optimization.optimizers
     factors = {id(each): values.columns(optimizers, each).get("lr", [1.0])[0] for each in optimization.groups}
-    for each, used in [(each, values.used(optimizers, each, 0)) for each in optimization.groups]:
-        each.update(used | {key: each[key] * factors[id(each)] for key in RATES if key in each})
+    for each, used in [(each, scheduled.used(optimizers, each, 0)) for each in optimization.groups]:
+        each.update({key: each[key] * factors[id(each)] for key in RATES if key in each} | used)
     for _, _, part in graph.walk([each.scheduler for each in optimization.schedulers], _inner_schedulers):
         for name in vars(part).keys() & _RATES_OF_A_SCHEDULER:
             pairs = zip(getattr(part, name), part.optimizer.param_groups, strict=False)
@@ -205,13 +205,14 @@ def _scaled(value: Any, factor: float) -> Any:
     return value
 
 
-def _coming_rates(optimization: Optimization, values: SearchedValues, steps: int) -> list[float]:
+def _coming_rates(optimization: Optimization, space: SearchSpace, values: SearchedValues, steps: int) -> list[float]:
     """The real rates now, and after each of some steps of the schedulers."""
     schedulers = [each.scheduler for each in optimization.schedulers]
     rates = []
     for _ in range(steps + 1):
+        scheduled = space.scheduled(values, optimization)
         for each in optimization.groups:
-            rates.append(float((each | values.used(optimization.optimizers, each, 0)).get("lr", 0)))
+            rates.append(float((each | scheduled.used(optimization.optimizers, each, 0)).get("lr", 0)))
         # `Group.step_scheduler` gives SWALR its own rate.
         for scheduler in (each for each in schedulers if steps and not isinstance(each, ReduceLROnPlateau | SWALR)):
             with suppress(Exception):  # some refuse to go past their last step

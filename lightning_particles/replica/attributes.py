@@ -1,14 +1,15 @@
 """The Python state of a module: whatever it keeps beside parameters, buffers and the states of metrics."""
 
 import functools
+import numbers
 import random
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager, suppress
 from enum import Enum
 from itertools import filterfalse
-from operator import is_
-from types import FunctionType, MethodType
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ _SKIPPED = (lightning.FRAMEWORK_ATTRIBUTES - {"training"}) | {"log", TABLE, ROOT
 # These have a __dict__, but their state is elsewhere.
 _OPAQUE = (*SERVICES, Tensor, Enum, type, random.Random, functools.partial, nn.Module, Mapping, list, tuple)
 _CODE = (FunctionType, MethodType, functools.partial)
+_VALUES = (Enum, bytes, frozenset, range, slice, numbers.Number, PurePath, torch.dtype)
 _METRICS = (Metric, MetricCollection)
 DEPTH = 4
 # Copies of attributes are on the CPU. On an accelerator, a path with this ending says which of their tensors were not.
@@ -76,6 +78,8 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
         return False
     if isinstance(a, Packed):
         return a.kind == b.kind and (a.kind is not None or a.data == b.data)
+    if isinstance(a, type | BuiltinFunctionType):  # a method of an object has that object's own
+        return a.__qualname__ == b.__qualname__
     if isinstance(a, _CODE):
         return layer_hooks.kind_of_code(a) == layer_hooks.kind_of_code(b)
     if not depth:
@@ -89,6 +93,10 @@ def same(a: Any, b: Any, depth: int = DEPTH) -> bool:
         return repr(a) == repr(b)
     if is_record(a):
         return same(vars(a), vars(b), depth - 1)
+    if isinstance(a, _VALUES):
+        return bool(a == b)
+    if access := graph.generator_state(a):
+        return same(access[0](), graph.generator_state(b)[0](), DEPTH)  # type: ignore[index]
     return same(dict(graph.slots(a)), dict(graph.slots(b)), depth - 1)
 
 
@@ -352,23 +360,6 @@ def _order_of_assignment(path: str, value: Any) -> tuple[int, int]:
         return 2 if items.split(path)[1] else 1, len(path)  # an item follows its container, which may be packed
     is_holder = isinstance(value.kind, str) and not layer_hooks.is_hooks(path)
     return 0 if is_holder else 3 if isinstance(value.kind, tuple) or layer_hooks.is_hooks(path) else 2, len(path)
-
-
-def differences(modules: list[Any], ignored: Collection[str]) -> set[str]:
-    """The paths of the attributes and layers on which these copies of one model disagree."""
-
-    def read(module: nn.Module) -> dict[str, Any]:
-        return values(module) | {path: type(layer).__qualname__ for path, layer in module.named_modules()}
-
-    first, found = read(modules[0]), set[str]()
-    ignored = {*ignored, *derived(modules[0])}
-    for other in map(read, modules[1:]):
-        if first.keys() != other.keys() or not all(map(is_, first.values(), map(other.get, first))):
-            paths = (first.keys() | other.keys()) - ignored - found
-            found |= {
-                path for path in paths if not (path in first and path in other and same(first[path], other[path]))
-            }
-    return found
 
 
 def derived(module: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:

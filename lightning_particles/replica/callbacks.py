@@ -16,9 +16,10 @@ from lightning_particles.replica.hooks import DetachedCopies, plain_checkpoint
 from lightning_particles.replica.packing import pack, unpack
 from lightning_particles.replica.parts import Parts
 from lightning_particles.replica.slots import placed
-from lightning_particles.replica.surroundings import Changes, Recorded, Variables, reach, repoint
+from lightning_particles.replica.surroundings import Changes, Recorded, reach, repoint
 from lightning_particles.replica.trainer_proxy import CALLBACKS_OF_A_PARTICLE
 from lightning_particles.replica.uses import Use
+from lightning_particles.replica.variables import Variables
 from lightning_particles.runtime import graph, patches
 from lightning_particles.runtime.callback_calls import loop_settings
 from lightning_particles.runtime.code import FRAMEWORKS
@@ -85,7 +86,9 @@ class UserCallback:
     def __init__(self, original: Any, key: str, swarm: Any) -> None:
         self.original, self.key, self.name = original, key, type(original).__name__
         self.hooks = hooks_to_watch(original)
-        self.variables = Variables(original)
+        self.variables = Variables(
+            type(original), [each for each in vars(original).values() if isinstance(each, FunctionType)], original
+        )
         self.is_stock_editor = isinstance(original, _STOCK_EDITORS)
         self.extends_an_observer = isinstance(original, _STOCK_OBSERVERS)
         is_stock = all(_is_stock(getattr(original, name)) for name in self.hooks)
@@ -292,7 +295,12 @@ class UserCallback:
             stack.enter_context(patches.with_fallback(module, partial(self._swarm_member, module)))
             stack.enter_context(DetachedCopies())
             try:
+                clipping = proxy.gradient_clip_val
                 getattr(instance, hook)(proxy, module, *arguments)
+                if (
+                    hook in GRADIENT_HOOKS and proxy.gradient_clip_val is not clipping
+                ):  # that edit is about to be undone
+                    proxy.strategy.next_clipping = proxy.gradient_clip_val
             except Exception as error:
                 if self._is_for_another_species(error, module):
                     return

@@ -93,6 +93,11 @@ class MainModel:
             State(candidate.tensors, self.attributes_for(candidate.attributes)).write(self.module)
             self._result, self._held = candidate, set(candidate.attributes)
 
+    @property
+    def shown_changes(self) -> set[str]:
+        """The attributes in which what it was last shown differs from the start."""
+        return {items.split(path)[0] for path in attributes.without_modes(dict.fromkeys(self._held))}
+
     def show_start(self) -> None:
         """Outside a fit: take back the attributes of the result on display."""
         State(attributes=self.attributes_for({})).write(self.module)

@@ -23,8 +23,9 @@ def structure_of(optimization: Optimization) -> list[Any]:
 
 
 def identity_of(optimization: Optimization) -> list[Any]:
-    """Changes when an optimizer or scheduler is replaced, even by one of its kind."""
-    return [*optimization.optimizers, *(each.scheduler for each in optimization.schedulers)]
+    """Changes when an optimizer or scheduler is replaced, even by one of its kind, or is given code."""
+    code = (each for optimizer in optimization.optimizers for each in pytorch.step_code(optimizer))
+    return [*optimization.optimizers, *(each.scheduler for each in optimization.schedulers), *code]
 
 
 def copy_for(target: nn.Module, optimization: Optimization) -> Optimization:

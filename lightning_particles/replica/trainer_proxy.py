@@ -21,6 +21,7 @@ from torchmetrics.metric import jit_distributed_available
 
 from lightning_particles.particles import copy_module
 from lightning_particles.replica.optimizers import Optimization
+from lightning_particles.replica.shared_numbers import SharedNumbers
 from lightning_particles.replica.shared_objects import Edits, OfOneCopy, SharedObjects
 from lightning_particles.replica.slots import placed
 from lightning_particles.runtime import lightning, pytorch
@@ -87,6 +88,7 @@ class TrainerProxy(OfOneCopy):
 
     Attributes:
         edits: What the copy's latest isolated call did to its shared objects, before that was undone.
+        numbers: Those outside the copy that its isolated calls have set.
         own_callbacks: The copy's own instances of those callbacks that every particle runs, by key.
         species: The name of a particle's.
         fold: In a cross-validation, the one whose rows the copy finds in `train_dataloader`.
@@ -113,6 +115,7 @@ class TrainerProxy(OfOneCopy):
         # `__setattr__` would pass these on to the real Trainer.
         vars(self).update(real=trainer, model=module, lightning_module=module, is_global_zero=is_rank_zero)
         vars(self).update(strategy=SoloStrategy(self), _trial=trial, _make_optimization=optimization, own_callbacks={})
+        vars(self)["numbers"] = SharedNumbers(type(module), trainer)
         self.edits: Edits = {}
         self._in_call = False
         self._watch: SharedObjects | None = None
@@ -169,7 +172,11 @@ class TrainerProxy(OfOneCopy):
         self.edits = {}
         self._watch, is_step = None, hook == "training_step"
         try:
-            with as_rank_zero(self.is_global_zero), self._watching_held_data(is_step and self._step_edits is False):
+            with (
+                as_rank_zero(self.is_global_zero),
+                self._watching_held_data(is_step and self._step_edits is False),
+                self.numbers.kept_apart(self._trial),
+            ):
                 yield
         finally:
             watch = self._watch
@@ -285,6 +292,7 @@ class SoloStrategy:
         self.model = self.lightning_module = proxy.model
         self._steps = 0
         self.is_updating = False  # whether the optimizer's own code is running
+        self.next_clipping: float | None = None  # what a callback has set for this update
         self.steps_optimizer = True  # in a team, only one member does
         # Wraps each update. It yields a function to call once the gradients are final.
         self.around_update: Callable[[Optimizer], AbstractContextManager[Callable[[], None]]] | None = None
@@ -321,13 +329,15 @@ class SoloStrategy:
         """What Lightning does between the backward pass and the update."""
         module, trainer = self.model, self.proxy.real
         module.on_before_optimizer_step(optimizer)
-        clips = trainer.gradient_clip_val or overrides(module, "configure_gradient_clipping")
-        if clips and module.automatic_optimization:
-            module.configure_gradient_clipping(
-                optimizer,
-                gradient_clip_val=trainer.gradient_clip_val,
-                gradient_clip_algorithm=trainer.gradient_clip_algorithm,
-            )
+        limit = trainer.gradient_clip_val if self.next_clipping is None else self.next_clipping
+        self.next_clipping = None
+        if (limit or overrides(module, "configure_gradient_clipping")) and module.automatic_optimization:
+            with placed([((vars(self.proxy), "gradient_clip_val"), limit)]):
+                module.configure_gradient_clipping(
+                    optimizer,
+                    gradient_clip_val=limit,
+                    gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+                )
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
         around_update = self.around_update(optimizer) if self.around_update else nullcontext(lambda: None)

@@ -5,6 +5,7 @@ for which seeing more would change a result, or which runs in each step, calls o
 """
 
 import inspect
+import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,8 @@ from functools import partial
 from itertools import islice
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
 from typing import Any
+
+import numpy as np
 
 SCALARS = (bool, int, float, str, type(None))
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
@@ -152,3 +155,14 @@ def referent(reference: Any) -> Any:
         return reference.__repr__.__self__  # A proxy forwards the look-up, and so gives its referent away.
     except (ReferenceError, AttributeError):
         return None
+
+
+def generator_state(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to read and write the state of a random generator."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate, value.setstate
+    if isinstance(value, np.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, np.random.Generator):
+        return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
+    return None

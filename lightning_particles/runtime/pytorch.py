@@ -127,7 +127,16 @@ def step_hooks(optimizer: Optimizer) -> tuple[dict[Any, Any], ...]:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    return any((*step_hooks(optimizer), _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+    return any((*step_code(optimizer), _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+
+
+def step_code(optimizer: Optimizer) -> list[Any]:
+    """The hooks on its step, and what has been put in place of its methods."""
+    own = vars(optimizer)
+    replaced = [own[name] for name in ("step", "zero_grad") if name in own]
+    # A scheduler wraps `step`, only to note that it ran.
+    replaced = [each for each in replaced if getattr(each, "__wrapped__", None) is not type(optimizer).step]
+    return [*(hook for table in step_hooks(optimizer) for hook in table.values()), *replaced]
 
 
 def mark_stepped(optimizer: Optimizer) -> None:
@@ -148,10 +157,7 @@ def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **optio
 
 
 def _is_plain_fused_adam(optimizer: Optimizer) -> bool:
-    if type(optimizer) not in (Adam, AdamW) or not optimizer.param_groups[0]["fused"] or has_step_hooks(optimizer):
-        return False
-    own_step = vars(optimizer).get("step")  # A scheduler wraps the method, only to note that it ran.
-    return own_step is None or getattr(own_step, "__wrapped__", None) is type(optimizer).step
+    return type(optimizer) in (Adam, AdamW) and optimizer.param_groups[0]["fused"] and not has_step_hooks(optimizer)
 
 
 def _step_fused_adam(optimizer: Optimizer) -> bool:

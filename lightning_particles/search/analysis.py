@@ -1,7 +1,7 @@
 """Works out, before a fit, which searched names evolve, which set the architecture, and the architectures to try."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -55,16 +55,25 @@ class _Trial:
 class Analysis:
     """Analyses one species' search, with no collective.
 
+    Args:
+        evolved: The names that evolved in the fit from which the model has its weights and buffers.
+
     Attributes:
         reasons: For each real number that cannot evolve, why.
         warnings: What the user should hear.
         dropped: How many architectures could not be built or run.
     """
 
-    def __init__(self, factory: ModelFactory, search: Mapping[str, Distribution], surroundings: Surroundings) -> None:
+    def __init__(
+        self,
+        factory: ModelFactory,
+        search: Mapping[str, Distribution],
+        surroundings: Surroundings,
+        evolved: Collection[str] = (),
+    ) -> None:
         self._factory, self._search, self._surroundings = factory, search, surroundings
         self._model = factory.module
-        self._builds = Builds(factory, surroundings)
+        self._builds = Builds(factory, surroundings, evolved)
         self._settings = direct.numeric_settings(surroundings.optimize(factory.light_copy()))
         # These are set in the optimizer itself, since the model has no name for them.
         self._direct: set[str] = set()

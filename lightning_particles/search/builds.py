@@ -1,6 +1,6 @@
 """Builds one species' model with other values, and compares the results."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -53,8 +53,8 @@ class Builds:
         as_passed: The snapshot of a build with the model's own arguments, once `try_rebuilding` has made one.
     """
 
-    def __init__(self, factory: ModelFactory, surroundings: Surroundings) -> None:
-        self._factory, self._surroundings = factory, surroundings
+    def __init__(self, factory: ModelFactory, surroundings: Surroundings, evolved: Collection[str]) -> None:
+        self._factory, self._surroundings, self._evolved = factory, surroundings, evolved
         self._edits: AttributeEdits | None = None
         self._has_tried = not factory.is_instance
         # The entries in which even two builds with equal values differ.
@@ -208,7 +208,7 @@ class Builds:
     @collected()
     def _drawn_buffer(self, name: str, binding: Binding) -> str | None:
         """One of the binding's buffers that the user's model has otherwise than a build does."""
-        if not binding.buffers or not self._factory.argument_paths(name):
+        if not binding.buffers or name in self._evolved or not self._factory.argument_paths(name):
             return None
         # A function's or a class's model was built with other random numbers, but with the same values.
         usual = self.as_passed or self._snapshot(self._factory.construct(self._factory.given), with_common=False)

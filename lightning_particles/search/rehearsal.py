@@ -113,6 +113,8 @@ class Rehearsal:
     def _train_batch(self, epoch: int, batch_idx: int, observed: bool) -> None:
         module, strategy = self._module, self._proxy.strategy
         self._set_clock(epoch, batch_idx)
+        if not observed:
+            self._observe_rates()
         self._hold(own=observed)
         before = {name: each.detach().clone() for name, each in self._watched().items()}
         strategy.steps_optimizer, strategy.around_update = observed, partial(self._around_update, observed)
@@ -128,6 +130,13 @@ class Rehearsal:
         self._hold(own=False)
         vars(self._proxy)["global_step"] += 1
         self._step_schedulers("step")
+
+    def _observe_rates(self) -> None:
+        """One that an epoch's hook has set may last only until a scheduler steps."""
+        optimization = self._proxy.optimization
+        own = self._values(optimization, True) if self._values else SearchedValues()
+        for group in (each for each in optimization.groups if "lr" in each):
+            self._observe(SETTINGS, [float((group | own.used(optimization.optimizers, group, 0))["lr"])])
 
     def _step(self, epoch: int, batch_idx: int, observed: bool) -> None:
         surroundings, module, proxy = self._surroundings, self._module, self._proxy

@@ -2,11 +2,16 @@
 
 import traceback
 import warnings
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lightning_particles.population.storage import named_tensors
 from lightning_particles.population.world import World
+from lightning_particles.replica.attributes import same
+from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.packing import pack, unpack
+from lightning_particles.replica.shared_numbers import Place, describe
 from lightning_particles.replica.shared_objects import Edits
 from lightning_particles.steps.particles import Particles
 
@@ -71,3 +76,27 @@ def share_edits(particles: Particles, edits: Edits, world: World) -> None:
             "other ranks; make that edit in a Callback."
         )
     around.apply(edits)
+
+
+def take_numbers(particles: Particles, has_any: bool) -> list[dict[Place, Any]]:
+    """What each particle of this rank has set outside itself, or only the first if none has."""
+    taken = [proxy.numbers.take() for proxy in (particles.proxies if has_any else particles.proxies[:1])]
+    counts = Counter(place for _, counted in taken for place in counted)
+    for place in (place for place, count in counts.items() if count > 1):
+        _warn_of_number(particles.main, place, "every particle does so in turn")
+    return [own for own, _ in taken]
+
+
+def share_numbers(main: MainModel, numbers: Sequence[Mapping[Place, Any]]) -> None:
+    """`numbers` has those of a group's particles. The first one's stand, as rank 0's would."""
+    main.module.trainer.numbers.apply(numbers[0])
+    for place in {place for own in numbers for place in own if not same(own[place], numbers[0].get(place))}:
+        _warn_of_number(main, place, "the particles disagree on it, and the first one's value counts for all")
+
+
+def _warn_of_number(main: MainModel, place: Place, consequence: str) -> None:
+    warnings.warn(
+        f"{type(main.module).__name__} changes {describe(place)}, which is outside the model, so {consequence}. Keep "
+        "it in an attribute of the model, of which each particle has its own.",
+        stacklevel=1,
+    )

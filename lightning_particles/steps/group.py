@@ -12,9 +12,8 @@ from torch.optim.swa_utils import SWALR
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.teams import Teams
 from lightning_particles.population.world import World
-from lightning_particles.replica import attributes
 from lightning_particles.replica.optimizers import Optimization
-from lightning_particles.replica.records import noting_use
+from lightning_particles.replica.records import differences, noting_use
 from lightning_particles.replica.slots import placed
 from lightning_particles.replica.trainer_proxy import Entry
 from lightning_particles.replica.uses import StepEdits
@@ -24,7 +23,7 @@ from lightning_particles.runtime.patches import alone
 from lightning_particles.search.space import SearchSpace
 from lightning_particles.search.values import SearchedValues
 from lightning_particles.steps.backend import Outcome
-from lightning_particles.steps.events import Faults, share_edits
+from lightning_particles.steps.events import Faults, share_edits, share_numbers, take_numbers
 from lightning_particles.steps.execution import Execution
 from lightning_particles.steps.logs import LOSS, TrainingLog
 from lightning_particles.steps.optimizer_sync import OptimizerSync
@@ -244,8 +243,10 @@ class Group:
         self.agree_on_deaths()
         survivors = bool(particles.nan_if_dead.isfinite().any())
         self.faults.agree(events.errors, survivors, particles.trainer.current_epoch, self.shard.is_pooled)
-        message = bool(events.edits), events.shared, events.edited_by_model
-        for has_edits, shared, edited_by_model in self.world.gather_objects(message):
+        message = bool(events.edits), events.shared, events.edited_by_model, take_numbers(particles, events.has_numbers)
+        messages = self.world.gather_objects(message)
+        share_numbers(self.main, [each for *_, numbers in messages for each in numbers])
+        for has_edits, shared, edited_by_model, _ in messages:
             self.edited_by_model |= edited_by_model
             for name, tensor in shared.items():
                 particles.storage.shared[name].copy_(tensor)
@@ -289,7 +290,7 @@ class Group:
         self.particles.storage.collect()
         self._sync_to_main()
         if self.together and len(self.particles) > 1:
-            differing = attributes.differences(self.particles.modules, self.space.holders)
+            differing = differences(self.particles.modules, self.space.holders)
             if differing - self.records:
                 self.execution.loop(f"the particles differ in self.{min(differing - self.records)}")
             elif differing - self.particles.differing:

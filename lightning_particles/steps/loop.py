@@ -11,6 +11,8 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.storage import parameters_by_name
+from lightning_particles.replica.parts import storage_of
+from lightning_particles.replica.slots import NOTHING, placed
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import overrides, split_output
 from lightning_particles.runtime.trees import fresh
@@ -35,6 +37,7 @@ class Loop(Backend):
         super().__init__(particles)
         self._waiting: list[int] = []  # the rows whose gradients are ready for `update`
         self._losses: dict[int, Tensor | None] = {}
+        self._begun: dict[int, tuple[Optimizer, Any]] = {}  # each row's optimizer as its step began, and any own `step`
 
     @masks_from(OneParticle())
     @diverged.finite_input()
@@ -44,6 +47,8 @@ class Loop(Backend):
         for row in particles.in_order():
             particles.seed_particle(row, "step", particles.trainer.current_epoch, batch_idx)
             particles.proxies[row].strategy.around_update = partial(_around_update, particles, row)
+            for optimizer in particles.proxies[row].optimizers[:1]:
+                self._begun[row] = optimizer, vars(optimizer).get("step", NOTHING)
             with particles.isolated_call(row, "training_step", watch_weights=batch_idx % _WATCH_EVERY == 0):
                 batch = fresh(batches.of(row))
                 if particles.is_pooled:
@@ -85,13 +90,16 @@ class Loop(Backend):
         leads = [team.rows.start for team in particles.teams if team.has_lead]
         for row in particles.in_order() if has_hooks else leads:
             module, strategy, is_lead = particles.modules[row], particles.proxies[row].strategy, particles.is_lead(row)
-            optimizer = particles.proxies[row].optimizers[0]
             strategy.steps_optimizer = is_lead
             if has_hooks or surrounds:
                 particles.seed_team(row, "update", trainer.current_epoch, batch_idx)
-            with particles.isolated_call(row, "on_before_optimizer_step", watch_weights=batch_idx % _WATCH_EVERY == 0):
+            with (
+                particles.isolated_call(row, "on_before_optimizer_step", watch_weights=batch_idx % _WATCH_EVERY == 0),
+                self._as_begun(row) as optimizer,
+            ):
                 if not is_lead:
                     _copy_gradients(module)
+                _drop_replaced(module, optimizer)
                 module.on_after_backward()
                 if surrounds:
                     strategy.around_update = partial(_around_update, particles, row)
@@ -110,13 +118,24 @@ class Loop(Backend):
         for row in rows:
             if particles.skips_step(particles.team_of[row]):
                 continue
-            optimizers = particles.optimizations[row].optimizers
             try:
-                with particles.searched.applied(optimizers, particles.team_of[row]) as apply_values:
-                    apply_values()
-                    pytorch.step(optimizers[0])
+                with (
+                    self._as_begun(row) as optimizer,
+                    particles.searched.applied([optimizer], particles.team_of[row]) as apply,
+                ):
+                    apply()
+                    pytorch.step(optimizer)
             except Exception as error:
                 particles.note_error(row, error)
+
+    @contextmanager
+    def _as_begun(self, row: int) -> Iterator[Optimizer]:
+        """Lightning is inside `optimizer.step` all through a step, so a new optimizer or wrapper acts from the next."""
+        current = self.particles.proxies[row].optimizers[0]
+        optimizer, step = self._begun.get(row) or (current, vars(current).get("step", NOTHING))
+        is_new = vars(optimizer).get("step", NOTHING) is not step
+        with placed([((vars(optimizer), "step"), step)] if is_new else []):
+            yield optimizer
 
     def _outcome(self, outputs: list[dict[str, Any]]) -> Outcome:
         return Outcome(Batches(separate=outputs), [proxy.take_entries() for proxy in self.particles.proxies])
@@ -224,10 +243,17 @@ def _copy_gradients(module: Any) -> None:
 
 def update_runs_user_code(module: Any, optimizer: Optimizer) -> bool:
     """Such code may draw random numbers, edit weights, or call the closure when and as often as it likes."""
-    step = vars(optimizer).get("step")  # a scheduler wraps it
     is_stock = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, LBFGS)
-    is_replaced = step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step
-    return not is_stock or is_replaced or pytorch.has_step_hooks(optimizer) or overrides(module, "optimizer_step")
+    return not is_stock or pytorch.has_step_hooks(optimizer) or overrides(module, "optimizer_step")
+
+
+def _drop_replaced(module: Any, optimizer: Optimizer) -> None:
+    """A parameter that the step has replaced is still a view of the team's row, where its successor now lies."""
+    own = set(map(id, module.parameters()))
+    storages = set(map(storage_of, module.parameters()))
+    for parameter in (each for group in optimizer.param_groups for each in group["params"] if id(each) not in own):
+        if storage_of(parameter) in storages:
+            parameter.grad = None
 
 
 def _zero_grad(module: Any, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:

@@ -19,6 +19,7 @@ from lightning_particles.replica.loss_scale import scale_teams
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import ABSENT
+from lightning_particles.replica.shared_numbers import describe
 from lightning_particles.replica.shared_objects import Edits
 from lightning_particles.replica.state import State
 from lightning_particles.replica.trainer_proxy import TrainerProxy, without_proxy
@@ -41,12 +42,14 @@ class Events:
         edits: What particle 0 did to the shared objects.
         shared: What the group's first particle made of parameters that all share.
         edited_by_model: The parameters that it edits outside the optimizer.
+        has_numbers: Whether some particle has set a number outside itself.
     """
 
     errors: dict[int, Exception] = field(default_factory=dict)
     edits: Edits = field(default_factory=dict)
     shared: dict[str, Tensor] = field(default_factory=dict)
     edited_by_model: set[str] = field(default_factory=set)
+    has_numbers: bool = False
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -54,7 +57,7 @@ class Events:
     def take(self) -> "Events":
         """Return them, and start again with none."""
         taken = copy.copy(self)
-        self.errors, self.edits, self.shared, self.edited_by_model = {}, {}, {}, set()
+        vars(self).update(vars(Events()))
         return taken
 
 
@@ -100,6 +103,7 @@ class Particles:
         self.device = trainer.strategy.root_device
         self.is_trial = trial = trial_of is not None
         self._first_index = first_index
+        self._of_the_best = main.shown_changes  # a particle that is written may never have made them
         prototype = trial_of if trial else main.module
         with without_proxy(prototype):
             self.storage = Storage(prototype, roles, [len(team.rows) for team in teams])
@@ -236,7 +240,10 @@ class Particles:
     def write(self, row: int, saved: Mapping[str, Any], with_optimizers: bool = True, restart: bool = False) -> None:
         """Copy in a particle with its team's tensors. A restart also undoes all else. See `read`."""
         module, start, team = self.modules[row], self.main.start(), self.team_of[row]
-        undone = {path: start.get(path, ABSENT) for path in attributes.changes(module, start)} if restart else {}
+        undone = {
+            path: start.get(path, ABSENT)
+            for path in (attributes.changes(module, start) if restart else self._of_the_best)
+        }
         state = replace(
             State(**{key: saved[key] for key in vars(State())}),
             tensors={name: tensor for name, tensor in saved["tensors"].items() if name in self.storage.stacked},
@@ -276,6 +283,7 @@ class Particles:
             return
         with alone(self.trainer), proxy.silenced(), proxy.isolated_call(hook):
             yield
+        proxy.numbers.take()
 
     def healthy(self) -> Tensor:
         return self.storage.healthy() & self.nan_if_dead.isfinite().cpu()
@@ -295,6 +303,7 @@ class Particles:
             proxy.take_entries()
         if proxy.is_global_zero:
             events.edits |= proxy.edits
+        events.has_numbers |= bool(proxy.numbers.own or proxy.numbers.counted)
         for name, before in shared.items():
             parameter = module.get_parameter(name)
             if is_first and not attributes.same(parameter.detach(), before):
@@ -352,6 +361,13 @@ class Particles:
             return self.modules[row].training_step(*arguments)
         with proxy.isolated_call("training_step"):
             output = self.modules[row].training_step(*arguments)
-        if proxy.edits:
-            raise NotVectorizable(f"training_step edits {'.'.join(map(str, next(iter(proxy.edits))))}")
+        self.refuse_shared_edits(row, "training_step")
         return output
+
+    def refuse_shared_edits(self, row: int, hook: str) -> None:
+        """After an isolated call for all particles at once."""
+        proxy = self.proxies[row]
+        if numbers := proxy.numbers.take()[0]:
+            raise NotVectorizable(f"{hook} sets {describe(next(iter(numbers)))}, which is outside the model")
+        if proxy.edits:
+            raise NotVectorizable(f"{hook} edits {'.'.join(map(str, next(iter(proxy.edits))))}")

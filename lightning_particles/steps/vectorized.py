@@ -157,8 +157,9 @@ class Vectorized(Backend):
             with proxy.isolated_call(hook):
                 answer = getattr(module, hook)(*arguments, batch_idx)
             with pytorch.without_function_modes():
-                if proxy.edits or before != _identities(arguments, rows):
-                    raise Refused("edits its arguments or the data")
+                self.particles.refuse_shared_edits(0, hook)
+                if before != _identities(arguments, rows):
+                    raise Refused("edits its arguments")
             return {"answer": answer}
 
         self._running = hook
@@ -329,7 +330,9 @@ class Vectorized(Backend):
     def _hook(self, name: str, *args: Any) -> None:
         if name in self._hooks:
             self._running = name
-            getattr(self._module, name)(*args)
+            with self._proxy.isolated_call(name):
+                getattr(self._module, name)(*args)
+            self.particles.refuse_shared_edits(0, name)
             self._running = "training_step"
 
     def _loss_scales(self, losses: Tensor) -> Tensor:

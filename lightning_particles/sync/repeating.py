@@ -50,6 +50,7 @@ def validate_each(
                         raise
                     _take_back(module, before, error)
             proxy.take_entries()
+            proxy.numbers.take()  # the real validation has set them
             for layer, training in modes:
                 layer.training = training
             changed.update(attributes.changes(module, before.attributes))

@@ -25,10 +25,9 @@ from torchmetrics import Metric, MetricCollection
 from lightning_particles.replica.attributes import own_items, same
 from lightning_particles.replica.trainer_proxy import TrainerProxy
 from lightning_particles.runtime import graph, pytorch, tracing
-from lightning_particles.runtime.graph import SCALARS
+from lightning_particles.runtime.graph import SCALARS, generator_state
 from lightning_particles.trace.names import Origin, importable, lookups, names_in, origin
 from lightning_particles.trace.visible import is_visible
-from lightning_particles.vmap.snapshot import state_access
 
 _ABSENT = object()
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"})
@@ -273,7 +272,7 @@ class Guards:
             self._visit_items(path, value)
         elif isinstance(value, np.ndarray):
             self._content(path, value.tobytes)
-        elif access := state_access(value):
+        elif access := generator_state(value):
             self._content(path, access[0])
         elif isinstance(value, Iterator) and not hasattr(value, "__dict__"):
             # An iterator's position cannot be read, so this guard counts upward and always fails.

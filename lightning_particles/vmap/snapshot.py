@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -154,7 +153,7 @@ class Snapshot:
             self._tensors.append((path, value, pytorch.version(value), value.detach().clone()))
         elif isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
             self._arrays.append((path, value, value.copy()))
-        elif access := state_access(value):
+        elif access := graph.generator_state(value):
             read, write = access
             self._generators.append((path, read, write, read()))
         elif isinstance(value, nn.Module):
@@ -214,14 +213,3 @@ def _is_open(key: str, value: Any) -> bool:
 
 def _joined(path: str, key: Any) -> str:
     return path if path.endswith("'s hooks") else f"{path}{key}".rstrip(".")
-
-
-def state_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    """How to read and write the state of a random generator."""
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate, value.setstate
-    if isinstance(value, np.random.RandomState):
-        return value.get_state, value.set_state
-    if isinstance(value, np.random.Generator):
-        return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
-    return None

@@ -3,12 +3,15 @@
 An edit is a function of the model, the Trainer, and how often it has been made before.
 """
 
+import copy
+import enum
 import functools
 import types
 
 import lightning as L
 import numpy as np
 import torch
+from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import nn
 
 from tests.generated.models import registry
@@ -18,10 +21,24 @@ EDITS, edit = registry()
 GRADIENT_EDITS, gradient_edit = registry()
 HOOKS = (
     *("on_train_start", "on_train_epoch_start", "on_train_batch_start", "on_train_batch_end", "on_train_epoch_end"),
+    *("on_before_zero_grad", "on_train_end"),
     *("on_validation_start", "on_validation_epoch_start", "on_validation_batch_end"),
     *("on_validation_epoch_end", "on_validation_end"),
 )
 X, Y = tensors(12, 2)
+SETTINGS = {"weight": 1.0}
+LEVEL = 1.0
+
+
+class Phase(enum.Enum):
+    EARLY, LATE = 1.0, 0.5
+
+
+def reset_globals():
+    global LEVEL
+    SETTINGS["weight"] = LEVEL = Editable.share = 1.0
+
+
 GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 
 
@@ -303,6 +320,130 @@ def plateau_by_hand(model, trainer, time):
         groups(trainer)[0]["lr"] *= 0.8
 
 
+@edit
+def edit_global_dict(model, trainer, time):
+    SETTINGS["weight"] *= 0.9
+
+
+@edit
+def rebind_global(model, trainer, time):
+    global LEVEL
+    LEVEL *= 0.9
+
+
+@edit
+def edit_class(model, trainer, time):
+    Editable.share *= 0.9
+
+
+@edit
+def set_clipping(model, trainer, time):
+    if model.automatic_optimization:
+        trainer.gradient_clip_val = 0.8 * (trainer.gradient_clip_val or 0.5)
+
+
+@edit
+def edit_norm_layers(model, trainer, time):
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm1d):
+            layer.reset_running_stats()
+            layer.momentum = 0.5
+        elif isinstance(layer, nn.LayerNorm):
+            layer.eps = 0.1
+
+
+@edit
+def load_all(model, trainer, time):
+    model.load_state_dict({name: each * 0.98 if "head" in name else each for name, each in model.state_dict().items()})
+
+
+@edit
+def replace_parameter(model, trainer, time):
+    if time == 4:
+        model.head.bias = nn.Parameter(torch.ones(3))
+
+
+@edit
+def replace_head(model, trainer, time):
+    if time == 4:
+        model.head = copy.deepcopy(model.head)
+        trainer.strategy.setup_optimizers(trainer)
+
+
+@edit
+def edit_through_numpy(model, trainer, time):
+    model.head.weight.detach().numpy()[0] *= 0.9
+
+
+@edit
+def edit_through_optimizer(model, trainer, time):
+    torch._foreach_mul_([each.data for each in groups(trainer)[0]["params"] if each.requires_grad], 0.98)
+
+
+@edit
+def optimizer_hook(model, trainer, time):
+    if not (optimizer := trainer.optimizers[0])._optimizer_step_post_hooks:
+        optimizer.register_step_post_hook(lambda own, *_: own.param_groups[0]["params"][0].data.mul_(0.98))
+
+
+@edit
+def wrap_step(model, trainer, time):
+    if not hasattr(optimizer := trainer.optimizers[0], "is_wrapped"):
+        optimizer.is_wrapped, step = True, optimizer.step
+
+        @functools.wraps(step)
+        def shrinking(*args, **kwargs):
+            loss = step(*args, **kwargs)
+            optimizer.param_groups[0]["params"][0].data.mul_(0.98)
+            return loss
+
+        optimizer.step = shrinking
+
+
+@edit
+def keep_anchor(model, trainer, time):
+    model.anchors = {"bias": copy.deepcopy(model.head.bias).requires_grad_(False)}
+
+
+@edit
+def backward_hook(model, trainer, time):
+    if not model.act._backward_hooks:
+        model.act.register_full_backward_hook(lambda layer, inputs, outputs: (inputs[0] * 0.5,))
+
+
+@edit
+def drop_schedulers(model, trainer, time):
+    if time >= 4:
+        trainer.lr_scheduler_configs.clear()
+
+
+@edit
+def add_scheduler(model, trainer, time):
+    if not trainer.lr_scheduler_configs and model.automatic_optimization:
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(trainer.optimizers[0], 0.9)
+        trainer.lr_scheduler_configs.append(LRSchedulerConfig(scheduler, interval="step"))
+
+
+@edit
+def set_momentum(model, trainer, time):
+    for group in groups(trainer):
+        group.update({"betas": (0.5, 0.9)} if "betas" in group else {"momentum": 0.5})
+
+
+@edit
+def delete_attribute(model, trainer, time):
+    if hasattr(model, "_sharpness"):
+        del model._sharpness
+    else:
+        model._sharpness = 2
+
+
+@edit
+def keep_teacher(model, trainer, time):
+    """A copy that is no submodule, and that the step uses."""
+    model.teachers = [copy.deepcopy(model.head).requires_grad_(False)]
+
+
 # These edit only some particles, and print so that they look like observers where they do not.
 
 
@@ -360,6 +501,11 @@ def set_if_sign_is(model, trainer, time):
 
 
 @edit
+def next_phase_if_chosen(model, trainer, time):
+    model.phase = Phase.LATE if is_chosen(model) else Phase.EARLY
+
+
+@edit
 def swap_if_chosen(model, trainer, time):
     print("checked")
     if is_chosen(model):
@@ -405,7 +551,7 @@ def centre_gradient(model, trainer, time):
 class Editable:
     """Lets the edits of attributes show in the output."""
 
-    record = -10.0
+    record, share, teachers, anchors, phase = -10.0, 1.0, (), types.MappingProxyType({}), Phase.EARLY
 
     def prepare(self, value):
         super().prepare(value)
@@ -422,4 +568,7 @@ class Editable:
         return self.squash(logits) * self.hparams.get("sharpness", 1) / getattr(self, "_sharpness", 1)
 
     def criterion(self, logits, y):
-        return super().criterion(logits * (1 + self.late_record) if self.global_step == 9 else logits, y)
+        loss = super().criterion(logits * (1 + self.late_record) if self.global_step == 9 else logits, y)
+        loss = loss + sum((self.head.weight - each.weight).square().sum() for each in self.teachers)
+        loss = loss + sum((self.head.bias - each).square().sum() for each in self.anchors.values())
+        return loss * self.phase.value * SETTINGS["weight"] * LEVEL * self.share

@@ -45,7 +45,7 @@ X, Y = basics.tensors(20, 1)
 _WITH_ATTRIBUTES = "with attributes"
 _USE_THE_RATE_ITSELF = {
     *("set_rate", "floor_rate", "restart_schedule", "OwnScheduler", "warm_up_by_hand", "new_optimizers"),
-    *("attribute_from_rate", "set_if_rate_is_high", "set_if_hyperparameter"),
+    *("attribute_from_rate", "add_scheduler", "set_if_rate_is_high", "set_if_hyperparameter"),
 }
 # The arguments of a second species.
 _OTHER = {"width": 5, "lr": 0.09}
@@ -124,6 +124,8 @@ class Scenario:
             or (has_teams and sees_each_gradient and accumulates)
             or (self.start == "halving" and (self.search or self.loader == "own"))
             or (self.resume and self.callback == "Finetuning" and self.edits)  # a plain resume freezes layers again
+            # With `max_steps`, a plain resume skips the epoch after the checkpoint.
+            or (self.resume and self.trainer == "stop_in_an_epoch" and (self.edits or self.callback))
             or ("value" in self.search and not self.use)
             or (self.species and (self.search or self.loader == "own"))
             or (self.loss == "ManualStep" and (has_teams or accumulates or self.trainer == "clip"))
@@ -257,6 +259,7 @@ def _build(scenario, index, values):
 
 def _fit(scenario, make_trainer, make_module, make_loader):
     """Return the module and its last logged values. A resumed fit has new objects, as in a new process."""
+    hooks.reset_globals()
     options, path = {"max_epochs": EPOCHS} | TRAINERS.get(scenario.trainer, {}), None
     with tempfile.TemporaryDirectory() as folder:
         if scenario.resume:
