@@ -240,9 +240,7 @@ class Fit:
         species = next(each.species for each in self.results if each.group == main.name)
         siblings = {each.group for each in self.results if each.species == species and each.count} - {main.name}
         if self.feed.resumed and self.trainer.sanity_checking:  # the checkpoint has what the first one did
-            self.sync.of(main).take_code(each for each in self.sync if each.group.name in siblings)
-            self.callbacks.conclude_validation()
-            self.sync.drop_edits(tensors=True)
+            self.callbacks.remake_code(batches)
             self.sync.follow("always")
             return
         if self.started:

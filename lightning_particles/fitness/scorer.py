@@ -247,6 +247,7 @@ class Scorer:
     def _optimization_like(self, source: Any, module: LightningModule) -> Optimization:
         """For hooks that ask for the optimizers, as those of a schedule-free one do to swap in its averaged weights."""
         own, theirs = Optimization.of(module), source.trainer.optimization
+        own.load_schedule_state(theirs.schedule_state())
         if theirs.is_custom:
             self.reads_optimizer = True
             for optimizer, other in zip(own.optimizers, theirs.optimizers, strict=True):

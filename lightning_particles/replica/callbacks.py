@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_particles.replica import attributes
 from lightning_particles.replica.hooks import DetachedCopies, plain_checkpoint
+from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.packing import pack, unpack
 from lightning_particles.replica.parts import Parts
 from lightning_particles.replica.slots import placed
@@ -79,6 +80,7 @@ class UserCallback:
             index, which is the rank's first, and is not silenced.
         only_averages: Whether it is a plain `WeightAveraging`. One copy serves a team, and since the scoring gives
             the averaged weights, no validation needs it.
+        lent: The optimizers that the original is given in place of each main model's, and may hold.
         around_call: Wraps a call of a module's copy, given the hook and its arguments.
         changes_scoring: Whether it put in other weights for the latest scoring.
     """
@@ -103,6 +105,7 @@ class UserCallback:
         self.around_call: Callable[[Any, str, Any], AbstractContextManager[Any]] = lambda *_: nullcontext()
         self.expected_edit: str | None = None
         self.stands_for_the_model: list[Any] = [swarm]
+        self.lent: Mapping[Any, Optimization] = {}
         self._swarm = swarm
         held = (value for _, _, value in reach([original], WIDTH, with_code=False))
         self._services = [each for each in held if isinstance(each, _SERVICES) and each is not original]
@@ -215,6 +218,7 @@ class UserCallback:
     def _namer(self, instance: Any, modules: Sequence[Any]) -> Callable[[Any], Any]:
         known: dict[int, Any] = {id(each): ("service", place) for place, each in enumerate(self._services)}
         known |= {id(each): "" for each in self.stands_for_the_model} | {id(instance): ("self",)}
+        known |= {id(each): name for own in self.lent.values() for name, each in _parts_of(own).items()}
         tables = [Parts(module, _helpers) for module in modules]
 
         def name_of(item: Any) -> Any:
@@ -229,7 +233,7 @@ class UserCallback:
 
     def own_state(self) -> Recorded:
         cells = {place: graph.cell_contents(each) for place, each in enumerate(self.variables.own)}  # type: ignore[arg-type]
-        return Recorded({"self": self.original, **cells}, self.variables.own)
+        return Recorded({"self": self.original, **cells}, self.variables.own, self._swarm)
 
     def surroundings(self, with_data: bool) -> Recorded:
         """All that its copies share, and could change."""
@@ -247,7 +251,7 @@ class UserCallback:
             for key, each in roots.items()
             if not isinstance(each, CALLBACKS) or not (in_turns or id(each) in CALLBACKS_OF_A_PARTICLE)
         }
-        return Recorded(roots, [*scopes, *loop_settings(trainer)] if with_data or self.has_copies else scopes)
+        return Recorded(roots, [*scopes, *loop_settings(trainer)], self._swarm)
 
     @contextmanager
     def round(self, before: Recorded, modules: Sequence[Any]) -> Iterator[None]:
@@ -416,14 +420,16 @@ def taking_over(
 
 
 def _helpers(module: Any) -> dict[Any, Any]:
-    found: dict[Any, Any] = attributes.helpers(module)
-    if proxy := vars(module).get(TRAINER):
-        optimization = proxy.optimization
-        schedulers = [each.scheduler for each in optimization.schedulers]
-        lists = optimization.optimizers, optimization.groups, schedulers, optimization.schedulers
-        for kind, objects in zip(_OPTIMIZATION, lists, strict=True):
-            found |= {(kind, place): each for place, each in enumerate(objects)}
-    return found
+    proxy = vars(module).get(TRAINER)
+    return attributes.helpers(module) | (_parts_of(proxy.optimization) if proxy else {})
+
+
+def _parts_of(optimization: Optimization) -> dict[Any, Any]:
+    schedulers = [each.scheduler for each in optimization.schedulers]
+    lists: tuple[list[Any], ...] = optimization.optimizers, optimization.groups, schedulers, optimization.schedulers
+    return {
+        (kind, place): each for kind, own in zip(_OPTIMIZATION, lists, strict=True) for place, each in enumerate(own)
+    }
 
 
 def _refilled(old: Any, new: Any) -> Any:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_particles.replica.optimizers import Optimization, settings_of
 from lightning_particles.runtime import pytorch
+from lightning_particles.runtime.graph import SCALARS
 
 
 def structure_of(optimization: Optimization) -> list[Any]:
@@ -23,9 +24,12 @@ def structure_of(optimization: Optimization) -> list[Any]:
 
 
 def identity_of(optimization: Optimization) -> list[Any]:
-    """Changes when an optimizer or scheduler is replaced, even by one of its kind, or is given code."""
-    code = (each for optimizer in optimization.optimizers for each in pytorch.step_code(optimizer))
-    return [*optimization.optimizers, *(each.scheduler for each in optimization.schedulers), *code]
+    """Changes when an optimizer or scheduler is replaced, even by one of its kind, or is given code or attributes."""
+    found: list[Any] = [*optimization.optimizers, *(each.scheduler for each in optimization.schedulers)]
+    for optimizer in optimization.optimizers:
+        found += [*pytorch.step_code(optimizer), *optimizer.defaults.values()]
+        found += [each for key, each in vars(optimizer).items() if type(each) in SCALARS and key != "_opt_called"]
+    return found
 
 
 def copy_for(target: nn.Module, optimization: Optimization) -> Optimization:

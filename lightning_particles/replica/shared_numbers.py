@@ -26,26 +26,26 @@ class SharedNumbers:
     """
 
     def __init__(self, kind: type, trainer: Trainer) -> None:
-        self._settings = loop_settings(trainer)
-        self._scopes: list[Scope] = [*self._settings, *scopes_of_model(kind)]
+        self._kind, self._trainer = kind, trainer
         self.own: dict[Place, Any] = {}
         self.counted: set[Place] = set()
 
     @contextmanager
     def kept_apart(self, is_trial: bool) -> Iterator[None]:
         """Around a call of the copy. One that `is_trial` leaves no count either."""
-        bindings = Bindings(self._scopes)
+        scopes, settings = self._scopes(), len(loop_settings(self._trainer))
+        bindings = Bindings(scopes)
         self.apply(self.own)
         try:
             yield
         finally:
             self.own = {}
             for scope, key, old, new in bindings.changes():
-                place = next(at for at, each in enumerate(self._scopes) if each is scope), key
+                place = next(at for at, each in enumerate(scopes) if each is scope), key
                 is_new_entry = old is ABSENT and not isinstance(scope, type)
                 if isinstance(new, bool) or not isinstance(new, int | float) or is_new_entry:
                     continue
-                if isinstance(new, float) or place[0] < len(self._settings):
+                if isinstance(new, float) or place[0] < settings:
                     self.own[place] = new
                 elif not is_trial:
                     self.counted.add(place)
@@ -54,12 +54,16 @@ class SharedNumbers:
 
     def apply(self, numbers: Mapping[Place, Any]) -> None:
         for (position, key), value in numbers.items():
-            put(self._scopes[position], key, value)
+            put(self._scopes()[position], key, value)
 
     def take(self) -> tuple[dict[Place, Any], set[Place]]:
         taken = self.own, self.counted
         self.own, self.counted = {}, set()
         return taken
+
+    def _scopes(self) -> list[Scope]:
+        """They are not kept, or a walk over the model would lead through its Trainer proxy to every global."""
+        return [*loop_settings(self._trainer), *scopes_of_model(self._kind)]
 
 
 def describe(place: Place) -> str:

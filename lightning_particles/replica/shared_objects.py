@@ -6,6 +6,7 @@ import operator
 from collections import deque
 from collections.abc import Iterable, Mapping
 from copy import copy
+from functools import cached_property
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -13,8 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import attributes
 from lightning_particles.replica.packing import ABSENT
+from lightning_particles.replica.parts import storage_of
 from lightning_particles.runtime import graph, pytorch
 from lightning_particles.runtime.namespaces import LOGGERS, TRAINERS
 
@@ -35,9 +38,13 @@ Edits = dict[Place, Any]
 
 
 class SharedObjects:
-    """A record of the containers and arrays that some roots reach, each under the keys that lead to it."""
+    """A record of the containers and arrays that some roots reach, each under the keys that lead to it.
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    The tensors of `model` are left out.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], model: nn.Module | None = None) -> None:
+        self._model = model
         self.objects: dict[Place, Any] = {}
         self._backups: dict[Place, Any] = {}
         self._seen: set[int] = set()
@@ -72,9 +79,15 @@ class SharedObjects:
             else:
                 _fill(body, content)
 
+    @cached_property
+    def _storages(self) -> set[int]:
+        return set() if self._model is None else {storage_of(each) for _, each in named_tensors(self._model)} - {0}
+
     def _visit(self, above: Place, items: Iterable[tuple[Any, Any]], depth: int) -> None:
         for key, item in items:
             if type(item) in graph.SCALARS or id(item) in self._seen or isinstance(item, _FOREIGN):
+                continue
+            if isinstance(item, Tensor) and storage_of(item) in self._storages:
                 continue
             self._seen.add(id(item))
             place = (*above, key)

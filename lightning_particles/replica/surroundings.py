@@ -70,14 +70,14 @@ class Changes:
 
 
 class Recorded:
-    """Some objects with all that they hold, and some scopes, as they are now.
+    """Some objects with all that they hold, and some scopes, as they are now. The model's tensors are left out.
 
     Attributes:
         stuck: The place of an edit that could not be undone, because the object is too large to keep a copy of.
     """
 
-    def __init__(self, roots: Mapping[Any, Any], scopes: Iterable[Scope]) -> None:
-        self._objects = SharedObjects(roots)
+    def __init__(self, roots: Mapping[Any, Any], scopes: Iterable[Scope], model: nn.Module) -> None:
+        self._objects = SharedObjects(roots, model)
         self._bindings = Bindings(scopes)
         self.stuck: Any = None
 

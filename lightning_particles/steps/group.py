@@ -320,8 +320,10 @@ class Group:
 
     def ask(self, row: int, question: Callable[[Any, Optimization], Any], among: World | None = None) -> Any:
         """`question(module, optimization)` for a team's first member, likewise. The backend stays open."""
-        owner, answer = self.shard.owner(row), None
-        self._sync_to_particles()
+        owner, answer, trainer = self.shard.owner(row), None, self.particles.trainer
+        # What a validation edits is passed on, or repeated, at its end.
+        if not (trainer.validating or trainer.sanity_checking):
+            self._sync_to_particles()
         if owner == self.world.rank:
             local = self.particles.leads[row - self.shard.rows.start]
             optimization = self.particles.optimizations[local]

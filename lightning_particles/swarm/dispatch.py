@@ -273,7 +273,8 @@ class Dispatcher:
     def _in_training(self, fit: Fit, callback: UserCallback, hook: str, args: tuple[Any, ...]) -> None:
         if callback.holds_model:
             fit.take_changes("batch" if "batch" in hook else "epoch")  # those of the loader
-        episode = Episode(callback, with_data=callback.holds_model or "batch" not in hook)
+        with_data = callback.holds_model or "batch" not in hook
+        episode = Episode(callback, with_data)
         own, reached = self._watched(episode, callback.original, hook, args)
         use = self._agree(episode) if reached else Use.NOTHING
         if use & (Use.EDITS_ATTRIBUTES | Use.EDITS_TENSORS):
@@ -281,7 +282,10 @@ class Dispatcher:
         copies.plan_copies(fit, episode, use, hook, self._modules)
         if callback.has_copies:
             arguments = copies.arguments_of_copies(fit, None, hook, args)
+            data = None if with_data else callback.surroundings(with_data=True)  # it has only now reached the model
             fit.callbacks.run(callback, hook, arguments, episode.surroundings, silent=True)
+            if data:
+                data.undo()
             if len(fit.groups) > 1:  # a copy may have reached another species' main model
                 fit.sync.drop_edits(tensors=Use.EDITS_TENSORS in callback.use)
             if callback.home is not None and Use.ADDS_HOOKS in callback.use:
@@ -401,6 +405,7 @@ class Dispatcher:
                 self._keys[callback.state_key] += 1
                 user = UserCallback(callback, f"{callback.state_key} {self._keys[callback.state_key]}", self.swarm)
                 user.stands_for_the_model.append(self.module_view)
+                user.lent = self._optimizations
             self._callbacks[id(callback)] = callback, user
         return self._callbacks[id(callback)][1]
 

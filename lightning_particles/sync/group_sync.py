@@ -30,7 +30,7 @@ from lightning_particles.steps.particles import Particles
 from lightning_particles.sync.frequency import SyncFrequency
 from lightning_particles.sync.repeating import Batches, validate_each
 
-_TRAINABLE, _SCHEDULE = "requires_grad", "optimizer"
+_TRAINABLE, _SCHEDULE = "requires_grad", "optimizers"
 
 
 class GroupSync:
@@ -146,7 +146,7 @@ class GroupSync:
         """After another group's validation. Return whether these particles ran one too, since it may edit them."""
         edits = self._world.maximum(int(self.group.validation_step))
         validates = overrides(self._main.module, "validation_step")
-        if has_to or (validates and (self._has_hooks or self.group.records or edits != StepEdits.NONE)):
+        if has_to or (validates and (self.has_validation_hooks or self.group.records or edits != StepEdits.NONE)):
             self.group.optimizer_sync.note_schedule()  # only training has stepped this group's schedulers
             self.repeat_validation(batches, "that may edit it")
             return True
@@ -161,7 +161,9 @@ class GroupSync:
         self.drop_edits(tensors=True)
         with self.group.as_particles():
             changed = validate_each(self.group, batches, self.around_validation, may_fail)
-            self.group.records.update(changes.tensors, *self._world.gather_objects(changed))
+            self.group.records.update(
+                changes.tensors, [_SCHEDULE] if changes.schedule else [], *self._world.gather_objects(changed)
+            )
         made = {*self._main.table.names}
         if self._copies_edit_optimizers:
             made.add(_SCHEDULE)
@@ -199,13 +201,6 @@ class GroupSync:
             metrics={path: each for path, each in changes.metrics.items() if each},
         )
 
-    def take_code(self, siblings: Iterable["GroupSync"]) -> None:
-        """Pass on only the new functions, layers and hooks, which no checkpoint holds."""
-        changed, live = self._changes(with_schedule=False).attributes, attributes.entries(self._main.module)
-        code = [path for path in changed if callable(live.get(path)) or layer_hooks.is_hooks(path)]
-        for each in (self, *siblings):
-            each.write(State(attributes={path: changed[path] for path in code}))
-
     def _show(
         self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any], with_modes: bool = False
     ) -> None:
@@ -234,7 +229,7 @@ class GroupSync:
                 )
 
     @property
-    def _has_hooks(self) -> bool:
+    def has_validation_hooks(self) -> bool:
         return any(overrides(self._main.module, hook) for hook in (*VALIDATION_HOOKS, *VALIDATION_BATCH_HOOKS))
 
     @property
@@ -256,15 +251,15 @@ class GroupSync:
         reason = None
         if self._idle_edit:
             reason = f"that writes to its own {self._idle_edit!r}"
-        elif self._has_hooks and self._copies_edit_optimizers:
+        elif self.has_validation_hooks and self._copies_edit_optimizers:
             reason = "a callback edits its optimizer there"
         elif group.shard.total == 1:
             pass
         elif self._deciding_hook:
             reason = f"{self._deciding_hook} takes values from tensors, and may decide by them"
-        elif group.validation_step >= (StepEdits.UNKNOWN if self._has_hooks else StepEdits.OWN):
+        elif group.validation_step >= (StepEdits.UNKNOWN if self.has_validation_hooks else StepEdits.OWN):
             reason = "validation_step may leave values in the model"
-        elif self._has_hooks and self._teams_differ():
+        elif self.has_validation_hooks and self._teams_differ():
             reason = "its hooks may use an attribute or a setting in which the particles differ"
         return next(filter(None, self._world.gather_objects(reason)), None)
 

@@ -109,3 +109,23 @@ class OwnScheduler(L.Callback):
 
     def on_train_epoch_end(self, trainer, pl_module):
         self.scheduler.step()
+
+
+@callback
+class KeepsAGroup(L.Callback):
+    def on_train_start(self, trainer, pl_module):
+        self.group = trainer.optimizers[0].param_groups[0]
+
+    def on_train_epoch_end(self, trainer, pl_module):
+        self.group["lr"] *= 0.7
+
+
+@callback
+class KeepsALayer(L.Callback):
+    def on_fit_start(self, trainer, pl_module):
+        self.layer, self.weights = pl_module.head, [pl_module.head.weight]
+
+    def on_train_batch_end(self, trainer, *args):
+        if trainer.global_step >= 6:
+            self.weights[0].data.mul_(0.95)
+            self.layer.bias.data.zero_()

@@ -387,6 +387,11 @@ def optimizer_hook(model, trainer, time):
 
 
 @edit
+def set_optimizer_attribute(model, trainer, time):
+    trainer.optimizers[0].shrink = 0.98
+
+
+@edit
 def wrap_step(model, trainer, time):
     if not hasattr(optimizer := trainer.optimizers[0], "is_wrapped"):
         optimizer.is_wrapped, step = True, optimizer.step

@@ -331,6 +331,24 @@ class TwoGroups:
         return torch.optim.Adam(groups, self.hparams.lr, eps=1e-2, weight_decay=self.hparams.decay)
 
 
+class Shrinking(torch.optim.SGD):
+    """It has a setting outside its groups."""
+
+    shrink = 1.0
+
+    def step(self, closure=None):
+        loss = super().step(closure)
+        self.param_groups[0]["params"][0].data.mul_(self.shrink)
+        return loss
+
+
+@optimizer
+class OwnOptimizer:
+    def make_optimizer(self):
+        trained = [each for each in self.parameters() if each.requires_grad]
+        return Shrinking(trained, self.hparams.lr, weight_decay=self.hparams.decay)
+
+
 @optimizer
 class RMSprop:
     def make_optimizer(self):

@@ -43,9 +43,10 @@ PARTS = {
 }
 X, Y = basics.tensors(20, 1)
 _WITH_ATTRIBUTES = "with attributes"
+_READ_THE_RATE = ("attribute_from_rate", "set_if_rate_is_high")
 _USE_THE_RATE_ITSELF = {
     *("set_rate", "floor_rate", "restart_schedule", "OwnScheduler", "warm_up_by_hand", "new_optimizers"),
-    *("attribute_from_rate", "add_scheduler", "set_if_rate_is_high", "set_if_hyperparameter"),
+    *(*_READ_THE_RATE, "add_scheduler", "set_if_hyperparameter"),
 }
 # The arguments of a second species.
 _OTHER = {"width": 5, "lr": 0.09}
@@ -327,6 +328,8 @@ def _compare(scenario, swarm, logged):
             return f"it logged {logged}, and a plain fit {expected}"
     score = basics.val_loss(swarm.best_module())
     if abs(score - swarm.best_fitness) > TOLERANCE:  # the fitness includes what the validation hooks do
+        if any(name in _READ_THE_RATE and "validation" in hook for name, _, hook in scenario.edits):
+            return "equal"  # they cannot run without the fit's optimizer
         scores = [_validated(swarm.best_module(), step) for step in (swarm.best_step, swarm.trainer.global_step)]
         score = min(scores, key=lambda each: abs(each - swarm.best_fitness))
     if abs(score - swarm.best_fitness) > TOLERANCE:

@@ -19,6 +19,7 @@ def edits(*each, **parts):
 
 RESUMED_ARCHITECTURES = {"search": ("value",), "use": "InScheduler", "trainer": "sanity_check", "resume": True}
 RESUMED_SLOTS = {"search": ("value",), "use": "InSlots", "start": "apart", "resume": True}
+RESUMED_APART = {"trainer": "sanity_check", "start": "apart", "resume": True}
 FOUND = [
     (edits("attribute_from_weights model on_validation_epoch_end", start="apart"), "equal"),
     (edits("attribute_from_weights model on_validation_epoch_end", callback="MovingAverage", team_size=2), "equal"),
@@ -78,6 +79,14 @@ FOUND = [
     (edits(callback="KeepsNotedNorm", start="apart"), "equal"),
     (edits(callback="WarmUpFromNotedRate", search=("lr",)), "equal"),
     (edits(callback="StochasticAverage", search=("lr",)), "equal"),
+    (edits(callback="KeepsAGroup", start="apart"), "equal"),
+    (edits(callback="KeepsALayer", start="apart"), "equal"),
+    (edits("set_clipping keeping on_train_batch_end", search=("decay",)), "equal"),
+    (edits("clear_moments keeping on_validation_epoch_end", "scale_rate model on_validation_epoch_start"), "equal"),
+    (edits("replace_head model on_before_zero_grad", "wrap_step model on_validation_batch_end"), "equal"),
+    (edits("set_optimizer_attribute callback on_train_epoch_end", optimizer="OwnOptimizer"), "equal"),
+    (edits("partial_from_weights model on_validation_start", **RESUMED_APART), "equal"),
+    (edits("partial_from_weights callback on_validation_start", **RESUMED_APART), "equal"),
 ]
 
 
