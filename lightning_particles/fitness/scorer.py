@@ -19,6 +19,7 @@ from lightning_particles.population.keys import keyed
 from lightning_particles.population.memory import PeakMeter, return_free_pages, rows_that_fit
 from lightning_particles.population.storage import is_inexact, named_tensors, stand_ins
 from lightning_particles.replica import attributes
+from lightning_particles.replica.optimizer_copies import copy_for
 from lightning_particles.replica.optimizers import Optimization, load_optimizer
 from lightning_particles.replica.records import noting_use
 from lightning_particles.replica.state import State
@@ -222,7 +223,7 @@ class Scorer:
 
         snapshot, tensors = PartialSnapshot(module), read_tensors()
         yield
-        if self.edits != StepEdits.UNKNOWN and (snapshot.changed() is not None or read_tensors() != tensors):
+        if snapshot.changed() is not None or read_tensors() != tensors:
             self.edits = max(self.edits, kind)
 
     @contextmanager
@@ -246,12 +247,12 @@ class Scorer:
 
     def _optimization_like(self, source: Any, module: LightningModule) -> Optimization:
         """For hooks that ask for the optimizers, as those of a schedule-free one do to swap in its averaged weights."""
-        own, theirs = Optimization.of(module), source.trainer.optimization
-        own.load_schedule_state(theirs.schedule_state())
-        if theirs.is_custom:
-            self.reads_optimizer = True
-            for optimizer, other in zip(own.optimizers, theirs.optimizers, strict=True):
-                load_optimizer(optimizer, other.state_dict())
+        theirs = source.trainer.optimization
+        if not theirs.is_custom:
+            return copy_for(module, theirs)
+        self.reads_optimizer, own = True, Optimization.of(module)
+        for optimizer, other in zip(own.optimizers, theirs.optimizers, strict=True):
+            load_optimizer(optimizer, other.state_dict())
         return own
 
 

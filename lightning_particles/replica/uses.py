@@ -26,9 +26,9 @@ class Use(IntFlag):
 
 
 class StepEdits(IntEnum):
-    """What a scoring has shown `validation_step` to do to the model. They rise with the need to repeat it."""
+    """What a scoring has shown `validation_step` to do to the model."""
 
     NONE = 0
     ALIKE = 1  # it edits, but under vmap, where no weight can decide how
-    UNKNOWN = 2  # the fitness does not run it
-    OWN = 3
+    OWN = 2
+    UNKNOWN = 3  # the fitness does not run it

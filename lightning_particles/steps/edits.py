@@ -1,5 +1,7 @@
 """Notices that the user's code edits weights by itself, as it does to maintain a constraint."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -41,7 +43,7 @@ class WeightEdits(TorchFunctionMode):
             return func(*args, **kwargs)
         self._note(edited_by(func, args, kwargs))
         result = func(*args, **kwargs)
-        self.saw_values = self.saw_values or shows_values(func, args, result)
+        self.saw_values = self.saw_values or (shows_values(func, args, result) and not _is_in_a_metric())
         return result
 
     def _note(self, tensors: list[Tensor]) -> None:
@@ -62,6 +64,12 @@ def shows_values(func: Any, args: Any, result: Any) -> bool:
     parts = result if isinstance(result, tuple | list) else [result]
     gives_tensors = result is None or all(isinstance(each, Tensor) for each in parts)
     return not gives_tensors and name not in _DESCRIBING and any(True for _ in tensors_in(args))
+
+
+def _is_in_a_metric() -> bool:
+    """torchmetrics checks its inputs all the time, and gives its caller only tensors."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(name for name in names if not name.startswith((__name__, "torch."))).startswith("torchmetrics.")
 
 
 def edited_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

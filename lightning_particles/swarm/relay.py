@@ -15,6 +15,7 @@ from lightning_particles.fitness.batches import FitnessBatch, every_validation_b
 from lightning_particles.population.keys import derive, seed_all
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.trainer_proxy import Entry, TrainerProxy
+from lightning_particles.replica.uses import StepEdits
 from lightning_particles.runtime import lightning
 from lightning_particles.runtime.lightning import (
     TRANSFER_HOOKS,
@@ -101,9 +102,12 @@ class Relay:
     def on_evaluated(self, hook: str, *args: Any) -> Any:
         self.evaluated = self.evaluated or self._enter()
         fit, module = self._state.fit, self.evaluated.module
-        # A watch of the step would slow it down, and make a compiled model compile again. Scoring shows its edits.
-        is_watched = hook in (*VALIDATION_HOOKS, *VALIDATION_BATCH_HOOKS) and overrides(module, hook)
-        sync = fit.sync.of(self.evaluated) if fit and is_watched else None
+        sync = fit.sync.of(self.evaluated) if fit and overrides(module, hook) else None
+        # A watch of every step would be slow. One is enough, and none if scoring has shown what the step does.
+        is_first_step = hook == "validation_step" and len(self._batches) == 1
+        is_unknown = sync and is_first_step and sync.group.validation_step == StepEdits.UNKNOWN
+        if hook not in (*VALIDATION_HOOKS, *VALIDATION_BATCH_HOOKS) and not is_unknown:
+            sync = None
         with alone(self._swarm.trainer), sync.watching_hook(hook) if sync else nullcontext():
             return getattr(module, hook)(*args)
 

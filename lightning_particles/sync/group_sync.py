@@ -22,6 +22,7 @@ from lightning_particles.replica.packing import ABSENT, Packed
 from lightning_particles.replica.state import State, same_deep
 from lightning_particles.replica.uses import StepEdits, Use
 from lightning_particles.runtime.lightning import VALIDATION_BATCH_HOOKS, VALIDATION_HOOKS, overrides, rank_zero_warn
+from lightning_particles.runtime.patches import uncompiled
 from lightning_particles.runtime.process import console
 from lightning_particles.runtime.trees import on_cpu
 from lightning_particles.steps.edits import WeightEdits
@@ -108,7 +109,7 @@ class GroupSync:
             if name not in before:
                 before[name] = checksums(module, [name])
 
-        with WeightEdits(module, note_edit) as watch:
+        with WeightEdits(module, note_edit) as watch, uncompiled():  # or the watch would make it compile again
             yield
         if watch.saw_values:
             self._deciding_hook = hook
@@ -257,7 +258,7 @@ class GroupSync:
             pass
         elif self._deciding_hook:
             reason = f"{self._deciding_hook} takes values from tensors, and may decide by them"
-        elif group.validation_step >= (StepEdits.UNKNOWN if self.has_validation_hooks else StepEdits.OWN):
+        elif group.validation_step == StepEdits.OWN:
             reason = "validation_step may leave values in the model"
         elif self.has_validation_hooks and self._teams_differ():
             reason = "its hooks may use an attribute or a setting in which the particles differ"

@@ -329,7 +329,7 @@ def _compare(scenario, swarm, logged):
     score = basics.val_loss(swarm.best_module())
     if abs(score - swarm.best_fitness) > TOLERANCE:  # the fitness includes what the validation hooks do
         if any(name in _READ_THE_RATE and "validation" in hook for name, _, hook in scenario.edits):
-            return "equal"  # they cannot run without the fit's optimizer
+            return "equal"  # they would need the rate of the best's step
         scores = [_validated(swarm.best_module(), step) for step in (swarm.best_step, swarm.trainer.global_step)]
         score = min(scores, key=lambda each: abs(each - swarm.best_fitness))
     if abs(score - swarm.best_fitness) > TOLERANCE:
@@ -339,6 +339,7 @@ def _compare(scenario, swarm, logged):
 
 def _validated(model, step):
     run = basics.trainer()
+    run.strategy.optimizers = [model.make_optimizer()]
     run.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     return run.validate(model, basics.val_loader(), verbose=False)[0]["val_loss"]
 

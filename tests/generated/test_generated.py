@@ -76,6 +76,11 @@ FOUND = [
     (edits("decay_attribute model on_validation_epoch_end", species=True), "equal"),
     (edits("set_if_rate_is_high callback on_train_epoch_start", search=("lr",)), "warned"),
     (edits(loss="SteeredInValidationStep", start="apart"), "equal"),
+    (edits(loss="SteeredInValidationStep", start="apart", trainer="sanity_check"), "equal"),
+    (
+        edits("plateau_by_hand model on_validation_batch_end", scheduler="Chained", callback="StochasticAverage"),
+        "equal",
+    ),
     (edits(callback="KeepsNotedNorm", start="apart"), "equal"),
     (edits(callback="WarmUpFromNotedRate", search=("lr",)), "equal"),
     (edits(callback="StochasticAverage", search=("lr",)), "equal"),
