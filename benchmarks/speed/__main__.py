@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.speed import jobs
 from benchmarks.speed.callbacks import callback_costs
+from benchmarks.speed.checks import check_costs
 from benchmarks.speed.curve import curve
 from benchmarks.speed.features import extras, own_batches
 from benchmarks.speed.gradient import against_nytorch, against_peers, overview
@@ -35,6 +36,7 @@ GROUPS: dict[str, Callable[[Options], Table]] = {
     **{f"nytorch-{each.name}": partial(against_nytorch, each) for each in (SMALL, MEDIUM)},
     "extras": extras,
     "callbacks": callback_costs,
+    "checks": check_costs,
     "batches": own_batches,
     "move-100k": partial(against_evox, 100_000, 10),
     "move-2M": partial(against_evox, 2_000_000, 2),

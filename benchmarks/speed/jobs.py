@@ -29,7 +29,9 @@ _SEARCH = {"lr": LogUniform(1e-4, 1e-1), "weight_decay": LogUniform(1e-4, 1e-1)}
 _WIDTHS = [32, 48, 80, 96]
 
 
-def _module(workload: Workload, width: int | None = None) -> L.LightningModule:
+def _module(
+    workload: Workload, width: int | None = None, after_validation: Callable[[Any], None] | None = None
+) -> L.LightningModule:
     class Validated(workload.module):  # type: ignore[name-defined]
         def __init__(self, width: int | None) -> None:
             shape = (workload.shape[0], width, width, CLASSES)
@@ -40,6 +42,8 @@ def _module(workload: Workload, width: int | None = None) -> L.LightningModule:
             x, y = batch
             self.log("val_loss", self.criterion(self.net(x), y))
 
+    if after_validation:
+        Validated.on_validation_epoch_end = after_validation
     torch.manual_seed(0)
     return Validated(width)
 
@@ -67,19 +71,29 @@ class Job:
             partial(_module, self._workload), ShuffledBatches((x, y), self._large_batch, self._batches)
         )
 
-    def search(self, widths: Sequence[int] = ()) -> float:
+    def search(
+        self,
+        widths: Sequence[int] = (),
+        after_validation: Callable[[Any], None] | None = None,
+        callbacks: Sequence[L.Callback] = (),
+        **settings: Any,
+    ) -> float:
         def swarm() -> SwarmModule:
             search = _SEARCH | ({"width": list(widths)} if widths else {})
-            model = _module(self._workload, widths[0] if widths else None)
-            return SwarmModule(model, self._workload.particles, search=search, seed=0)
+            model = _module(self._workload, widths[0] if widths else None, after_validation)
+            return SwarmModule(model, self._workload.particles, search=search, seed=0, **settings)
 
-        return self._seconds(swarm, DataLoader(self._data, self._workload.batch_size, shuffle=True))
+        return self._seconds(swarm, DataLoader(self._data, self._workload.batch_size, shuffle=True), callbacks)
 
-    def _seconds(self, build: Callable[[], L.LightningModule], loader: Any) -> float:
+    def _seconds(
+        self, build: Callable[[], L.LightningModule], loader: Any, callbacks: Sequence[L.Callback] = ()
+    ) -> float:
         with TemporaryDirectory() as folder:
             start = now(self._device)
             options = {"logger": TensorBoardLogger(folder), "enable_checkpointing": True, "log_every_n_steps": 20}
-            make_trainer(self._device, [], max_epochs=self._epochs, **options).fit(build(), loader, self._validation)
+            make_trainer(self._device, callbacks, max_epochs=self._epochs, **options).fit(
+                build(), loader, self._validation
+            )
             return now(self._device) - start
 
 
@@ -92,7 +106,7 @@ def _compared(title: str, job: Job, contenders: Mapping[str, Callable[[], float]
     )
 
 
-def _warm_up(workload: Workload, options: Options) -> None:
+def warm_up(workload: Workload, options: Options) -> None:
     """Lazy imports are paid for before anybody is timed."""
     short = Job(workload, replace(options, quick=True))
     short.plain()
@@ -100,7 +114,7 @@ def _warm_up(workload: Workload, options: Options) -> None:
 
 
 def search_against_plain(workload: Workload, options: Options) -> Table:
-    _warm_up(workload, options)
+    warm_up(workload, options)
     job = Job(workload, options)
     return _compared(f"A whole fit of {workload}", job, {"plain fit": job.plain, "search": job.search}, options)
 
@@ -110,7 +124,7 @@ def lora(options: Options) -> Table:
 
 
 def architectures(options: Options) -> Table:
-    _warm_up(MEDIUM, options)
+    warm_up(MEDIUM, options)
     job = Job(MEDIUM, options)
     contenders = {"one architecture": job.search, "four": partial(job.search, _WIDTHS)}
     return _compared(f"A search of {MEDIUM}, and of the widths {_WIDTHS}", job, contenders, options)

@@ -151,7 +151,7 @@ class Islands(list[Island]):
             best = island.result.bests.best
             if island.admits_proposals or best is None or best.label == f"particle {island.shard.first_index}":
                 continue
-            is_scattered_start = not resumed and self._is_start(island, best)
+            is_scattered_start = best.step == 0 if resumed else self._is_start(island, best)
             if is_scattered_start or not best.label.startswith("particle"):
                 island.result.bests = replace(island.result.bests, best=None)
                 self.accept(self.score(), scheduled=True)

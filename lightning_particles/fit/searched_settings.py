@@ -19,7 +19,6 @@ from lightning_particles.population.storage import named_tensors
 from lightning_particles.replica import attributes, records
 from lightning_particles.replica.callbacks import GRADIENT_HOOKS, UserCallback
 from lightning_particles.replica.items import split
-from lightning_particles.replica.optimizer_copies import identity_of
 from lightning_particles.replica.optimizers import Optimization
 from lightning_particles.replica.state import State, same_deep
 from lightning_particles.runtime import graph, patches
@@ -144,12 +143,11 @@ class SearchedSettings:
                 if scales_notes:
                     self._scale_notes(callback.instance_for(module), factor)
             start = attributes.changes(module, {})
-            objects, schedulers = identity_of(optimization), optimization.schedule_state()["schedulers"]
+            schedulers = _schedulers_of(optimization)
             twins = dict(zip(map(id, source.trainer.optimizers), optimization.optimizers, strict=True))
             with suppress(Exception), warnings.catch_warnings(action="ignore"):  # they will show in the real call
                 callback.call(module, hook, [twins.get(id(each)) or fresh(each) for each in arguments])
-            is_new = objects != identity_of(optimization)
-            steps = _STEPS if is_new or not same_deep(schedulers, optimization.schedule_state()["schedulers"]) else 0
+            steps = 0 if same_deep(schedulers, _schedulers_of(optimization)) else _STEPS
             rates = _coming_rates(optimization, group.space, SearchedValues() if is_built else values, steps)
             tensors = [(each.detach(), each.requires_grad) for _, each in named_tensors(module)]
             return rates, [attributes.changes(module, start), tensors]
@@ -186,6 +184,10 @@ def _build(optimization: Optimization, values: SearchedValues, scheduled: Search
             pairs = zip(getattr(part, name), part.optimizer.param_groups, strict=False)
             setattr(part, name, [rate * factors[id(each)] for rate, each in pairs])
     return next((each for each in factors.values() if each != 1), 1.0)
+
+
+def _schedulers_of(optimization: Optimization) -> list[Any]:
+    return [optimization.schedule_state()["schedulers"], [id(each.scheduler) for each in optimization.schedulers]]
 
 
 def _inner_schedulers(scheduler: Any) -> list[graph.Edge]:
