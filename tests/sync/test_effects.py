@@ -528,10 +528,10 @@ def test_a_data_set_that_a_step_edits_late_and_by_a_computed_name_is_edited_once
 
         def training_step(self, batch, batch_idx):
             if self.global_step == 7:
-                getattr(self, "ro" + "ws".lower()).marks.append(batch_idx)
+                getattr(self, "ROWS".lower()).marks.append(batch_idx)
             return self.loss(batch)
 
-    trainer().fit(twins(model := built(Marks)), loader(), val_loader())
+    trainer().fit(twins(model := built(Marks), execution="loop"), loader(), val_loader())
     assert model.rows.marks == [2]
 
 

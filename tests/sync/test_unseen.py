@@ -65,6 +65,7 @@ def decayed():
     return Settings.scale, [swarm.particle(index).w.item() for index in swarm.local_particles]
 
 
+@pytest.mark.filterwarnings("error:.*outside the model")
 def test_a_hook_changes_a_number_outside_the_model_once_on_every_rank():
     for scale, weights in (decayed(), *ranks.succeeding(2, decayed)):
         assert (scale, weights) == (0.125, pytest.approx([0.2 + 0.1 + 0.05] * len(weights)))
