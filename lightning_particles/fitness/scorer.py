@@ -34,6 +34,7 @@ from lightning_particles.steps.agreement import differ, tolerance
 from lightning_particles.steps.trial import full_precision, jittered
 from lightning_particles.vmap import diverged
 from lightning_particles.vmap.call import BatchedModule
+from lightning_particles.vmap.lowerings.values import READS
 from lightning_particles.vmap.masks import OneParticle, masks_from
 from lightning_particles.vmap.reasons import NotVectorizable, is_out_of_memory, reason_for
 from lightning_particles.vmap.snapshot import PartialSnapshot
@@ -211,6 +212,8 @@ class Scorer:
                     columns, _ = batched.call(lambda _: measure(), None, tensors, lambda _: self._key)
             except Exception as error:
                 raise NotVectorizable(reason_for(error, "the fitness")) from error
+        if self.edits == StepEdits.ALIKE and not batched.calls.isdisjoint(READS):  # other rows may disagree
+            self.edits = StepEdits.OWN
         return None if used else torch.stack([each.detach().reshape(size).cpu().double() for each in columns], 1)
 
     @contextmanager

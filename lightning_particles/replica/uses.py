@@ -29,6 +29,6 @@ class StepEdits(IntEnum):
     """What a scoring has shown `validation_step` to do to the model."""
 
     NONE = 0
-    ALIKE = 1  # it edits, but under vmap, where no weight can decide how
+    ALIKE = 1  # it edits, but reads no value by which it could decide how
     OWN = 2
     UNKNOWN = 3  # the fitness does not run it

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from lightning_particles import Halving, SwarmModule
+from lightning_particles.runtime.patches import without_process_group
 from tests.generated import hooks, loaders, models
 from tests.generated.callbacks import CALLBACKS
 from tests.generated.searches import RANGES, USES
@@ -302,7 +303,8 @@ def _swarm_fit(scenario):
 
 def _plain_fit(scenario, index, values, rows):
     make_loader = loaders.LOADERS.get(scenario.loader, lambda: loaders.in_order(rows))
-    return _fit(scenario, basics.trainer, lambda: _build(scenario, index, values), make_loader)
+    with without_process_group():  # or a metric would mix the fits of the ranks
+        return _fit(scenario, basics.trainer, lambda: _build(scenario, index, values), make_loader)
 
 
 def _compare(scenario, swarm, logged):

@@ -105,6 +105,11 @@ def test_a_callback_that_adds_a_scheduler_comes_back_on_a_rank_without_the_winne
     assert ranks.succeeding(2, check, scenario) == ["equal", "equal"]
 
 
+def test_a_validation_step_that_edits_on_one_rank_alone_is_repeated():
+    scenario = Scenario(loss="SteeredInValidationStep", callback="MovingAverage", start="apart")
+    assert ranks.succeeding(2, check, scenario) == ["equal", "equal"]
+
+
 def test_an_edit_that_only_the_swarm_gets_is_found(monkeypatch):
     def in_a_swarm_only(model, trainer, time):
         if hasattr(model, "best_module"):

@@ -29,7 +29,8 @@ def _agreed(read: Callable[[Tensor], Any], axis: Axis, tensor: Tensor) -> Any:
     return read(rows[0])
 
 
-for _read in (Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.item, Tensor.tolist):
+READS = (Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.item, Tensor.tolist)
+for _read in READS:
     lowers(_read, sample=lambda op, random: random(2) * op((random(3) < 9).sum()))(partial(_agreed, _read))
 
 
