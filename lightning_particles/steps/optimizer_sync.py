@@ -53,7 +53,10 @@ class OptimizerSync:
     # A validation may also step a scheduler. Copying its state is too slow to do in every batch.
 
     def show_schedule(self, schedule: Schedule) -> None:
-        self._main.load_schedule_state(schedule)
+        # A rank without a particle of the group has not seen a callback put in another kind of scheduler.
+        pairs = zip(self._main.schedule_state()["schedulers"], schedule["schedulers"], strict=False)
+        schedulers = [new if own.keys() <= new.keys() else own for own, new in pairs]
+        self._main.load_schedule_state(schedule | {"schedulers": schedulers})
         self.ignore_edits()
         self.note_schedule()
 

@@ -101,7 +101,9 @@ def test_what_a_long_run_has_found(scenario, verdict):
 
 
 def test_a_callback_that_adds_a_scheduler_comes_back_on_a_rank_without_the_winners_particles():
-    scenario = Scenario(callback="StochasticAverage", search=("width",), start="apart")
+    scenario = edits(
+        "only_read callback on_train_batch_start", callback="StochasticAverage", scheduler="Chained", search=("width",)
+    )
     assert ranks.succeeding(2, check, scenario) == ["equal", "equal"]
 
 
