@@ -13,7 +13,7 @@ from lightning_particles.fit.searched_settings import SearchedSettings
 from lightning_particles.fit.user_hooks import UserHooks
 from lightning_particles.replica import attributes
 from lightning_particles.replica.callbacks import GRADIENT_HOOKS, PackedState, UserCallback
-from lightning_particles.replica.layer_hooks import hooks_of, is_hooks, kind_of_code, kind_of_hooks
+from lightning_particles.replica.layer_hooks import hooks_of, kind_of_code, kind_of_hooks
 from lightning_particles.replica.main_model import MainModel
 from lightning_particles.replica.packing import Packed
 from lightning_particles.replica.slots import NOTHING, placed
@@ -25,7 +25,7 @@ from lightning_particles.runtime.callback_calls import skips_backward
 from lightning_particles.runtime.lightning import VALIDATION_BATCH_HOOKS, VALIDATION_HOOKS, rank_zero_warn
 from lightning_particles.runtime.patches import alone
 from lightning_particles.steps.group import Group
-from lightning_particles.sync.repeating import Batches, validate_silently
+from lightning_particles.sync.repeating import Batches
 from lightning_particles.sync.sync import Sync
 from lightning_particles.sync.watch import Watch
 
@@ -239,29 +239,6 @@ class ParticleCallbacks:
             each.copies_edit |= bool(each.use & Use.EDITS)
         if callbacks:
             self._conclude(callbacks, "validation", found, looks)
-
-    @torch.no_grad()
-    def remake_code(self, batches: Batches) -> None:
-        """After the sanity check of a resumed fit, whose other edits the checkpoint has, or has overtaken.
-
-        No checkpoint holds the functions, layers and hooks that a validation makes, so each particle makes its own.
-        """
-        surroundings, _ = self.conclude_validation()
-        self._sync.drop_edits(tensors=True)
-        callbacks = [each for each in self.copied if each in surroundings]
-        for group in (each.group for each in self._sync if callbacks or each.has_validation_hooks):
-            with group.as_particles(), ExitStack() as stack:
-                for each in callbacks:
-                    stack.enter_context(self._round(each, surroundings[each]))
-                for row, particle in enumerate(group.particles.modules):
-                    with throw_away(group, row, callbacks, validating=True) as module:
-                        before = attributes.changes(module, {})
-                        hooks = _before_own_hooks(module, callbacks, (*VALIDATION_HOOKS, *VALIDATION_BATCH_HOOKS))
-                        with suppress(Exception), module.trainer.isolated_call("validation"), hooks:
-                            validate_silently(module, batches)
-                        changed, live = attributes.changes(module, before), attributes.entries(module)
-                    code = {path: each for path, each in changed.items() if callable(live.get(path)) or is_hooks(path)}
-                    State(attributes=code).write(particle)
 
     @contextmanager
     def _around_validation(self, group: Group, callbacks: Sequence[UserCallback], row: int) -> Iterator[None]:

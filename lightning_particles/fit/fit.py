@@ -239,8 +239,10 @@ class Fit:
     def end_validation(self, main: MainModel, batches: Callable[[], Iterable[FitnessBatch]]) -> None:
         species = next(each.species for each in self.results if each.group == main.name)
         siblings = {each.group for each in self.results if each.species == species and each.count} - {main.name}
-        if self.feed.resumed and self.trainer.sanity_checking:  # the checkpoint has what the first one did
-            self.callbacks.remake_code(batches)
+        is_resumed_check = self.feed.resumed and self.trainer.sanity_checking
+        if is_resumed_check and not any(each.lacks_code() for each in self.sync):  # the checkpoint has all that it did
+            self.callbacks.conclude_validation()
+            self.sync.drop_edits(tensors=True)
             self.sync.follow("always")
             return
         if self.started:

@@ -98,6 +98,7 @@ class Storage:
         originals = dict(named_tensors(prototype))
         self.modules = list(copies(prototype, (_stand_ins(originals, views) for views in self._views())))
         self._shapes = {name: tensor.shape for name, tensor in originals.items()}
+        self._parameters = {id(module): list(module.parameters()) for module in self.modules}
 
     @property
     def leads(self) -> list[Any]:
@@ -142,10 +143,19 @@ class Storage:
 
     def take_rebound(self, module: nn.Module, views: Mapping[str, Tensor]) -> None:
         moved = [pair for pair in self._pairs(module, views) if pair[1].data_ptr() != pair[2].data_ptr()]
+        if moved:
+            self._detach_replaced(module)
         # One tensor may have been rebound to another's row, so all are read before any is written.
         values = [tensor.detach().clone() for _, tensor, _ in moved]
         for (name, tensor, view), value in zip(moved, values, strict=True):
             _point_at(module, name, tensor, view.copy_(value))
+
+    def _detach_replaced(self, module: nn.Module) -> None:
+        """An optimizer may still hold a parameter that was replaced, which must not share a row with its successor."""
+        earlier, self._parameters[id(module)] = self._parameters[id(module)], list(module.parameters())
+        kept = set(map(id, module.parameters()))
+        for parameter in (each for each in earlier if id(each) not in kept):
+            parameter.data = parameter.data.clone()
 
     def align_rows(self) -> None:
         """Start every row on a cache line, since BLAS results depend on alignment, and so would on the shard."""

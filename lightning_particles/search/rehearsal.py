@@ -16,6 +16,7 @@ from lightning_particles.population.storage import is_inexact, named_tensors
 from lightning_particles.population.world import as_real
 from lightning_particles.replica import items
 from lightning_particles.replica.optimizers import Optimization, settings_of
+from lightning_particles.replica.state import same_deep
 from lightning_particles.runtime.graph import SCALARS
 from lightning_particles.runtime.lightning import overrides, split_output, takes_batch_idx
 from lightning_particles.search.distributions import is_number
@@ -31,6 +32,7 @@ _MANY = 1000
 _EPOCHS_OF_A_STREAM = 3
 # Up to this size, frozen weights are watched too, since a hook may move them as it does a teacher's.
 _SMALL_MODEL = 1 << 24
+_SCHEDULER = "a scheduler"
 _STARTS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 AT_THE_START, FIRST_EPOCH = "at the start", "in epoch 0"
 # What is observed.
@@ -62,6 +64,9 @@ class Rehearsal:
         values: What the package applies to the module. None for one that is built with its values.
         filled: The buffers that searched values fill.
         observes_all: Whether the first batch of an epoch counts too.
+
+    Attributes:
+        sets_settings: Whether the model's own code has changed a setting of its optimizer.
     """
 
     def __init__(
@@ -80,6 +85,7 @@ class Rehearsal:
         self._searched = SearchedValues()
         self._seen: list[Observation] = []
         self._place = AT_THE_START
+        self.sets_settings = False
 
     def run(self) -> Iterator[Observation]:
         surroundings, module, proxy = self._surroundings, self._module, self._proxy
@@ -218,14 +224,14 @@ class Rehearsal:
         for config in self._proxy.lr_scheduler_configs if self._module.automatic_optimization else ():
             if config.interval == interval:
                 metric = 1.0 if config.reduce_on_plateau else None
-                self._call("a scheduler", partial(self._module.lr_scheduler_step, config.scheduler, metric), False)
+                self._call(_SCHEDULER, partial(self._module.lr_scheduler_step, config.scheduler, metric), False)
 
     def _call(self, hook: str, function: Callable[[], Any] | None = None, counts: bool = True) -> None:
         """An error is noted if the call `counts`. One in an epoch without batches may come from just that."""
         proxy = self._proxy
         if function is None and not overrides(self._module, hook):
             return
-        before = dict(vars(proxy))
+        before, settings = dict(vars(proxy)), proxy.optimization.settings()
         try:
             with self._surroundings.quietly(), proxy.isolated_call(hook):
                 (function or getattr(self._module, hook))()
@@ -233,6 +239,7 @@ class Rehearsal:
             if counts:
                 self._observe(ERROR, f"{hook} raised {type(error).__name__}: {error}")
         self._take_logs()
+        self.sets_settings |= hook != _SCHEDULER and not same_deep(settings, proxy.optimization.settings())
         # Later edits may hang on the loss, and so on every value.
         if hook in _STARTS:
             assigned = {key: each for key, each in vars(proxy).items() if each is not before.get(key) and key[0] != "_"}

@@ -33,6 +33,7 @@ _USUAL_ROUNDING = 1e-5
 # If two runs of one model are further apart than this, nothing can be told from comparing runs.
 _MOST_NOISE = 1e-2
 Record = list[Observation]
+Values = dict[str, Any]
 
 
 class _Unusable(type):
@@ -89,10 +90,11 @@ class Verification:
         self._surroundings, self._make, self._search, self._values = surroundings, make, search, dict(values)
         self._noise: dict[str, float] | None = None
         self._records: dict[str, Record] = {}
+        self._sets_settings = False
 
     def verdict(self, bindings: Mapping[str, Binding]) -> Verdict:
         """Usually one pair of runs clears all these names at once."""
-        verdict = Verdict(built=self._built(bindings))
+        verdict = Verdict(built=self._built(bindings, self._tried(bindings)[0]))
         if not bindings or self._difference(bindings) is None:
             verdict.bindings = dict(bindings)
         else:
@@ -154,21 +156,27 @@ class Verification:
 
     def _difference(self, bindings: Mapping[str, Binding]) -> Observation | None:
         """The first thing in which a model that gets these names' values from the package differs from a built one."""
-        expected = self._built(bindings)
-        found = self._applied(bindings)
+        own, foreign = self._tried(bindings)
+        found = self._difference_at(bindings, own, foreign)
+        # A rate that is set by hand may have a floor, which only one end of the range reaches.
+        return found or (self._difference_at(bindings, foreign, own) if self._sets_settings else None)
+
+    def _difference_at(self, bindings: Mapping[str, Binding], own: Values, foreign: Values) -> Observation | None:
+        expected = self._built(bindings, own)
+        found = self._applied(bindings, own, foreign)
         if _first_difference(expected, found, {}) is None:
             return None
         if self._noise is None:
             self._noise = {}
-            again = self._record(self._values | self._tried(bindings)[0], _filled(bindings))
+            again = self._record(self._values | own, _filled(bindings))
             for one, other in zip(expected, again, strict=False):
                 self._noise[one.kind] = max(self._noise.get(one.kind, 0.0), _distance(one, other))
         return _first_difference(expected, found, self._noise)
 
-    def _built(self, bindings: Mapping[str, Binding]) -> Record:
-        key = repr(sorted(bindings))
+    def _built(self, bindings: Mapping[str, Binding], own: Values) -> Record:
+        key = repr(sorted(own.items()))
         if key not in self._records:
-            self._records[key] = self._record(self._values | self._tried(bindings)[0], _filled(bindings))
+            self._records[key] = self._record(self._values | own, _filled(bindings))
         return self._records[key]
 
     @collected()
@@ -176,9 +184,9 @@ class Verification:
         return list(Rehearsal(self._surroundings, self._make(values), None, set(filled), observes_all).run())
 
     @collected()
-    def _applied(self, bindings: Mapping[str, Binding]) -> Record:
+    def _applied(self, bindings: Mapping[str, Binding], *tried: Values) -> Record:
         space = SearchSpace({name: self._search[name] for name in bindings}, bindings, {}, {})
-        own, foreign = (space.values_for({name: [each[name]] for name in each}) for each in self._tried(bindings))
+        own, foreign = (space.values_for({name: [each[name]] for name in each}) for each in tried)
 
         def values(optimization: Optimization, is_own: bool) -> SearchedValues:
             space.lift_floors(optimization)
@@ -186,7 +194,10 @@ class Verification:
 
         module = self._make(self._values | {name: each.base for name, each in bindings.items() if each.settings})
         set_values(module, space.at_base())
-        return list(Rehearsal(self._surroundings, module, values, _filled(bindings)).run())
+        rehearsal = Rehearsal(self._surroundings, module, values, _filled(bindings))
+        record = list(rehearsal.run())
+        self._sets_settings |= rehearsal.sets_settings
+        return record
 
     def _tried(self, bindings: Mapping[str, Binding]) -> tuple[dict[str, Any], dict[str, Any]]:
         """A particle's own values, at the end of each range that is far from the base, and those at the other end."""

@@ -11,7 +11,6 @@ from torch.optim import LBFGS, Optimizer
 
 from lightning_particles.data.batches import Batches
 from lightning_particles.population.storage import parameters_by_name
-from lightning_particles.replica.parts import storage_of
 from lightning_particles.replica.slots import NOTHING, placed
 from lightning_particles.runtime import pytorch
 from lightning_particles.runtime.lightning import overrides, split_output
@@ -99,7 +98,6 @@ class Loop(Backend):
             ):
                 if not is_lead:
                     _copy_gradients(module)
-                _drop_replaced(module, optimizer)
                 module.on_after_backward()
                 if surrounds:
                     strategy.around_update = partial(_around_update, particles, row)
@@ -245,15 +243,6 @@ def update_runs_user_code(module: Any, optimizer: Optimizer) -> bool:
     """Such code may draw random numbers, edit weights, or call the closure when and as often as it likes."""
     is_stock = type(optimizer).__module__.startswith("torch.optim.") and not isinstance(optimizer, LBFGS)
     return not is_stock or pytorch.has_step_hooks(optimizer) or overrides(module, "optimizer_step")
-
-
-def _drop_replaced(module: Any, optimizer: Optimizer) -> None:
-    """A parameter that the step has replaced is still a view of the team's row, where its successor now lies."""
-    own = set(map(id, module.parameters()))
-    storages = set(map(storage_of, module.parameters()))
-    for parameter in (each for group in optimizer.param_groups for each in group["params"] if id(each) not in own):
-        if storage_of(parameter) in storages:
-            parameter.grad = None
 
 
 def _zero_grad(module: Any, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:

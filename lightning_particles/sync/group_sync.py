@@ -136,8 +136,7 @@ class GroupSync:
         changes = self._changes(with_schedule=True)
         if name := self._conflict(changes) if changes else None:
             return True, self.repeat_validation(batches, f"that changes its own {name!r}", may_fail=False)
-        has_others = self.group.shard.total > 1 or has_siblings or self._main.copied_callbacks
-        if reason := self._reason_to_repeat(changes, has_siblings) if has_others else None:
+        if reason := self._reason_to_repeat(changes, has_siblings):
             return True, self.repeat_validation(batches, reason)
         self._idle_edit = self._deciding_hook = None
         self._pass_on(changes)
@@ -147,7 +146,7 @@ class GroupSync:
         """After another group's validation. Return whether these particles ran one too, since it may edit them."""
         edits = self._world.maximum(int(self.group.validation_step))
         validates = overrides(self._main.module, "validation_step")
-        if has_to or (validates and (self.has_validation_hooks or self.group.records or edits != StepEdits.NONE)):
+        if has_to or (validates and (self._has_hooks or self.group.records or edits != StepEdits.NONE)):
             self.group.optimizer_sync.note_schedule()  # only training has stepped this group's schedulers
             self.repeat_validation(batches, "that may edit it")
             return True
@@ -202,6 +201,14 @@ class GroupSync:
             metrics={path: each for path, each in changes.metrics.items() if each},
         )
 
+    def lacks_code(self) -> bool:
+        """Whether validation makes functions, layers or hooks, which no checkpoint holds."""
+        live = attributes.entries(self._main.module)
+        paths = {*self._main.changes().attributes, *self.group.records}
+        for callback in self._main.copied_callbacks:
+            paths.update(*(edited for hook, edited in callback.edited.items() if "validation" in hook))
+        return bool(self._world.maximum(any(callable(live.get(path)) or layer_hooks.is_hooks(path) for path in paths)))
+
     def _show(
         self, row: int, tensors: Mapping[str, Tensor], searched: Mapping[str, Any], with_modes: bool = False
     ) -> None:
@@ -230,7 +237,7 @@ class GroupSync:
                 )
 
     @property
-    def has_validation_hooks(self) -> bool:
+    def _has_hooks(self) -> bool:
         return any(overrides(self._main.module, hook) for hook in (*VALIDATION_HOOKS, *VALIDATION_BATCH_HOOKS))
 
     @property
@@ -241,26 +248,27 @@ class GroupSync:
 
     def _reason_to_repeat(self, changes: State, has_siblings: bool) -> str | None:
         """Why a validation of another team might not do what that of the leader did."""
-        group, main = self.group, self._main
-        if names := sorted({*changes.tensors, *self._moved(changes)}) or sorted(group.records):
-            return f"that changes its own {names[0]!r}"
+        group, copied = self.group, self._main.copied_callbacks
+        has_teams = group.shard.total > 1
         # The copies of callbacks must find the model's edits in the order of a plain fit.
-        hooks = {hook for each in main.copied_callbacks if not each.only_averages for hook in each.hooks}
-        has_copies_in_validation = any("validation" in each for each in hooks)
-        if replace(changes, attributes={}, metrics={}) and (has_siblings or has_copies_in_validation):
+        has_copies = any("validation" in hook for each in copied if not each.only_averages for hook in each.hooks)
+        names = sorted({*changes.tensors, *self._moved(changes)}) or sorted(group.records)
+        if names and (has_teams or has_siblings or has_copies):
+            return f"that changes its own {names[0]!r}"
+        if replace(changes, attributes={}, metrics={}) and (has_siblings or has_copies):
             return f"that changes its own {_SCHEDULE if changes.schedule else _TRAINABLE!r}"
+        if not (has_teams or has_siblings or copied):
+            return None
         reason = None
         if self._idle_edit:
             reason = f"that writes to its own {self._idle_edit!r}"
-        elif self.has_validation_hooks and self._copies_edit_optimizers:
+        elif self._has_hooks and self._copies_edit_optimizers:
             reason = "a callback edits its optimizer there"
-        elif group.shard.total == 1:
-            pass
-        elif self._deciding_hook:
+        elif has_teams and self._deciding_hook:
             reason = f"{self._deciding_hook} takes values from tensors, and may decide by them"
-        elif group.validation_step == StepEdits.OWN:
+        elif has_teams and group.validation_step == StepEdits.OWN:
             reason = "validation_step may leave values in the model"
-        elif self.has_validation_hooks and self._teams_differ():
+        elif has_teams and self._has_hooks and self._teams_differ():
             reason = "its hooks may use an attribute or a setting in which the particles differ"
         return next(filter(None, self._world.gather_objects(reason)), None)
 

@@ -44,7 +44,7 @@ def validate_each(
                 around(row),
             ):
                 try:
-                    validate_silently(module, batches)
+                    _validate(module, batches)
                 except Exception as error:
                     if not may_fail or is_out_of_memory(error):
                         raise
@@ -57,7 +57,7 @@ def validate_each(
     return changed
 
 
-def validate_silently(module: Any, batches: Batches) -> None:
+def _validate(module: Any, batches: Batches) -> None:
     with without_output():
         logs, _ = validate(module, module.trainer, batches(), epoch_end=True)
         module.on_validation_end()
