@@ -43,7 +43,7 @@ PARTS = {
     "use": USES,
 }
 X, Y = basics.tensors(20, 1)
-_WITH_ATTRIBUTES = "with attributes"
+_WITH_ATTRIBUTES, _UNCHECKED = "with attributes", "without a second sanity check"
 _READ_THE_RATE = ("attribute_from_rate", "set_if_rate_is_high")
 _USE_THE_RATE_ITSELF = {
     *("set_rate", "floor_rate", "restart_schedule", "OwnScheduler", "warm_up_by_hand", "new_optimizers"),
@@ -192,8 +192,9 @@ def check(scenario):
 
 
 def _compare_resumed_or_not(scenario, swarm, logged):
-    """A swarm's checkpoint holds attributes and frozen layers, which plain Lightning loses when it resumes."""
+    """A swarm's checkpoint holds attributes and frozen layers, which a plain resume loses or does again."""
     twins = [scenario, replace(scenario, resume=False), replace(scenario, resume=_WITH_ATTRIBUTES)]
+    twins += [replace(scenario, resume=_UNCHECKED)] if scenario.trainer == "sanity_check" else []
     for twin in twins if scenario.resume else [scenario]:
         if (verdict := _compare(twin, swarm, logged)) == "equal":
             break
@@ -268,6 +269,8 @@ def _fit(scenario, make_trainer, make_module, make_loader):
             run = make_trainer(**options | {"max_epochs": 2}, callbacks=scenario.callbacks())
             run.fit(first := make_module(), make_loader(), basics.val_loader())
             run.save_checkpoint(path := run.strategy.broadcast(f"{folder}/half.ckpt"))
+        if scenario.resume == _UNCHECKED:
+            options["num_sanity_val_steps"] = 0
         run, module = make_trainer(**options, callbacks=scenario.callbacks()), make_module()
         if scenario.resume == _WITH_ATTRIBUTES:
             kept = (int, float, dict, torch.Tensor, SimpleNamespace)
