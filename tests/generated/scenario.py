@@ -22,6 +22,7 @@ from lightning_particles import Halving, SwarmModule
 from lightning_particles.runtime.patches import without_process_group
 from tests.generated import hooks, loaders, models
 from tests.generated.callbacks import CALLBACKS
+from tests.generated.edits import EDITS, GRADIENT_EDITS, Editable, reset_globals
 from tests.generated.searches import RANGES, USES
 from tests.support import basics, ranks
 from tests.support.uncompiled import skip_inductor
@@ -98,7 +99,7 @@ class Scenario:
     def model_class(self):
         mixins = [hooks.in_model(_edit(name), hook) for name, place, hook in self.edits if place == "model"]
         mixins += [parts[name] for kind, parts in reversed(PARTS.items()) if (name := getattr(self, kind))]
-        return type("Model", (*mixins, hooks.Editable, models.Base), {})
+        return type("Model", (*mixins, Editable, models.Base), {})
 
     def callbacks(self):
         own = [hooks.PLACES[place](_edit(name), hook) for name, place, hook in self.edits if place != "model"]
@@ -135,7 +136,7 @@ class Scenario:
 
 
 def _edit(name):
-    return (hooks.EDITS | hooks.GRADIENT_EDITS)[name]
+    return (EDITS | GRADIENT_EDITS)[name]
 
 
 def draw(seed):
@@ -147,11 +148,11 @@ def draw(seed):
     def edit():
         if rng.random() < 0.1:
             return (
-                rng.choice(list(hooks.GRADIENT_EDITS)),
+                rng.choice(list(GRADIENT_EDITS)),
                 rng.choice(list(hooks.PLACES)),
                 maybe(1, hooks.GRADIENT_HOOKS),
             )
-        return rng.choice(list(hooks.EDITS)), rng.choice(list(hooks.PLACES)), rng.choice(hooks.HOOKS)
+        return rng.choice(list(EDITS)), rng.choice(list(hooks.PLACES)), rng.choice(hooks.HOOKS)
 
     while True:
         search = tuple(rng.sample([*RANGES], rng.choice([0, 0, 1, 1, 2])))
@@ -262,7 +263,7 @@ def _build(scenario, index, values):
 
 def _fit(scenario, make_trainer, make_module, make_loader):
     """Return the module and its last logged values. A resumed fit has new objects, as in a new process."""
-    hooks.reset_globals()
+    reset_globals()
     options, path = {"max_epochs": EPOCHS} | TRAINERS.get(scenario.trainer, {}), None
     with tempfile.TemporaryDirectory() as folder:
         if scenario.resume:

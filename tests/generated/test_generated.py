@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.generated import hooks
+from tests.generated.edits import EDITS
 from tests.generated.scenario import Scenario, check, draw, passes
 from tests.support import ranks
 
@@ -122,5 +122,5 @@ def test_an_edit_that_only_the_swarm_gets_is_found(monkeypatch):
 
     scenario = Scenario(edits=(("set_attribute", "callback", "on_train_epoch_start"),))
     assert check(scenario) == "equal"
-    monkeypatch.setitem(hooks.EDITS, "set_attribute", in_a_swarm_only)
+    monkeypatch.setitem(EDITS, "set_attribute", in_a_swarm_only)
     assert "from a plain fit's" in check(scenario)
