@@ -227,6 +227,9 @@ class Fit:
         if not self.started:
             self.sync.bring_up_to_date()
             return self.groups[0].main
+        if not lightning.is_accumulating(self.trainer):
+            for group in self.groups:
+                group.clear_stray_gradients()
         self.islands.refresh(scheduled=lightning.validation_is_due(self.trainer))
         self.reporter.show_scoring()
         return self.show_leader()

@@ -56,7 +56,7 @@ class SearchedSettings:
     def around_call(self, module: Any, hook: str, arguments: Sequence[Any]) -> Iterator[None]:
         """A hook is tried on this rank's first particle before it runs, and after it wherever it did something new."""
         group = next((each for each in self._groups if module in each.particles.modules), None)
-        if group is None or not group.space.settings or hook in _NOT_TRIED or self._callback.only_averages:
+        if group is None or hook in _NOT_TRIED or self._callback.only_averages:
             yield
             return
         optimization, row = module.trainer.optimization, group.particles.modules.index(module)
@@ -108,7 +108,7 @@ class SearchedSettings:
         names = sorted(set(space.settings.values()))
         in_turns = "batch" in hook or hook in GRADIENT_HOOKS
         for end in [_ENDS[particles.trainer.global_step % 2]] if in_turns else _ENDS:
-            if self._has_warned:
+            if self._has_warned or not names:
                 return
             values = space.values_for({name: [space.search[name].at(end)] for name in names})
             written = self._outcome(group, row, hook, arguments, values)

@@ -131,6 +131,15 @@ class Group:
         self.shared.update(lambda: self.followed)
         self.execution.end_step()
 
+    def clear_stray_gradients(self) -> None:
+        """Those that no optimizer clears add up until Lightning validates, and the model's own clipping sees them."""
+        if self.together:
+            return
+        for module, optimization in zip(self.particles.modules, self.particles.optimizations, strict=True):
+            trained = optimization.trained_names(module)
+            for parameter in (each for name, each in module.named_parameters() if name not in trained):
+                parameter.grad = None
+
     def step_scheduler(self, position: int, metric: Any) -> None:
         self._sync_to_particles()
         has_own_rate = "lr" in self.space.settings and isinstance(self.shown.schedulers[position].scheduler, SWALR)

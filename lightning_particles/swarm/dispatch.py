@@ -80,7 +80,7 @@ class Dispatcher:
         fit.callbacks.conclude_validation = self._conclude_validation
         fit.islands.watched = bool(fit.world.maximum(bool(self._users())))  # any may ask for the best at any time
         even = [each for each in self._users() if each.key not in self._uneven]
-        if any(group.space.settings for group in fit.groups):
+        if any(group.space.settings or group.space.overridden for group in fit.groups):
             fit.callbacks.check_searched_settings(even)
         self.setup.give_copies(fit, even, self._state.saved if fit.feed.resumed else None)
         self._originals = Originals(self._mains) if even else None

@@ -87,6 +87,8 @@ FOUND = [
     (edits("floor_rate model on_train_epoch_end", "scale_rate keeping on_train_epoch_start", search=("lr",)), "equal"),
     (edits("swap_layer keeping on_validation_start", trainer="sanity_check", resume=True), "equal"),
     (edits("replace_parameter model on_validation_end", "edit_through_optimizer callback on_train_end"), "equal"),
+    (edits("set_decay callback on_train_epoch_end", optimizer="DecayFromRate", search=("decay",)), "refused"),
+    (edits("replace_parameter callback on_train_batch_end", use="InClipping"), "equal"),
     (edits(callback="KeepsAGroup", start="apart"), "equal"),
     (edits(callback="KeepsALayer", start="apart"), "equal"),
     (edits("set_clipping keeping on_train_batch_end", search=("decay",)), "equal"),
