@@ -1,12 +1,14 @@
 """Keeps the main model's optimizers and schedulers in step with those of the particles."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from operator import is_not
 from typing import Any
 
 from lightning_particles.replica.optimizer_copies import WatchedState, copy_for, identity_of, structure_of
 from lightning_particles.replica.optimizers import Optimization, edits
 from lightning_particles.replica.state import same_deep
+from lightning_particles.runtime.patches import noting_attributes
 
 # The settings of all parameter groups, with the schedulers' state.
 Schedule = dict[str, Any]
@@ -67,6 +69,11 @@ class OptimizerSync:
             for optimizer in self._main.optimizers:
                 optimizer.state = WatchedState(lambda: setattr(self, "_used_state", True))
         self._objects = self._noted_objects()
+
+    def watching_custom_state(self) -> AbstractContextManager[None]:
+        """A custom optimizer has a particle's real state in a validation, so no `WatchedState` tells of its use."""
+        places = [(each, "state") for each in self._main.optimizers if self._main.is_custom]
+        return noting_attributes(places, lambda _: setattr(self, "_used_state", True))
 
     def changed_schedule(self) -> Schedule | None:
         schedule = self._main.schedule_state()

@@ -109,7 +109,8 @@ class GroupSync:
             if name not in before:
                 before[name] = checksums(module, [name])
 
-        with WeightEdits(module, note_edit) as watch, uncompiled():  # or the watch would make it compile again
+        # A compiled model would compile again under the watch.
+        with WeightEdits(module, note_edit) as watch, uncompiled(), self.group.optimizer_sync.watching_custom_state():
             yield
         if watch.saw_values:
             self._deciding_hook = hook

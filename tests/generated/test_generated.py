@@ -89,6 +89,10 @@ FOUND = [
     (edits("replace_parameter model on_validation_end", "edit_through_optimizer callback on_train_end"), "equal"),
     (edits("set_decay callback on_train_epoch_end", optimizer="DecayFromRate", search=("decay",)), "refused"),
     (edits("replace_parameter callback on_train_batch_end", use="InClipping"), "equal"),
+    (
+        edits("halve_moments model on_validation_start", "set_momentum model on_train_start", optimizer="OwnOptimizer"),
+        "equal",
+    ),
     (edits(callback="KeepsAGroup", start="apart"), "equal"),
     (edits(callback="KeepsALayer", start="apart"), "equal"),
     (edits("set_clipping keeping on_train_batch_end", search=("decay",)), "equal"),
