@@ -73,11 +73,10 @@ class SearchedSettings:
 
     def _may_read(self, hook: str) -> bool:
         callback = self._callback
-        is_rare = "batch" not in hook and hook not in GRADIENT_HOOKS
         return (
             hook in self._readers
             or OPTIMIZERS in callback.edited.get(hook, ())
-            or (is_rare and callback.was_on_particles)
+            or (callback.was_on_particles and not _runs_in_every_batch(hook))
         )
 
     @contextmanager
@@ -106,8 +105,7 @@ class SearchedSettings:
     def _compare(self, group: Group, row: int, hook: str, arguments: Sequence[Any]) -> None:
         space, particles = group.space, group.particles
         names = sorted(set(space.settings.values()))
-        in_turns = "batch" in hook or hook in GRADIENT_HOOKS
-        for end in [_ENDS[particles.trainer.global_step % 2]] if in_turns else _ENDS:
+        for end in [_ENDS[particles.trainer.global_step % 2]] if _runs_in_every_batch(hook) else _ENDS:
             if self._has_warned or not names:
                 return
             values = space.values_for({name: [space.search[name].at(end)] for name in names})
@@ -160,6 +158,10 @@ class SearchedSettings:
 
     def _refuse(self, hook: str, what: str) -> None:
         self.refusal = self.refusal or f"{self._callback.name}.{hook} {what}"
+
+
+def _runs_in_every_batch(hook: str) -> bool:
+    return "batch" in hook or hook in GRADIENT_HOOKS
 
 
 @contextmanager

@@ -301,9 +301,8 @@ class UserCallback:
             try:
                 clipping = proxy.gradient_clip_val
                 getattr(instance, hook)(proxy, module, *arguments)
-                if (
-                    hook in GRADIENT_HOOKS and proxy.gradient_clip_val is not clipping
-                ):  # that edit is about to be undone
+                # That edit is about to be undone.
+                if hook in GRADIENT_HOOKS and proxy.gradient_clip_val is not clipping:
                     proxy.strategy.next_clipping = proxy.gradient_clip_val
             except Exception as error:
                 if self._is_for_another_species(error, module):

@@ -4,7 +4,7 @@ from enum import IntEnum, IntFlag
 
 
 class Use(IntFlag):
-    """Of a callback. Checkpoints hold these numbers. Older ones also have the bits 2, 5 and 10."""
+    """Of a callback. Checkpoints hold these numbers. Older ones also have the bits 2, 5, 7 and 10."""
 
     NOTHING = 0
     MODEL = 1 << 0  # it reached the model or its optimizers
@@ -12,8 +12,7 @@ class Use(IntFlag):
     COMPUTES = 1 << 3  # it gave torch one of the model's tensors
     SEES_VALUES = 1 << 4  # it let Python see the values of a tensor, by which it may decide
     TRAINING_STATE = 1 << 6  # it reached gradients or the state of an optimizer, which only particles have
-    KEEPS = 1 << 7  # it changed its own attributes
-    KEEPS_NUMBERS = 1 << 8  # in a call in which it computed with the weights of one team of several
+    KEEPS_NUMBERS = 1 << 8  # it changed its own attributes while it computed with one team of several
     KEEPS_WEIGHTS = 1 << 9  # it stored a copy of a weight or layer
     NUMBERS_OUTSIDE = 1 << 11  # it stored what it computed in a global or a variable of an enclosing function
     HANDLES_OUTSIDE = 1 << 12  # it stored the handle of a hook there

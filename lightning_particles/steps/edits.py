@@ -28,13 +28,13 @@ class WeightEdits(TorchFunctionMode):
     """Watches the calls, since a clamp that does not bind yet changes no value, and `.data` hides from versions.
 
     Attributes:
-        saw_values: Whether the values of any tensor have reached Python, where they may decide on an edit.
+        saw_values: With `notes_values`, whether those of any tensor have reached Python, where they may decide an edit.
     """
 
-    def __init__(self, module: Any, found: Callable[[str], object]) -> None:
+    def __init__(self, module: Any, found: Callable[[str], object], notes_values: bool = False) -> None:
         super().__init__()
         self._found, self._strategy = found, module.trainer.strategy
-        self.saw_values = False
+        self._notes_values, self.saw_values = notes_values, False
         self._names = {each.untyped_storage().data_ptr(): name for name, each in module.named_parameters()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +43,8 @@ class WeightEdits(TorchFunctionMode):
             return func(*args, **kwargs)
         self._note(edited_by(func, args, kwargs))
         result = func(*args, **kwargs)
-        self.saw_values = self.saw_values or (shows_values(func, args, result) and not _is_in_a_metric())
+        if self._notes_values and not self.saw_values:
+            self.saw_values = shows_values(func, args, result) and not _is_in_a_metric()
         return result
 
     def _note(self, tensors: list[Tensor]) -> None:

@@ -50,7 +50,7 @@ class Episode:
         if self._own:
             self._own.apply(changes := self._own.undo())
             if changes:
-                self.use |= Use.KEEPS | (Use.KEEPS_NUMBERS if Use.COMPUTES in self.use else Use.NOTHING)
+                self.use |= Use.KEEPS_NUMBERS if Use.COMPUTES in self.use else Use.NOTHING
                 self.use |= Use.KEEPS_WEIGHTS if _holds_weights(changes, modules) else Use.NOTHING
         self.surroundings.apply(changes := self.surroundings.undo())
         if changes:

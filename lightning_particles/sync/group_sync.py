@@ -109,8 +109,9 @@ class GroupSync:
             if name not in before:
                 before[name] = checksums(module, [name])
 
+        watch = WeightEdits(module, note_edit, notes_values=True)
         # A compiled model would compile again under the watch.
-        with WeightEdits(module, note_edit) as watch, uncompiled(), self.group.optimizer_sync.watching_custom_state():
+        with watch, uncompiled(), self.group.optimizer_sync.watching_custom_state():
             yield
         if watch.saw_values:
             self._deciding_hook = hook
